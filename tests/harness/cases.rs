@@ -1,0 +1,94 @@
+//! Turns the cases of a C program into tests. Import the macros with `#[macro_use] mod harness;`.
+
+use super::{Sandbox, skip};
+
+/// The exit status of a C case that cannot run here.
+const SKIPPED: i32 = 77;
+
+/// Declares a module `$name` with one test for each way of moving data. `$test` is called with the
+/// flags for `softhca run`. This is the only list of the modes.
+macro_rules! in_each_mode {
+    ($name:ident, $test:expr) => {
+        mod $name {
+            #[allow(unused_imports)]
+            use super::*;
+
+            in_each_mode!(@mode mapped, ["--adopt=auto"], $test);
+            in_each_mode!(@mode copied, ["--adopt=never"], $test);
+        }
+    };
+    (@mode $mode:ident, $flags:expr, $test:expr) => {
+        #[test]
+        fn $mode() {
+            let test: fn(&[&str]) = $test;
+            test(&$flags);
+        }
+    };
+}
+
+/// Declares the cases of `tests/c/$program.c`, and a test that none was left out. Every part after
+/// the program's name is optional.
+///
+/// ```ignore
+/// c_cases! {
+///     transfer;
+///     flags: "-lsofthca";
+///     each_mode: send, write;
+///     once: query_port;
+///     elsewhere: needs_its_own_set_up;
+/// }
+/// ```
+macro_rules! c_cases {
+    (
+        $program:ident;
+        $(flags: $($flag:literal),+;)?
+        $(each_mode: $($each:ident),+;)?
+        $(once: $($once:ident),+;)?
+        $(elsewhere: $($elsewhere:ident),+;)?
+    ) => {
+        mod $program {
+            const PROGRAM: &str = stringify!($program);
+            const FLAGS: &[&str] = &[$($($flag),+)?];
+
+            $($(in_each_mode!($each, |mode| {
+                $crate::harness::run_case(PROGRAM, FLAGS, stringify!($each), mode)
+            });)+)?
+
+            $($(#[test]
+            fn $once() {
+                $crate::harness::run_case(PROGRAM, FLAGS, stringify!($once), &[])
+            })+)?
+
+            #[test]
+            fn every_case_is_listed() {
+                let listed = [
+                    $($(stringify!($each),)+)?
+                    $($(stringify!($once),)+)?
+                    $($(stringify!($elsewhere),)+)?
+                ];
+                $crate::harness::check_case_list(PROGRAM, FLAGS, &listed);
+            }
+        }
+    };
+}
+
+/// Runs one case in a fabric of its own. Cases report on stderr, and the device must leave stdout
+/// to the program, so anything there is a failure.
+pub fn run_case(program: &str, compiler_flags: &[&str], case: &str, run_flags: &[&str]) {
+    let sandbox = Sandbox::with_flags(run_flags);
+    let program = sandbox.compile(program, compiler_flags);
+    let output = sandbox.run(program).arg(case).output();
+    if output.status.code() == Some(SKIPPED) {
+        return skip(output.stderr.trim());
+    }
+    let output = output.success();
+    assert!(output.stdout.is_empty(), "wrote to stdout: {output}");
+}
+
+pub fn check_case_list(program: &str, compiler_flags: &[&str], listed: &[&str]) {
+    let sandbox = Sandbox::new();
+    let program = sandbox.compile(program, compiler_flags);
+    let output = sandbox.command(program).arg("--list").succeeds();
+    let unlisted = output.stdout.lines().filter(|case| !listed.contains(case));
+    assert_eq!(unlisted.collect::<Vec<_>>(), [""; 0], "cases never run");
+}

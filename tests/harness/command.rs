@@ -1,0 +1,128 @@
+//! Describes a command to run in a sandbox: unprivileged, in a clean environment, with a time-out.
+
+use std::collections::BTreeMap;
+use std::ffi::{OsStr, OsString};
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::Command;
+use std::time::Duration;
+
+use super::sandbox::NOBODY;
+use super::{Output, Process, Sandbox, TIMEOUT, is_root};
+
+#[derive(Clone)]
+#[must_use]
+pub struct Cmd<'a> {
+    sandbox: &'a Sandbox,
+    /// The flags for `softhca run`, or `None` to run the program directly.
+    run_flags: Option<Vec<String>>,
+    words: Vec<OsString>,
+    env: BTreeMap<String, OsString>,
+    timeout: Duration,
+    keep_user: bool,
+}
+
+impl<'a> Cmd<'a> {
+    pub(super) fn new(
+        sandbox: &'a Sandbox,
+        program: &OsStr,
+        run_flags: Option<Vec<String>>,
+    ) -> Self {
+        let bin = sandbox.bin_dir();
+        let system = "/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin";
+        Self {
+            sandbox,
+            run_flags,
+            words: vec![program.into()],
+            env: BTreeMap::new(),
+            timeout: TIMEOUT,
+            keep_user: false,
+        }
+        .env("PATH", format!("{}:{system}", bin.display()))
+        .env("SOFTHCA_RUNTIME_DIR", sandbox.runtime_dir())
+    }
+
+    pub fn arg(self, arg: impl AsRef<OsStr>) -> Self {
+        self.args([arg])
+    }
+
+    pub fn args(mut self, args: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
+        self.words
+            .extend(args.into_iter().map(|arg| arg.as_ref().into()));
+        self
+    }
+
+    /// Adds flags to `softhca run`.
+    pub fn run_flags(mut self, flags: &[&str]) -> Self {
+        let all = self.run_flags.as_mut().expect("made by Sandbox::run");
+        all.extend(flags.iter().map(|flag| flag.to_string()));
+        self
+    }
+
+    /// Sets a variable. Only PATH and SOFTHCA_RUNTIME_DIR are set to begin with.
+    pub fn env(mut self, name: &str, value: impl AsRef<OsStr>) -> Self {
+        self.env.insert(name.into(), value.as_ref().into());
+        self
+    }
+
+    pub fn env_remove(mut self, name: &str) -> Self {
+        self.env.remove(name);
+        self
+    }
+
+    /// Uses the libibverbs in `prefix/lib`, and prefers the programs in `prefix/bin`.
+    pub fn libibverbs(self, prefix: &Path) -> Self {
+        let mut path = prefix.join("bin").into_os_string();
+        path.push(":");
+        path.push(&self.env["PATH"]);
+        self.env("PATH", path)
+            .env("LD_LIBRARY_PATH", prefix.join("lib"))
+    }
+
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = timeout;
+        self
+    }
+
+    /// Runs as the test's own user even if that is root. The runtime folder belongs to the
+    /// unprivileged user, so this suits build tools, not `softhca run`.
+    pub fn keep_user(mut self) -> Self {
+        self.keep_user = true;
+        self
+    }
+
+    #[track_caller]
+    pub fn spawn(self) -> Process<'a> {
+        let mut words = Vec::<OsString>::new();
+        if let Some(flags) = &self.run_flags {
+            words.extend([self.sandbox.bin_dir().join("softhca").into(), "run".into()]);
+            words.extend(flags.iter().map(Into::into));
+            words.push("--".into());
+        }
+        words.extend(self.words);
+
+        let mut command = Command::new(&words[0]);
+        command
+            .args(&words[1..])
+            .env_clear()
+            .envs(&self.env)
+            .current_dir(self.sandbox.dir());
+        if is_root() && !self.keep_user {
+            command.uid(NOBODY).gid(NOBODY);
+        }
+        let line = words.join(OsStr::new(" ")).to_string_lossy().into_owned();
+        Process::start(self.sandbox, command, line, self.timeout)
+    }
+
+    /// Runs to the end, whatever the exit status.
+    #[track_caller]
+    pub fn output(self) -> Output {
+        self.spawn().wait()
+    }
+
+    /// Runs to the end, and fails the test unless the exit status is 0.
+    #[track_caller]
+    pub fn succeeds(self) -> Output {
+        self.output().success()
+    }
+}
