@@ -1,9 +1,6 @@
 //! Turns the cases of a C program into tests. Import the macros with `#[macro_use] mod harness;`.
 
-use super::{Sandbox, skip};
-
-/// The exit status of a C case that cannot run here.
-const SKIPPED: i32 = 77;
+use super::Sandbox;
 
 /// Declares a module `$name` with one test for each way of moving data. `$test` is called with the
 /// flags for `softhca run`. This is the only list of the modes.
@@ -78,10 +75,7 @@ pub fn run_case(program: &str, compiler_flags: &[&str], case: &str, run_flags: &
     let sandbox = Sandbox::with_flags(run_flags);
     let program = sandbox.compile(program, compiler_flags);
     let output = sandbox.run(program).arg(case).output();
-    if output.status.code() == Some(SKIPPED) {
-        return skip(output.stderr.trim());
-    }
-    let output = output.success();
+    let output = output.success_or_skip();
     assert!(output.stdout.is_empty(), "wrote to stdout: {output}");
 }
 

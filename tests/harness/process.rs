@@ -9,7 +9,10 @@ use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
 use super::sandbox::next_id;
-use super::{Sandbox, holds_within};
+use super::{Sandbox, holds_within, skip};
+
+/// The exit status of a test program that cannot run here, and has said why on stderr.
+const SKIPPED: i32 = 77;
 
 pub struct Process<'a> {
     child: Child,
@@ -135,6 +138,15 @@ impl Output {
     #[track_caller]
     pub fn success(self) -> Self {
         self.exits_with(0)
+    }
+
+    #[track_caller]
+    pub fn success_or_skip(self) -> Self {
+        if self.status.code() != Some(SKIPPED) {
+            return self.success();
+        }
+        skip(self.stderr.trim());
+        self
     }
 
     #[track_caller]
