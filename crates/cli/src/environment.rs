@@ -1,0 +1,95 @@
+//! Readies a fabric, and works out the variables that lead stock libibverbs to it.
+
+use crate::libraries::{self, Libraries};
+use crate::options::{FABRIC_VARIABLE, Options};
+use anyhow::{Context, Result, ensure};
+use clap::ValueEnum;
+use softhca_control::client::Client;
+use softhca_control::fabric::{self, ADOPT_VARIABLE, COMMAND_VARIABLE, DIR_VARIABLE, SYSFS};
+use std::ffi::{OsStr, OsString};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{MetadataExt, symlink};
+use std::path::{Path, PathBuf};
+use std::{env, fs, io};
+
+const PRELOAD: &str = "libsofthca_preload.so";
+const DRIVER: &str = "libsofthca";
+
+/// libibverbs adds its ABI number to a driver's name. Numbers that we do not know get a link too,
+/// so that the provider can say why it declines.
+const ABI_NUMBERS: std::ops::RangeInclusive<u32> = 16..=99;
+
+pub fn short_hash(value: impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    hasher.finish()
+}
+
+/// Makes a folder of links to the libraries, under the names that libibverbs asks for.
+fn link_libraries(runtime: &Path, libraries: &Libraries) -> Result<PathBuf> {
+    let dir = runtime.join(format!("links-{:016x}", short_hash(&libraries.provider)));
+    fabric::make_private(&dir)?;
+    let drivers = ABI_NUMBERS.map(|abi| (format!("{DRIVER}-rdmav{abi}.so"), &libraries.provider));
+    for (name, target) in drivers.chain([(PRELOAD.into(), &libraries.preload)]) {
+        match symlink(target, dir.join(name)) {
+            Err(error) if error.kind() != io::ErrorKind::AlreadyExists => {
+                return Err(error)
+                    .with_context(|| format!("cannot make links in {}", dir.display()));
+            }
+            _ => {}
+        }
+    }
+    Ok(dir)
+}
+
+fn has_separator(path: &Path, separators: &[u8]) -> bool {
+    path.as_os_str().as_bytes().iter().any(|byte| separators.contains(byte))
+}
+
+/// The list in `variable`, with `ours` in place of any entry that an outer run added.
+fn add_to_list(variable: &str, separators: &[u8], ours: &Path) -> Result<OsString> {
+    ensure!(
+        !has_separator(ours, separators),
+        "{variable} cannot hold {}; set SOFTHCA_RUNTIME_DIR to a path without spaces, colons or semicolons",
+        ours.display()
+    );
+    let old = env::var_os(variable).unwrap_or_default();
+    let mut entries: Vec<_> = (old.as_bytes().split(|byte| separators.contains(byte)))
+        .map(OsStr::from_bytes)
+        .filter(|entry| !entry.is_empty() && Path::new(entry).file_name() != ours.file_name())
+        .collect();
+    // Last, because sanitizers insist on coming first.
+    entries.push(ours.as_os_str());
+    Ok(entries.join(OsStr::new(":")))
+}
+
+/// Starts the fabric's service if need be, and returns the variables that a program needs.
+pub fn prepare(options: &Options) -> Result<Vec<(&'static str, OsString)>> {
+    let runtime = fabric::runtime_dir()?;
+    let libraries = libraries::find(&runtime)?;
+    let links = link_libraries(&runtime, &libraries)?;
+    // The real path still works after the program has changed its user.
+    let preload = if has_separator(&libraries.preload, b": ") {
+        links.join(PRELOAD)
+    } else {
+        libraries.preload
+    };
+
+    let namespace = fs::metadata("/proc/self/ns/net").map_or(0, |namespace| namespace.ino());
+    let dir = runtime.join(format!("{}@{namespace}", options.fabric));
+    fabric::make_private(&dir)?;
+    let command = env::current_exe().context("cannot find this executable")?;
+    Client::connect(&dir, &command)?;
+
+    let adopt = options.adopt.to_possible_value().context("--adopt has no name")?;
+    Ok(vec![
+        ("LD_PRELOAD", add_to_list("LD_PRELOAD", b": ", &preload)?),
+        ("RDMAV_DRIVERS", add_to_list("RDMAV_DRIVERS", b":;", &links.join(DRIVER))?),
+        ("SYSFS_PATH", dir.join(SYSFS).into()),
+        (ADOPT_VARIABLE, adopt.get_name().into()),
+        (COMMAND_VARIABLE, command.into()),
+        (DIR_VARIABLE, dir.into()),
+        (FABRIC_VARIABLE, options.fabric.clone().into()),
+    ])
+}

@@ -1,0 +1,98 @@
+//! The `softhca` command.
+
+mod environment;
+mod libraries;
+mod options;
+mod service;
+
+use clap::{Parser, Subcommand};
+use options::Options;
+use std::ffi::OsString;
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::{self, ExitCode};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+/// Our own failures, kept apart from the usual statuses of a command, as `env` does.
+const FAILED: u8 = 125;
+
+/// An RDMA device in userspace: no NIC, no kernel module, no root.
+#[derive(Parser)]
+#[command(name = "softhca", version)]
+struct Arguments {
+    #[command(subcommand)]
+    action: Action,
+}
+
+#[derive(Subcommand)]
+enum Action {
+    /// Run a command with softhca0 visible
+    Run {
+        #[command(flatten)]
+        options: Options,
+        /// The command and its arguments
+        #[arg(required = true, trailing_var_arg = true)]
+        command: Vec<OsString>,
+    },
+    /// Print shell commands that make softhca0 visible: eval "$(softhca env)"
+    Env(Options),
+    #[command(hide = true)]
+    Service { dir: PathBuf },
+}
+
+/// Rust ignores SIGPIPE before `main`, so what our caller chose must be read before that.
+static SIGPIPE_IGNORED: AtomicBool = AtomicBool::new(false);
+
+#[used]
+#[unsafe(link_section = ".init_array")]
+static READ_SIGPIPE: extern "C" fn() = {
+    extern "C" fn read() {
+        // SAFETY: there is one thread, and Rust is about to ignore the signal anyway.
+        let before = unsafe { libc::signal(libc::SIGPIPE, libc::SIG_IGN) };
+        SIGPIPE_IGNORED.store(before == libc::SIG_IGN, Relaxed);
+    }
+    read
+};
+
+fn run(options: &Options, words: &[OsString]) -> anyhow::Result<ExitCode> {
+    let mut command = process::Command::new(&words[0]);
+    command.args(&words[1..]).envs(environment::prepare(options)?);
+    if SIGPIPE_IGNORED.load(Relaxed) {
+        // SAFETY: `signal` is async-signal-safe.
+        unsafe {
+            command.pre_exec(|| {
+                libc::signal(libc::SIGPIPE, libc::SIG_IGN);
+                Ok(())
+            })
+        };
+    }
+    let error = command.exec();
+    eprintln!("softhca: cannot run {}: {error}", words[0].display());
+    Ok(ExitCode::from(if error.kind() == ErrorKind::NotFound { 127 } else { 126 }))
+}
+
+fn print_environment(options: &Options) -> anyhow::Result<ExitCode> {
+    let mut script = Vec::new();
+    for (name, value) in environment::prepare(options)? {
+        let pieces: Vec<_> = value.as_bytes().split(|&byte| byte == b'\'').collect();
+        write!(script, "export {name}='")?;
+        script.extend(pieces.join(&br"'\''"[..]));
+        script.extend(b"'\n");
+    }
+    io::stdout().write_all(&script)?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn main() -> ExitCode {
+    let outcome = match Arguments::parse().action {
+        Action::Run { options, command } => run(&options, &command),
+        Action::Env(options) => print_environment(&options),
+        Action::Service { dir } => service::start(&dir).map(|()| ExitCode::SUCCESS),
+    };
+    outcome.unwrap_or_else(|error| {
+        eprintln!("softhca: {error:#}");
+        ExitCode::from(FAILED)
+    })
+}

@@ -1,0 +1,211 @@
+//! The command table.
+
+use super::Fabric;
+use super::device::Device;
+use rustix::fd::OwnedFd;
+use rustix::io::{Errno, Result};
+use softhca_control::command::*;
+use softhca_control::segment::{Qpn, notice};
+use softhca_control::socket::Message;
+use softhca_control::{VERSION, limits};
+use std::rc::Rc;
+use zerocopy::IntoBytes;
+
+/// What the service knows of one connection.
+pub struct Session {
+    pid: i32,
+    greeted: bool,
+    pub node: Option<u8>,
+}
+
+impl Session {
+    pub fn new(pid: i32) -> Session {
+        Session { pid, greeted: false, node: None }
+    }
+}
+
+pub struct Reply {
+    pub body: Vec<u8>,
+    pub fds: Vec<Rc<OwnedFd>>,
+}
+
+struct Call<'a> {
+    fabric: &'a mut Fabric,
+    session: &'a mut Session,
+    received: Vec<OwnedFd>,
+    reply_fds: Vec<Rc<OwnedFd>>,
+}
+
+impl Call<'_> {
+    fn node(&self) -> Result<u8> {
+        self.session.node.ok_or(Errno::NOTCONN)
+    }
+
+    fn device(&self, index: u32) -> Result<&Device> {
+        self.fabric.devices.get(index as usize).ok_or(Errno::NODEV)
+    }
+}
+
+/// Answers one command, whose types give the sizes of its request and reply.
+trait Handle: Command {
+    fn handle(self, call: &mut Call) -> Result<Self::Reply>;
+}
+
+type Handler = fn(&mut Call, &[u8]) -> Result<Vec<u8>>;
+
+const fn entry<C: Handle>() -> (u32, Handler) {
+    assert!(size_of::<C>() + 4 < MAX_MESSAGE_LEN && size_of::<C::Reply>() + 4 < MAX_MESSAGE_LEN);
+    (C::NUMBER, |call, body| {
+        let request = C::read_from_bytes(body).map_err(|_| Errno::MSGSIZE)?;
+        Ok(request.handle(call)?.as_bytes().to_vec())
+    })
+}
+
+const TABLE: &[(u32, Handler)] = &[
+    entry::<QueryDevice>(),
+    entry::<QueryPort>(),
+    entry::<Hello>(),
+    entry::<Join>(),
+    entry::<FindNode>(),
+    entry::<QueryGids>(),
+    entry::<OpenXrcd>(),
+    entry::<CloseXrcd>(),
+    entry::<HoldQp>(),
+    entry::<ReleaseQp>(),
+    entry::<SetMembership>(),
+    entry::<QueryGroup>(),
+    entry::<QuerySharedQp>(),
+    entry::<SharedQp>(),
+    entry::<ReportFailure>(),
+];
+
+pub fn dispatch(fabric: &mut Fabric, session: &mut Session, request: Message) -> Result<Reply> {
+    if !session.greeted && request.word != Hello::NUMBER {
+        return Err(Errno::PROTO);
+    }
+    let (_, handler) =
+        TABLE.iter().find(|(number, _)| *number == request.word).ok_or(Errno::OPNOTSUPP)?;
+    let mut call = Call { fabric, session, received: request.fds, reply_fds: Vec::new() };
+    Ok(Reply { body: handler(&mut call, request.body)?, fds: call.reply_fds })
+}
+
+impl Handle for Hello {
+    fn handle(self, call: &mut Call) -> Result<Hello> {
+        call.session.greeted = self.version == VERSION;
+        Ok(Hello { version: VERSION })
+    }
+}
+
+impl Handle for QueryDevice {
+    fn handle(self, call: &mut Call) -> Result<DeviceReply> {
+        Ok(call.device(self.device)?.describe())
+    }
+}
+
+impl Handle for QueryPort {
+    fn handle(self, call: &mut Call) -> Result<PortReply> {
+        if self.port != limits::PORT.into() {
+            return Err(Errno::INVAL);
+        }
+        Ok(call.device(self.device)?.describe_port(call.fabric.nodes.violations()))
+    }
+}
+
+impl Handle for QueryGids {
+    fn handle(self, call: &mut Call) -> Result<GidTable> {
+        let gids = &call.device(self.device)?.gids;
+        Ok(GidTable {
+            gids: gids.each_ref().map(|entry| entry.as_ref().map_or([0; 16], |entry| entry.gid)),
+        })
+    }
+}
+
+impl Handle for Join {
+    fn handle(self, call: &mut Call) -> Result<NodeInfo> {
+        if call.session.node.is_some() {
+            return Err(Errno::ISCONN);
+        }
+        let node = call.fabric.nodes.join(call.session.pid)?;
+        call.session.node = Some(node);
+        FindNode { node: node.into() }.handle(call)
+    }
+}
+
+impl Handle for FindNode {
+    fn handle(self, call: &mut Call) -> Result<NodeInfo> {
+        let node = call.fabric.nodes.get(self.node).ok_or(Errno::SRCH)?;
+        call.reply_fds = vec![node.segment.clone(), node.wake.clone()];
+        Ok(NodeInfo { node: self.node, pid: node.pid })
+    }
+}
+
+impl Handle for OpenXrcd {
+    fn handle(self, call: &mut Call) -> Result<XrcdId> {
+        let (node, file) = (call.node()?, call.received.pop());
+        Ok(XrcdId { id: call.fabric.domains.open(node, file, self.open_flags)? })
+    }
+}
+
+impl Handle for CloseXrcd {
+    fn handle(self, call: &mut Call) -> Result<()> {
+        let node = call.node()?;
+        call.fabric.domains.close(node, self.id)
+    }
+}
+
+impl Handle for HoldQp {
+    fn handle(self, call: &mut Call) -> Result<()> {
+        let node = call.node()?;
+        call.fabric.domains.hold_qp(node, Qpn(self.qpn), self.xrcd, self.create != 0)
+    }
+}
+
+impl Handle for ReleaseQp {
+    fn handle(self, call: &mut Call) -> Result<Holders> {
+        let node = call.node()?;
+        let left = call.fabric.domains.release_qp(node, Qpn(self.qpn))?;
+        call.fabric.reap();
+        Ok(Holders { left })
+    }
+}
+
+impl Handle for QuerySharedQp {
+    fn handle(self, call: &mut Call) -> Result<SharedQp> {
+        Ok(call.fabric.domains.qp(Qpn(self.qpn))?.stored)
+    }
+}
+
+impl Handle for SharedQp {
+    fn handle(self, call: &mut Call) -> Result<()> {
+        call.fabric.domains.qp(Qpn(self.qpn))?.stored = self;
+        Ok(())
+    }
+}
+
+impl Handle for ReportFailure {
+    fn handle(self, call: &mut Call) -> Result<()> {
+        let holders = &call.fabric.domains.qp(Qpn(self.qpn))?.holders;
+        for node in holders.iter().filter_map(|&id| call.fabric.nodes.get(id.into())) {
+            node.notify(notice::XRC_FAILED);
+        }
+        Ok(())
+    }
+}
+
+impl Handle for SetMembership {
+    fn handle(self, call: &mut Call) -> Result<()> {
+        let qpn = Qpn(self.qpn);
+        if qpn.node() != call.node()? {
+            return Err(Errno::PERM);
+        }
+        call.fabric.groups.set(self.group, qpn, self.member != 0)?;
+        call.fabric.nodes.announce_groups();
+        Ok(())
+    }
+}
+
+impl Handle for QueryGroup {
+    fn handle(self, call: &mut Call) -> Result<Group> {
+        Ok(call.fabric.groups.members(&self.group))
+    }
+}

@@ -1,0 +1,123 @@
+//! The service: one process per fabric that answers control commands and notices deaths. No data
+//! passes through it.
+
+mod commands;
+mod device;
+mod multicast;
+mod nodes;
+mod server;
+mod sysfs;
+mod xrc;
+
+use anyhow::{Context, Result};
+use rustix::fs::{FlockOperation, Mode, OFlags};
+use rustix::io::Errno;
+use rustix::process::{self, Resource, Rlimit};
+use softhca_control::{fabric, socket};
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::Path;
+
+/// Everything that the service knows.
+pub struct Fabric {
+    devices: Vec<device::Device>,
+    nodes: nodes::Nodes,
+    domains: xrc::Domains,
+    groups: multicast::Groups,
+}
+
+impl Fabric {
+    /// Releases all that a node held.
+    fn leave(&mut self, node: u8) {
+        self.domains.leave(node);
+        if self.groups.leave(node) {
+            self.nodes.announce_groups();
+        }
+        self.nodes.leave(node);
+        self.reap();
+    }
+
+    /// Ends the XRC QPs that nobody holds, and frees the ids of departed nodes that have none.
+    fn reap(&mut self) {
+        for qpn in self.domains.reap() {
+            self.nodes.clear_slot(qpn);
+        }
+        self.nodes.reap(|node| self.domains.holds_qp_of(node));
+    }
+}
+
+/// Undoes what we inherited from whichever program happened to start us.
+fn shed_inheritance() {
+    let entries = fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
+    let open: Vec<i32> = entries.filter_map(|fd| fd.file_name().to_str()?.parse().ok()).collect();
+    for fd in open.into_iter().filter(|&fd| fd > 2) {
+        // SAFETY: nothing in this process uses the inherited descriptors.
+        unsafe { libc::close(fd) };
+    }
+    // SAFETY: no handlers are installed, and a zeroed set is empty.
+    unsafe {
+        for signal in [libc::SIGHUP, libc::SIGINT, libc::SIGTERM] {
+            libc::signal(signal, libc::SIG_DFL);
+        }
+        libc::sigprocmask(libc::SIG_SETMASK, &std::mem::zeroed(), std::ptr::null_mut());
+    }
+    for resource in [Resource::Nofile, Resource::Fsize, Resource::As] {
+        let maximum = process::getrlimit(resource).maximum;
+        let _ = process::setrlimit(resource, Rlimit { current: maximum, maximum });
+    }
+    process::umask(Mode::from_raw_mode(0o077));
+}
+
+/// Forks, and returns true in the child.
+fn fork() -> io::Result<bool> {
+    // SAFETY: this process has one thread.
+    match unsafe { libc::fork() } {
+        -1 => Err(io::Error::last_os_error()),
+        pid => Ok(pid == 0),
+    }
+}
+
+/// Leaves the caller's session and lets go of its pipes, which a CI step would wait on.
+fn detach() -> io::Result<()> {
+    process::setsid()?;
+    process::chdir("/")?;
+    let null = rustix::fs::open("/dev/null", OFlags::RDWR, Mode::empty())?;
+    rustix::stdio::dup2_stdin(&null)?;
+    rustix::stdio::dup2_stdout(&null)?;
+    Ok(rustix::stdio::dup2_stderr(&null)?)
+}
+
+/// Starts a service in the background, unless the fabric has one. Returns when it is listening.
+pub fn start(dir: &Path) -> Result<()> {
+    shed_inheritance();
+    fabric::check_private(dir)?;
+    let mut lock = File::options().create(true).append(true).open(dir.join("lock"))?;
+    match rustix::fs::flock(&lock, FlockOperation::NonBlockingLockExclusive) {
+        Err(Errno::WOULDBLOCK) => return Ok(()),
+        result => result.context("cannot lock the fabric")?,
+    }
+
+    let fabric = Fabric {
+        devices: vec![device::Device::host_only(dir)?],
+        nodes: nodes::Nodes::new()?,
+        domains: xrc::Domains::default(),
+        groups: multicast::Groups::default(),
+    };
+    sysfs::write_tree(dir, &fabric.devices)
+        .with_context(|| format!("cannot write the sysfs tree in {}", dir.display()))?;
+    let socket_path = dir.join(socket::FILE_NAME);
+    let _ = fs::remove_file(&socket_path);
+    let listener = socket::listen(dir).context("cannot make the service's socket")?;
+
+    if !fork()? {
+        return Ok(());
+    }
+    detach()?;
+    lock.set_len(0)?;
+    writeln!(lock, "{}", std::process::id())?;
+    let outcome = server::serve(&listener, fabric);
+    // The lock is still ours, so this cannot be the next service's socket.
+    let _ = fs::remove_file(socket_path);
+    let _ = lock.set_len(0);
+    Ok(outcome?)
+}

@@ -1,0 +1,114 @@
+//! XRC domains, which processes share by naming a file, and the receive QPs in them.
+
+use rustix::fd::OwnedFd;
+use rustix::io::{Errno, Result};
+use softhca_control::command::SharedQp;
+use softhca_control::segment::Qpn;
+use std::collections::BTreeMap;
+use zerocopy::FromZeros;
+
+/// A node id for each reference that the node holds.
+type Holders = Vec<u8>;
+
+fn release(holders: &mut Holders, node: u8) -> Result<()> {
+    holders.swap_remove(holders.iter().position(|&holder| holder == node).ok_or(Errno::INVAL)?);
+    Ok(())
+}
+
+struct Domain {
+    /// The file's device and inode, and a descriptor that keeps the inode from being reused.
+    file: Option<((u64, u64), OwnedFd)>,
+    holders: Holders,
+}
+
+pub struct ReceiveQp {
+    domain: u32,
+    pub holders: Holders,
+    pub stored: SharedQp,
+}
+
+#[derive(Default)]
+pub struct Domains {
+    domains: BTreeMap<u32, Domain>,
+    qps: BTreeMap<Qpn, ReceiveQp>,
+    last_id: u32,
+}
+
+impl Domains {
+    pub fn open(&mut self, node: u8, file: Option<OwnedFd>, flags: i32) -> Result<u32> {
+        let identify =
+            |file| rustix::fs::fstat(&file).map(|found| ((found.st_dev, found.st_ino), file));
+        let file = file.map(identify).transpose()?;
+        let same_file =
+            |domain: &Domain| matches!((&domain.file, &file), (Some(a), Some(b)) if a.0 == b.0);
+        match self.domains.iter_mut().find(|(_, domain)| same_file(domain)) {
+            Some(_) if flags & libc::O_EXCL != 0 => Err(Errno::EXIST),
+            Some((&id, domain)) => {
+                domain.holders.push(node);
+                Ok(id)
+            }
+            None if flags & libc::O_CREAT == 0 => {
+                Err(if file.is_some() { Errno::NOENT } else { Errno::INVAL })
+            }
+            None => {
+                self.last_id = self.last_id.checked_add(1).ok_or(Errno::NOMEM)?;
+                self.domains.insert(self.last_id, Domain { file, holders: vec![node] });
+                Ok(self.last_id)
+            }
+        }
+    }
+
+    pub fn close(&mut self, node: u8, id: u32) -> Result<()> {
+        release(&mut self.domains.get_mut(&id).ok_or(Errno::INVAL)?.holders, node)?;
+        self.domains.retain(|_, domain| !domain.holders.is_empty());
+        Ok(())
+    }
+
+    pub fn qp(&mut self, qpn: Qpn) -> Result<&mut ReceiveQp> {
+        self.qps.get_mut(&qpn).ok_or(Errno::INVAL)
+    }
+
+    pub fn hold_qp(&mut self, node: u8, qpn: Qpn, domain: u32, create: bool) -> Result<()> {
+        if create && qpn.node() == node {
+            self.qps.insert(
+                qpn,
+                ReceiveQp { domain, holders: Vec::new(), stored: SharedQp::new_zeroed() },
+            );
+        }
+        let qp = self.qp(qpn)?;
+        if qp.domain != domain {
+            return Err(Errno::INVAL);
+        }
+        qp.holders.push(node);
+        Ok(())
+    }
+
+    /// Returns how many references are left.
+    pub fn release_qp(&mut self, node: u8, qpn: Qpn) -> Result<u32> {
+        let qp = self.qp(qpn)?;
+        release(&mut qp.holders, node)?;
+        Ok(qp.holders.len() as u32)
+    }
+
+    pub fn leave(&mut self, node: u8) {
+        let domains = self.domains.values_mut().map(|domain| &mut domain.holders);
+        for holders in domains.chain(self.qps.values_mut().map(|qp| &mut qp.holders)) {
+            holders.retain(|&holder| holder != node);
+        }
+        self.domains.retain(|_, domain| !domain.holders.is_empty());
+    }
+
+    /// Removes the QPs that nobody holds.
+    pub fn reap(&mut self) -> Vec<Qpn> {
+        let mut ended = Vec::new();
+        self.qps.retain(|&qpn, qp| {
+            ended.extend(qp.holders.is_empty().then_some(qpn));
+            !qp.holders.is_empty()
+        });
+        ended
+    }
+
+    pub fn holds_qp_of(&self, node: u8) -> bool {
+        self.qps.range(Qpn::new(node, 0)..=Qpn::new(node, u16::MAX)).next().is_some()
+    }
+}

@@ -1,0 +1,77 @@
+//! A connection to a fabric's service, which is started if need be.
+
+use crate::command::{Command, Hello, MAX_MESSAGE_LEN};
+use crate::{VERSION, fabric, socket, spawn};
+use rustix::fd::{AsFd, BorrowedFd, OwnedFd};
+use rustix::io::{Errno, Result};
+use std::io;
+use std::path::Path;
+use std::time::{Duration, Instant};
+use zerocopy::FromBytes;
+
+const START_TIMEOUT: Duration = Duration::from_secs(20);
+
+pub struct Client {
+    socket: OwnedFd,
+}
+
+impl Client {
+    /// Connects to the service of the fabric in `dir`, starting it with `command` if there is none.
+    pub fn connect(dir: &Path, command: &Path) -> io::Result<Client> {
+        fabric::check_private(dir)?;
+        let deadline = Instant::now() + START_TIMEOUT;
+        let mut pause = Duration::ZERO;
+        while Instant::now() < deadline {
+            match Client::greet(dir) {
+                Ok((client, VERSION)) => return Ok(client),
+                Ok((_, theirs)) => {
+                    return Err(io::Error::other(format!(
+                        "the service in {} speaks protocol {theirs} and this softhca speaks \
+                         {VERSION}; let its programs end, or choose another --fabric",
+                        dir.display()
+                    )));
+                }
+                // There is no service, or it was just leaving.
+                Err(Errno::NOENT | Errno::CONNREFUSED | Errno::PIPE | Errno::CONNRESET) => {}
+                Err(errno) => return Err(errno.into()),
+            }
+            std::thread::sleep(pause);
+            pause = (pause * 2).clamp(Duration::from_millis(2), Duration::from_millis(200));
+            spawn::start_service(command, dir)?;
+        }
+        let message = format!("the service in {} does not answer", dir.display());
+        Err(io::Error::new(io::ErrorKind::TimedOut, message))
+    }
+
+    fn greet(dir: &Path) -> Result<(Client, u32)> {
+        let mut client = Client { socket: socket::connect(dir)? };
+        socket::peer_pid(client.as_fd())?;
+        let version = client.call(&Hello { version: VERSION })?.version;
+        Ok((client, version))
+    }
+
+    pub fn call<C: Command>(&mut self, request: &C) -> Result<C::Reply> {
+        self.call_with_fds(request, &[]).map(|(reply, _)| reply)
+    }
+
+    pub fn call_with_fds<C: Command>(
+        &mut self,
+        request: &C,
+        fds: &[BorrowedFd],
+    ) -> Result<(C::Reply, Vec<OwnedFd>)> {
+        socket::send(self.as_fd(), C::NUMBER, request.as_bytes(), fds)?;
+        let mut buffer = [0; MAX_MESSAGE_LEN];
+        let reply = socket::receive(self.as_fd(), &mut buffer)?;
+        match reply.word {
+            0 => Ok((C::Reply::read_from_bytes(reply.body).map_err(|_| Errno::PROTO)?, reply.fds)),
+            errno @ 1..4096 => Err(Errno::from_raw_os_error(errno as i32)),
+            _ => Err(Errno::PROTO),
+        }
+    }
+}
+
+impl AsFd for Client {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}

@@ -1,0 +1,152 @@
+//! The control commands.
+//!
+//! A request is a `u32` command number followed by that command's struct. A reply is a `u32` errno
+//! followed, if it is 0, by the reply struct. Both are one message, in native byte order.
+
+use crate::limits::{GID_TABLE_LEN, MAX_MULTICAST_MEMBERS};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+/// A struct that may be copied to and from bytes.
+pub trait Plain: FromBytes + IntoBytes + Immutable + Copy {}
+impl<T: FromBytes + IntoBytes + Immutable + Copy> Plain for T {}
+
+pub trait Command: Plain {
+    const NUMBER: u32;
+    type Reply: Plain;
+}
+
+/// No request or reply is longer.
+pub const MAX_MESSAGE_LEN: usize = 2048;
+
+pub type Gid = [u8; 16];
+
+/// Declares `Plain` structs with a C layout and public fields.
+#[macro_export]
+macro_rules! plain {
+    ($($(#[$meta:meta])* struct $name:ident { $($(#[$doc:meta])* $field:ident: $type:ty),* $(,)? })*) => {$(
+        #[derive(Clone, Copy, zerocopy::FromBytes, zerocopy::IntoBytes, zerocopy::Immutable)]
+        #[repr(C)]
+        $(#[$meta])*
+        pub struct $name { $($(#[$doc])* pub $field: $type),* }
+    )*};
+}
+
+macro_rules! commands {
+    ($($number:literal: $request:ty => $reply:ty,)*) => {$(
+        impl Command for $request {
+            const NUMBER: u32 = $number;
+            type Reply = $reply;
+        }
+    )*};
+}
+
+// Numbers below 64 belong to DPDK's vhost_user_rdma example.
+commands! {
+    0: QueryDevice => DeviceReply,
+    1: QueryPort => PortReply,
+    64: Hello => Hello,
+    65: Join => NodeInfo,
+    66: FindNode => NodeInfo,
+    67: QueryGids => GidTable,
+    68: OpenXrcd => XrcdId,
+    69: CloseXrcd => (),
+    70: HoldQp => (),
+    71: ReleaseQp => Holders,
+    72: SetMembership => (),
+    73: QueryGroup => Group,
+    74: QuerySharedQp => SharedQp,
+    75: SharedQp => (),
+    76: ReportFailure => (),
+}
+
+plain! {
+    /// The first exchange on a connection. Its number and layout never change.
+    struct Hello { version: u32 }
+
+    struct QueryDevice { device: u32 }
+
+    /// The reply of DPDK's example.
+    struct DeviceConfig {
+        device_cap_flags: u64,
+        max_mr_size: u64,
+        page_size_cap: u64,
+        hw_ver: u32,
+        max_qp_wr: u32,
+        max_send_sge: u32,
+        max_recv_sge: u32,
+        max_sge_rd: u32,
+        max_cqe: u32,
+        max_mr: u32,
+        max_pd: u32,
+        max_qp_rd_atom: u32,
+        max_qp_init_rd_atom: u32,
+        max_ah: u32,
+        local_ca_ack_delay: u8,
+        padding: [u8; 3],
+        reserved: [u32; 14],
+    }
+
+    struct DeviceReply { config: DeviceConfig, node_guid: [u8; 8] }
+
+    struct QueryPort { device: u32, port: u32 }
+
+    /// The reply of DPDK's example. States, MTUs, widths and speeds are InfiniBand codes.
+    #[repr(packed)]
+    struct PortConfig {
+        state: u32,
+        max_mtu: u32,
+        active_mtu: u32,
+        phys_mtu: u32,
+        gid_tbl_len: u32,
+        port_cap_flags: u32,
+        max_msg_sz: u32,
+        bad_pkey_cntr: u32,
+        qkey_viol_cntr: u32,
+        pkey_tbl_len: u16,
+        active_speed: u16,
+        active_width: u8,
+        phys_state: u8,
+        reserved: [u32; 32],
+    }
+
+    struct PortReply { config: PortConfig, lid: u16 }
+
+    struct QueryGids { device: u32 }
+
+    /// Empty entries are zero.
+    struct GidTable { gids: [Gid; GID_TABLE_LEN] }
+
+    /// Makes the caller a node. The reply carries its segment and its wake-up eventfd.
+    struct Join {}
+
+    /// The reply carries that node's segment and wake-up eventfd.
+    struct FindNode { node: u32 }
+
+    struct NodeInfo {
+        /// The top byte of the node's QP numbers.
+        node: u32,
+        /// In the service's PID namespace.
+        pid: i32,
+    }
+
+    /// May carry the descriptor of the file that names the domain.
+    struct OpenXrcd { open_flags: i32 }
+    struct XrcdId { id: u32 }
+    struct CloseXrcd { id: u32 }
+
+    /// Takes a reference to an XRC receive QP, which outlives its creator while others hold it.
+    struct HoldQp { qpn: u32, xrcd: u32, create: u32 }
+    struct ReleaseQp { qpn: u32 }
+    struct Holders { left: u32 }
+    struct QuerySharedQp { qpn: u32 }
+    /// An XRC receive QP's `ibv_qp_attr`, which the service keeps for its holders.
+    struct SharedQp { qpn: u32, attributes: [u8; 144] }
+    /// Tells the holders of an XRC receive QP that it has failed.
+    struct ReportFailure { qpn: u32 }
+
+    struct SetMembership { group: Gid, qpn: u32, member: u32 }
+    struct QueryGroup { group: Gid }
+    struct Group { len: u32, qpns: [u32; MAX_MULTICAST_MEMBERS] }
+}
+
+const _: () = assert!(size_of::<DeviceConfig>() == 128 && size_of::<PortConfig>() == 170);

@@ -1,0 +1,65 @@
+//! Where a fabric keeps its socket, lock and sysfs tree, and the variables that point there.
+
+use std::fs::{self, DirBuilder};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::{Path, PathBuf};
+
+/// The fabric's own folder.
+pub const DIR_VARIABLE: &str = "SOFTHCA_DIR";
+/// The `softhca` executable, for restarting the service.
+pub const COMMAND_VARIABLE: &str = "SOFTHCA_COMMAND";
+pub const ADOPT_VARIABLE: &str = "SOFTHCA_ADOPT";
+/// The sysfs tree, inside the fabric's folder.
+pub const SYSFS: &str = "sys";
+/// Device N is this followed by N.
+pub const DEVICE_PREFIX: &str = "softhca";
+
+fn uid() -> u32 {
+    rustix::process::geteuid().as_raw()
+}
+
+fn about(dir: &Path, error: io::Error) -> io::Error {
+    io::Error::new(error.kind(), format!("{}: {error}", dir.display()))
+}
+
+/// Refuses a folder that another user could have planted or could look into.
+pub fn check_private(dir: &Path) -> io::Result<()> {
+    let found = fs::symlink_metadata(dir).map_err(|error| about(dir, error))?;
+    if found.is_dir() && found.uid() == uid() && found.mode() & 0o077 == 0 {
+        return Ok(());
+    }
+    let problem = "must be a folder, not a link, that belongs to this user and has mode 0700; \
+                   remove it, or set SOFTHCA_RUNTIME_DIR to another place";
+    Err(about(dir, io::Error::new(ErrorKind::PermissionDenied, problem)))
+}
+
+pub fn make_private(dir: &Path) -> io::Result<()> {
+    match DirBuilder::new().mode(0o700).create(dir) {
+        Err(error) if error.kind() != ErrorKind::AlreadyExists => Err(about(dir, error)),
+        _ => check_private(dir),
+    }
+}
+
+/// This user's folder of fabrics, created if it is missing.
+pub fn runtime_dir() -> io::Result<PathBuf> {
+    let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty());
+    let make = |dir: PathBuf| make_private(&dir).map(|()| dir);
+    if let Some(dir) = variable("SOFTHCA_RUNTIME_DIR") {
+        return make(std::path::absolute(dir)?);
+    }
+    // After su or sudo the variable may still name another user's folder.
+    let session = variable("XDG_RUNTIME_DIR").map(PathBuf::from);
+    if let Some(dir) = session.filter(|dir| dir.is_absolute() && check_private(dir).is_ok()) {
+        return make(dir.join("softhca"));
+    }
+    let name = format!("softhca-{}", uid());
+    match make(Path::new("/tmp").join(&name)) {
+        Err(error)
+            if matches!(error.kind(), ErrorKind::ReadOnlyFilesystem | ErrorKind::NotFound) =>
+        {
+            make(Path::new("/dev/shm").join(name))
+        }
+        result => result,
+    }
+}

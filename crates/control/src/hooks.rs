@@ -1,0 +1,24 @@
+//! What the provider registers with the preload, which cannot look into a dlopened library.
+
+use core::ffi::{CStr, c_int, c_void};
+
+#[repr(C)]
+pub struct Hooks {
+    pub version: u32,
+    /// Offered each `write` that failed with EBADF. Returns what `write` should, setting errno.
+    pub command: unsafe extern "C" fn(fd: c_int, request: *const c_void, len: usize) -> isize,
+    /// Stands in for `madvise`. It may be called from inside malloc.
+    pub madvise: unsafe extern "C" fn(addr: *mut c_void, len: usize, advice: c_int) -> c_int,
+}
+
+pub const ACCEPTED: c_int = 0;
+/// Another copy of the provider came first.
+pub const TAKEN: c_int = 1;
+pub const WRONG_VERSION: c_int = 2;
+
+pub type Register = extern "C" fn(hooks: &'static Hooks) -> c_int;
+pub const REGISTER: &CStr = c"softhca_preload_register";
+
+/// Whether the program has ever given advice that stays with a mapping as a flag.
+pub type HasAdvised = extern "C" fn() -> bool;
+pub const HAS_ADVISED: &CStr = c"softhca_preload_has_advised";

@@ -1,0 +1,15 @@
+//! What the provider, the preload, the command and the service agree on.
+
+pub mod client;
+pub mod command;
+pub mod fabric;
+pub mod hooks;
+pub mod limits;
+pub mod mapping;
+pub mod segment;
+pub mod signals;
+pub mod socket;
+mod spawn;
+
+/// The version of the control protocol and of shared memory. Raise it when either changes.
+pub const VERSION: u32 = 1;

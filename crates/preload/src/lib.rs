@@ -1,0 +1,105 @@
+//! Stands in for the kernel's RDMA interfaces by interposing a few libc functions.
+//!
+//! It hooks libc and not `ibv_*`, because many programs reach libibverbs through `dlopen`. A hook
+//! allocates nothing and takes no lock, and passes on every call that is not about RDMA. Hooks are
+//! "C-unwind" and own nothing, so that thread cancellation can pass through them.
+
+mod paths;
+
+use libc::{c_int, c_void};
+use softhca_control::hooks::{ACCEPTED, Hooks, TAKEN, WRONG_VERSION};
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+/// The function that we hide, or `None` if this libc lacks it.
+macro_rules! next {
+    ($name:ident: fn($($argument:ty),*) -> $result:ty) => {{
+        use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
+        static FOUND: AtomicPtr<libc::c_void> = AtomicPtr::new(std::ptr::null_mut());
+        // Relaxed: racing threads find the same address.
+        if FOUND.load(Relaxed).is_null() {
+            let name = concat!(stringify!($name), "\0");
+            FOUND.store(libc::dlsym(libc::RTLD_NEXT, name.as_ptr().cast()), Relaxed);
+        }
+        type Next = Option<unsafe extern "C-unwind" fn($($argument),*) -> $result>;
+        std::mem::transmute::<*mut libc::c_void, Next>(FOUND.load(Relaxed))
+    }};
+}
+pub(crate) use next;
+
+static PROVIDER: OnceLock<&Hooks> = OnceLock::new();
+static ADVISED: AtomicBool = AtomicBool::new(false);
+
+fn errno() -> &'static mut c_int {
+    // SAFETY: libc gives each thread its own errno, and callers use the reference at once.
+    unsafe { &mut *libc::__errno_location() }
+}
+
+fn fail<T>(code: c_int, result: T) -> T {
+    *errno() = code;
+    result
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn softhca_preload_register(hooks: &'static Hooks) -> c_int {
+    if hooks.version != softhca_control::VERSION {
+        return WRONG_VERSION;
+    }
+    PROVIDER.set(hooks).map_or(TAKEN, |()| ACCEPTED)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn softhca_preload_has_advised() -> bool {
+    ADVISED.load(Relaxed)
+}
+
+/// libibverbs writes some commands straight to the kernel. The provider keeps the command
+/// descriptor read-only, so only writes that have already failed need a second look.
+#[unsafe(no_mangle)]
+unsafe extern "C-unwind" fn write(fd: c_int, data: *const c_void, len: usize) -> isize {
+    // SAFETY: the caller's arguments are passed on unchanged.
+    unsafe {
+        let Some(real) = next!(write: fn(c_int, *const c_void, usize) -> isize) else {
+            return fail(libc::ENOSYS, -1);
+        };
+        match (real(fd, data, len), PROVIDER.get()) {
+            (-1, Some(provider)) if *errno() == libc::EBADF => (provider.command)(fd, data, len),
+            (result, _) => result,
+        }
+    }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn madvise(addr: *mut c_void, len: usize, advice: c_int) -> c_int {
+    use libc::{MADV_DONTDUMP, MADV_DONTFORK, MADV_HUGEPAGE, MADV_NOHUGEPAGE};
+    use libc::{MADV_MERGEABLE, MADV_WIPEONFORK};
+    if let MADV_DONTFORK | MADV_DONTDUMP | MADV_HUGEPAGE | MADV_NOHUGEPAGE | MADV_MERGEABLE
+    | MADV_WIPEONFORK = advice
+    {
+        // Relaxed: it is only read while the program has one thread.
+        ADVISED.store(true, Relaxed);
+    }
+    // SAFETY: the caller's arguments are passed on unchanged. Allocators call this while they
+    // start up, when `dlsym` is not safe, hence the raw system call.
+    unsafe {
+        match PROVIDER.get() {
+            Some(provider) => (provider.madvise)(addr, len, advice),
+            None => libc::syscall(libc::SYS_madvise, addr, len, advice) as c_int,
+        }
+    }
+}
+
+/// libibverbs reads SYSFS_PATH only when it cannot ask the kernel over netlink.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn socket(domain: c_int, kind: c_int, protocol: c_int) -> c_int {
+    if domain == libc::AF_NETLINK && protocol == libc::NETLINK_RDMA && paths::fabric().is_some() {
+        return fail(libc::EPROTONOSUPPORT, -1);
+    }
+    // SAFETY: the caller's arguments are passed on unchanged.
+    unsafe {
+        match next!(socket: fn(c_int, c_int, c_int) -> c_int) {
+            Some(real) => real(domain, kind, protocol),
+            None => fail(libc::ENOSYS, -1),
+        }
+    }
+}

@@ -1,0 +1,97 @@
+//! Sends RDMA paths under /dev and /sys to the fabric's own files.
+
+use crate::{errno, fail, next};
+use libc::{c_char, c_int, c_uint, c_void};
+use softhca_control::fabric::SYSFS;
+use std::ffi::CStr;
+use std::mem::MaybeUninit;
+use std::ptr::null_mut;
+
+type Path = *const c_char;
+type Buffer = [MaybeUninit<u8>; 1024];
+
+pub fn fabric() -> Option<&'static [u8]> {
+    // SAFETY: getenv returns null or a C string that stays valid while we use it.
+    unsafe {
+        let dir = libc::getenv(c"SOFTHCA_DIR".as_ptr());
+        (!dir.is_null()).then(|| CStr::from_ptr(dir).to_bytes())
+    }
+}
+
+/// The path in the fabric's sysfs tree that `parts` spell.
+fn in_tree(parts: [&[u8]; 2], buffer: &mut Buffer) -> Option<Path> {
+    let mut room = buffer.iter_mut();
+    for part in [fabric()?, b"/", SYSFS.as_bytes(), parts[0], parts[1], b"\0"] {
+        for &byte in part {
+            room.next()?.write(byte);
+        }
+    }
+    Some(buffer.as_ptr().cast())
+}
+
+/// Our devices are folders in the tree; real ones are links.
+fn is_folder(path: Path) -> bool {
+    let saved = *errno();
+    let mut found = MaybeUninit::<libc::stat>::uninit();
+    let (here, flags) = (libc::AT_FDCWD, libc::AT_SYMLINK_NOFOLLOW);
+    // SAFETY: `path` is a C string, and `found` is read only after the kernel has filled it.
+    let folder = unsafe {
+        libc::syscall(libc::SYS_newfstatat, here, path, found.as_mut_ptr(), flags) == 0
+            && found.assume_init().st_mode & libc::S_IFMT == libc::S_IFDIR
+    };
+    fail(saved, folder)
+}
+
+fn redirect(path: &[u8], buffer: &mut Buffer) -> Option<Path> {
+    if let Some(name) = path.strip_prefix(b"/dev/infiniband/") {
+        let entry = in_tree([b"/class/infiniband_verbs/", name], buffer)?;
+        return (name.starts_with(b"uverbs") && is_folder(entry)).then_some(c"/dev/null".as_ptr());
+    }
+    let rest = path.strip_prefix(b"/sys/class/")?;
+    match rest.split(|&byte| byte == b'/').next()? {
+        b"infiniband" | b"infiniband_verbs" => in_tree([b"/class/", rest], buffer),
+        _ => None,
+    }
+}
+
+/// Hooks functions that take a path: `[names] (arguments before; after) -> result = failure`.
+///
+/// The mode of the variadic `open` calls is declared as a plain argument, which is passed the same
+/// way on 64-bit Linux.
+macro_rules! path_hooks {
+    ($([$($name:ident),+] $signature:tt -> $result:ty = $failure:expr;)*) => {
+        $($(path_hooks!(@one $name $signature -> $result = $failure);)+)*
+    };
+    (@one $name:ident($($before:ident: $b:ty),*; $($after:ident: $a:ty),*) -> $result:ty = $failure:expr) => {
+        #[unsafe(no_mangle)]
+        unsafe extern "C-unwind" fn $name($($before: $b,)* mut path: Path, $($after: $a),*) -> $result {
+            let mut buffer = [MaybeUninit::uninit(); _];
+            // SAFETY: a path is null or a C string; the other arguments are passed on unchanged.
+            unsafe {
+                if !path.is_null() {
+                    path = redirect(CStr::from_ptr(path).to_bytes(), &mut buffer).unwrap_or(path);
+                }
+                match next!($name: fn($($b,)* Path $(, $a)*) -> $result) {
+                    Some(real) => real($($before,)* path, $($after),*),
+                    None => fail(libc::ENOSYS, $failure),
+                }
+            }
+        }
+    };
+}
+
+path_hooks! {
+    [open, open64] (; flags: c_int, mode: c_uint) -> c_int = -1;
+    [openat, openat64] (dir: c_int; flags: c_int, mode: c_uint) -> c_int = -1;
+    [__open_2, __open64_2, access, eaccess, euidaccess] (; flags: c_int) -> c_int = -1;
+    [faccessat] (dir: c_int; mode: c_int, flags: c_int) -> c_int = -1;
+    [fopen, fopen64] (; mode: Path) -> *mut c_void = null_mut();
+    [opendir] (;) -> *mut c_void = null_mut();
+    [stat, stat64, lstat, lstat64] (; found: *mut c_void) -> c_int = -1;
+    [__xstat, __xstat64, __lxstat, __lxstat64] (version: c_int; found: *mut c_void) -> c_int = -1;
+    [fstatat, fstatat64] (dir: c_int; found: *mut c_void, flags: c_int) -> c_int = -1;
+    [statx] (dir: c_int; flags: c_int, mask: c_uint, found: *mut c_void) -> c_int = -1;
+    [readlink] (; target: *mut c_char, len: usize) -> isize = -1;
+    [realpath] (; resolved: *mut c_char) -> *mut c_char = null_mut();
+    [__realpath_chk] (; resolved: *mut c_char, len: usize) -> *mut c_char = null_mut();
+}

@@ -1,0 +1,231 @@
+//! Completion queues, with both polling APIs.
+
+use super::domain::PdHandle;
+use super::guard::{self, input, pointer, status};
+use super::object::{Behind, Device, await_acks_in, get};
+use crate::queue::completion::Completion;
+use crate::sys::event_pipe::EventPipe;
+use crate::sys::lock::{self, Lock};
+use crate::sys::{Errno, Result, require, wall_time};
+use crate::verbs::cq::{Cq, Settings};
+use softhca_abi::*;
+use std::ffi::c_int;
+use std::sync::Arc;
+
+pub struct CqHandle {
+    pub cq: Arc<Cq>,
+    /// The entry that the `read_` calls describe. Locked from `start_poll` to `end_poll`.
+    current: Lock<Completion>,
+}
+
+impl Behind for CqHandle {
+    type Public = ibv_cq;
+    type Whole = ibv_cq_ex;
+
+    fn close(&self, public: *mut ibv_cq, forced: bool) -> Result<()> {
+        self.cq.close()?;
+        if forced {
+            return Ok(());
+        }
+        // SAFETY: it is this CQ's struct.
+        unsafe {
+            self.cq
+                .completion_events
+                .iter()
+                .try_for_each(|events| await_acks_in!(events, public, comp_events_completed))?;
+            await_acks_in!(&self.cq.async_events, public, async_events_completed)
+        }
+    }
+}
+
+/// Makes a CQ, but leaves the `ibv_cq` fields that `verbs_init_cq` fills in.
+///
+/// # Safety
+/// C's pointers.
+pub unsafe fn create(
+    context: *mut ibv_context,
+    attr: &ibv_cq_init_attr_ex,
+    notify: Option<(Arc<u32>, u32)>,
+) -> Result<*mut ibv_cq_ex> {
+    const STAMPS: u64 = (IBV_WC_EX_WITH_COMPLETION_TIMESTAMP
+        | IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK) as u64;
+    require(
+        attr.comp_mask & !(IBV_CQ_INIT_ATTR_MASK_FLAGS | IBV_CQ_INIT_ATTR_MASK_PD) == 0,
+        Errno::INVAL,
+    )?;
+    let flags = if attr.comp_mask & IBV_CQ_INIT_ATTR_MASK_FLAGS != 0 { attr.flags } else { 0 };
+    require(
+        flags & !(IBV_CREATE_CQ_ATTR_SINGLE_THREADED | IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN) == 0,
+        Errno::INVAL,
+    )?;
+    require(attr.wc_flags & !(u64::from(IBV_WC_STANDARD_FLAGS) | STAMPS) == 0, Errno::OPNOTSUPP)?;
+    // SAFETY: C's pointers. libibverbs keeps a channel open while a CQ uses it.
+    let (device, parent, channel) = unsafe {
+        require(
+            attr.channel.as_ref().is_none_or(|channel| channel.context == context),
+            Errno::INVAL,
+        )?;
+        let parent = (attr.comp_mask & IBV_CQ_INIT_ATTR_MASK_PD != 0)
+            .then(|| get::<PdHandle>(attr.parent_domain));
+        (
+            Device::of(context)?,
+            parent.transpose()?,
+            attr.channel.as_ref().map(|channel| EventPipe::borrow(channel.fd)),
+        )
+    };
+    require(parent.is_none_or(|pd| pd.0.is_parent()), Errno::INVAL)?;
+    let single_threaded = flags & IBV_CREATE_CQ_ATTR_SINGLE_THREADED != 0
+        || parent.is_some_and(|pd| pd.0.is_single_threaded());
+    let settings = Settings {
+        depth: attr.cqe,
+        vector: attr.comp_vector,
+        channel,
+        timestamps: attr.wc_flags & STAMPS != 0,
+        ignore_overrun: flags & IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN != 0,
+        parent: parent.map(|pd| pd.0.clone()),
+        notify,
+    };
+    let cq = Cq::new(device.context.clone(), settings)?;
+    let handle = CqHandle {
+        cq: cq.clone(),
+        current: lock::unless_single_threaded(single_threaded, Completion::BLANK),
+    };
+    let public = device.adopt(extended(attr.cqe), handle);
+    cq.completion_events.iter().chain([&cq.async_events]).for_each(|events| events.name(public));
+    Ok(public.cast())
+}
+
+pub unsafe extern "C" fn create_cq(
+    context: *mut ibv_context,
+    cqe: u32,
+    channel: *mut ibv_comp_channel,
+    comp_vector: u32,
+) -> *mut ibv_cq {
+    // SAFETY: C's pointers.
+    pointer(|| unsafe {
+        create(
+            context,
+            &ibv_cq_init_attr_ex { cqe, channel, comp_vector, ..Default::default() },
+            None,
+        )
+    })
+    .cast()
+}
+
+pub unsafe extern "C" fn create_cq_ex(
+    context: *mut ibv_context,
+    attr: *const ibv_cq_init_attr_ex,
+) -> *mut ibv_cq_ex {
+    // SAFETY: C's pointers.
+    pointer(|| unsafe { create(context, input(attr)?, None) })
+}
+
+pub unsafe extern "C" fn resize_cq(cq: *mut ibv_cq, cqe: c_int) -> c_int {
+    // SAFETY: C's pointers.
+    status(|| unsafe { get::<CqHandle>(cq)?.cq.resize(cqe as u32).map(|()| (*cq).cqe = cqe) })
+}
+
+pub unsafe extern "C" fn req_notify_cq(cq: *mut ibv_cq, solicited_only: c_int) -> c_int {
+    // SAFETY: C's pointers.
+    status(|| unsafe { get::<CqHandle>(cq) }.map(|handle| handle.cq.arm(solicited_only != 0)))
+}
+
+pub unsafe extern "C" fn poll_cq(cq: *mut ibv_cq, room: c_int, entries: *mut ibv_wc) -> c_int {
+    let store = |at: usize, completion: &Completion| {
+        let entry = ibv_wc {
+            wr_id: completion.wr_id,
+            status: completion.status.into(),
+            opcode: completion.opcode.into(),
+            vendor_err: 0,
+            byte_len: completion.byte_len,
+            __bindgen_anon_1: ibv_wc__bindgen_ty_1 { imm_data: completion.imm },
+            qp_num: completion.qpn.0,
+            src_qp: completion.source_qpn.0,
+            wc_flags: completion.wc_flags(),
+            pkey_index: 0,
+            slid: completion.slid,
+            sl: completion.sl,
+            dlid_path_bits: 0,
+        };
+        // SAFETY: C's pointers, and `at` is below `room`.
+        unsafe { entries.add(at).write(entry) };
+    };
+    // SAFETY: C's pointers.
+    let polled =
+        guard::run(|| Ok(unsafe { get::<CqHandle>(cq) }?.cq.poll(room.max(0) as usize, store)));
+    polled.map_or_else(|errno| -errno, |count| count as c_int)
+}
+
+/// Makes the next entry current. Finding none is no failure, and leaves errno alone.
+#[inline]
+unsafe fn advance(cq: *mut ibv_cq_ex, handle: &CqHandle, current: &mut Completion) -> c_int {
+    if handle.cq.poll(1, |_, completion| *current = *completion) == 0 {
+        return libc::ENOENT;
+    }
+    // SAFETY: C's pointers.
+    unsafe { ((*cq).wr_id, (*cq).status) = (current.wr_id, current.status.into()) };
+    0
+}
+
+unsafe extern "C" fn start_poll(cq: *mut ibv_cq_ex, attr: *mut ibv_poll_cq_attr) -> c_int {
+    // SAFETY: C's pointers.
+    let started = guard::run(|| unsafe {
+        require(attr.as_ref().is_none_or(|attr| attr.comp_mask == 0), Errno::INVAL)?;
+        let handle = get::<CqHandle>(cq.cast())?;
+        let mut current = handle.current.lock();
+        let outcome = advance(cq, handle, &mut current);
+        if outcome == 0 {
+            std::mem::forget(current);
+        }
+        Ok(outcome)
+    });
+    started.unwrap_or_else(|errno| errno)
+}
+
+unsafe extern "C" fn next_poll(cq: *mut ibv_cq_ex) -> c_int {
+    // SAFETY: C's pointers, and `start_poll` has left `current` locked.
+    let next = guard::run(|| unsafe {
+        get::<CqHandle>(cq.cast())
+            .map(|handle| advance(cq, handle, &mut *handle.current.data_ptr()))
+    });
+    next.unwrap_or_else(|errno| errno)
+}
+
+unsafe extern "C" fn end_poll(cq: *mut ibv_cq_ex) {
+    // SAFETY: C's pointers, and `start_poll` has left `current` locked.
+    status(|| unsafe { get::<CqHandle>(cq.cast()).map(|handle| handle.current.force_unlock()) });
+}
+
+fn extended(depth: u32) -> ibv_cq_ex {
+    macro_rules! reader {
+        ($type:ty, $read:expr) => {{
+            unsafe extern "C" fn read(cq: *mut ibv_cq_ex) -> $type {
+                let read: fn(&Completion) -> $type = $read;
+                // SAFETY: C's pointers, and `start_poll` has left `current` locked.
+                unsafe {
+                    get::<CqHandle>(cq.cast()).map_or(0, |handle| read(&*handle.current.data_ptr()))
+                }
+            }
+            Some(read)
+        }};
+    }
+    ibv_cq_ex {
+        cqe: depth as c_int,
+        start_poll: Some(start_poll),
+        next_poll: Some(next_poll),
+        end_poll: Some(end_poll),
+        read_opcode: reader!(u32, |entry| entry.opcode.into()),
+        read_vendor_err: reader!(u32, |_| 0),
+        read_byte_len: reader!(u32, |entry| entry.byte_len),
+        read_imm_data: reader!(u32, |entry| entry.imm),
+        read_qp_num: reader!(u32, |entry| entry.qpn.0),
+        read_src_qp: reader!(u32, |entry| entry.source_qpn.0),
+        read_wc_flags: reader!(u32, Completion::wc_flags),
+        read_slid: reader!(u32, |entry| entry.slid.into()),
+        read_sl: reader!(u8, |entry| entry.sl),
+        read_dlid_path_bits: reader!(u8, |_| 0),
+        read_completion_ts: reader!(u64, |entry| entry.stamp),
+        read_completion_wallclock_ns: reader!(u64, |entry| wall_time(entry.stamp)),
+        ..Default::default()
+    }
+}

@@ -1,0 +1,197 @@
+//! Registers with libibverbs, claims our devices, and opens and closes contexts.
+
+use super::library::{self, Library, NEWEST_RELEASE, OLDEST_RELEASE};
+use super::object::{ContextTail, Device};
+use super::{guard, hooks, ops};
+use crate::sys::event_pipe::{self, EventPipe};
+use crate::sys::{Errno, Result, complain, last_errno, require};
+use crate::verbs::context::{Context, completion_vectors};
+use rustix::fd::{AsRawFd, FromRawFd, IntoRawFd, OwnedFd};
+use rustix::fs::{Mode, OFlags};
+use softhca_abi::{ibv_context, ibv_device};
+use softhca_control::fabric::DEVICE_PREFIX;
+use std::ffi::{CStr, OsStr, c_char, c_int, c_void};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::ptr::null;
+use std::sync::OnceLock;
+
+const NAME: &CStr = c"softhca";
+
+/// The start of libibverbs' `verbs_sysfs_dev`.
+#[repr(C)]
+struct SysfsDevice {
+    _list_and_match: [usize; 4],
+    _flags: u32,
+    _uverbs_name: [c_char; 64],
+    _cdev: u64,
+    name: [c_char; 64],
+}
+
+/// libibverbs' `verbs_device`.
+#[repr(C)]
+struct VerbsDevice {
+    public: ibv_device,
+    ops: *const DriverOps,
+    _private: [usize; 16],
+}
+
+/// libibverbs' `verbs_device_ops`.
+#[repr(C)]
+struct DriverOps {
+    name: *const c_char,
+    abi_versions: [u32; 2],
+    _tables: [usize; 2],
+    match_device: unsafe extern "C" fn(*const SysfsDevice) -> bool,
+    alloc_context: unsafe extern "C" fn(*mut ibv_device, c_int, *mut c_void) -> *mut u8,
+    import_context: *const c_void,
+    alloc_device: extern "C" fn(*const SysfsDevice) -> *mut VerbsDevice,
+    uninit_device: unsafe extern "C" fn(*mut c_void),
+}
+
+// SAFETY: it never changes, and points only at constants.
+unsafe impl Sync for DriverOps {}
+
+static DRIVER: DriverOps = DriverOps {
+    name: NAME.as_ptr(),
+    abi_versions: [1, 1],
+    _tables: [0; 2],
+    match_device,
+    alloc_context,
+    import_context: null(),
+    alloc_device,
+    uninit_device: libc::free,
+};
+
+static LIBRARY: OnceLock<Library> = OnceLock::new();
+
+pub fn library() -> Result<&'static Library> {
+    LIBRARY.get().ok_or(Errno::NOSYS)
+}
+
+#[used]
+#[unsafe(link_section = ".init_array")]
+static CONSTRUCTOR: extern "C" fn() = register;
+
+extern "C" fn register() {
+    let _ = std::panic::catch_unwind(|| {
+        let Some(handle) = library::handle() else { return };
+        // If another copy of this file has been loaded, that one serves the devices.
+        if !hooks::install() {
+            return;
+        }
+        let Some(found) = Library::identify(handle) else {
+            let (oldest, newest) = (OLDEST_RELEASE, NEWEST_RELEASE);
+            return complain(format_args!(
+                "this libibverbs has a provider layout that softhca does not know; it supports rdma-core {oldest} to {newest}"
+            ));
+        };
+        crate::memory::fork::watch();
+        // SAFETY: the table is static and has the layout that `identify` vouched for.
+        unsafe { (LIBRARY.get_or_init(|| found).register_driver)((&raw const DRIVER).cast()) };
+    });
+}
+
+/// The N of a device called softhcaN.
+unsafe fn device_index(name: &[c_char]) -> Option<u32> {
+    // SAFETY: libibverbs ends its names with a zero.
+    unsafe { CStr::from_ptr(name.as_ptr()) }
+        .to_str()
+        .ok()?
+        .strip_prefix(DEVICE_PREFIX)?
+        .parse()
+        .ok()
+}
+
+unsafe extern "C" fn match_device(device: *const SysfsDevice) -> bool {
+    // SAFETY: C's pointers.
+    unsafe { device_index(&(*device).name).is_some() }
+}
+
+extern "C" fn alloc_device(_: *const SysfsDevice) -> *mut VerbsDevice {
+    // SAFETY: calloc has no preconditions.
+    unsafe { libc::calloc(1, size_of::<VerbsDevice>()).cast() }
+}
+
+/// Whether this copy of the library serves a device.
+///
+/// # Safety
+/// `device` must be null or a device of any provider.
+pub unsafe fn serves(device: *mut ibv_device) -> bool {
+    static EXPLAINED: std::sync::Once = std::sync::Once::new();
+    // SAFETY: every provider's device starts as a `VerbsDevice`, and its ops with their name.
+    unsafe {
+        let ops = if device.is_null() { null() } else { (*device.cast::<VerbsDevice>()).ops };
+        let ours = std::ptr::eq(ops, &DRIVER);
+        if !ours && !ops.is_null() && CStr::from_ptr((*ops).name) == NAME {
+            EXPLAINED.call_once(|| {
+                complain("two copies of libsofthca are loaded, and the other one has the device")
+            });
+        }
+        ours
+    }
+}
+
+unsafe extern "C" fn alloc_context(
+    device: *mut ibv_device,
+    cmd_fd: c_int,
+    _: *mut c_void,
+) -> *mut u8 {
+    // SAFETY: C's pointers, and the descriptor is now ours.
+    guard::pointer(|| unsafe { open(&mut *device, OwnedFd::from_raw_fd(cmd_fd)) })
+}
+
+unsafe fn open(device: &mut ibv_device, node: OwnedFd) -> Result<*mut u8> {
+    let library = library()?;
+    // A command that libibverbs writes here must fail, unless the preload has us answer it.
+    drop(node);
+    let commands = rustix::fs::open("/dev/null", OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?;
+    let events = event_pipe::create()?;
+    // SAFETY: libibverbs ends its strings with a zero.
+    let (index, path) =
+        unsafe { (device_index(&device.name), CStr::from_ptr(device.ibdev_path.as_ptr())) };
+    // The path is FABRIC/sys/class/infiniband/NAME.
+    let fabric =
+        Path::new(OsStr::from_bytes(path.to_bytes())).ancestors().nth(4).ok_or(Errno::NODEV)?;
+    // SAFETY: the pipe is closed only after the context.
+    let context = Context::open(fabric, index.ok_or(Errno::NODEV)?, unsafe {
+        EventPipe::borrow(events.as_raw_fd())
+    })?;
+
+    // SAFETY: the block has room for this release's `verbs_context`, which ends in the `ibv_context`
+    // and has its own size just before that. libibverbs takes over both descriptors.
+    unsafe {
+        let size = library.context_offset + size_of::<ContextTail>();
+        let block = (library.alloc_context)(device, commands.into_raw_fd(), size, 0, 0);
+        require(!block.is_null(), last_errno()).inspect_err(|_| context.close())?;
+        let tail = block.add(library.context_offset).cast::<ContextTail>();
+        if tail.cast::<usize>().sub(1).read() != library.context_offset + size_of::<ibv_context>() {
+            complain("this libibverbs has a context layout that softhca does not know");
+            context.close();
+            return Err(Errno::NOSYS);
+        }
+        (*tail).public.async_fd = events.into_raw_fd();
+        (*tail).public.num_comp_vectors = completion_vectors() as c_int;
+        (*tail).device = Box::into_raw(Device::new(context, tail.cast()));
+        (library.set_ops)(block, ops::table(library.release).as_ptr());
+        hooks::watch_commands((*tail).public.cmd_fd, true);
+        Ok(block)
+    }
+}
+
+pub unsafe extern "C" fn free_context(public: *mut ibv_context) {
+    // SAFETY: C's pointers. The block and the device were allocated in `open`.
+    guard::status(|| unsafe {
+        let library = library()?;
+        hooks::watch_commands((*public).cmd_fd, false);
+        // A forked child only closes its copies of the descriptors.
+        if let Ok(device) = Device::of(public) {
+            device.close();
+            drop(Box::from_raw((*public.cast::<ContextTail>()).device));
+        }
+        let block = public.cast::<u8>().sub(library.context_offset);
+        (library.uninit_context)(block);
+        libc::free(block.cast());
+        Ok(())
+    });
+}

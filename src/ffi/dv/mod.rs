@@ -1,0 +1,246 @@
+//! The direct verbs. include/infiniband/softhcadv.h is generated from this folder.
+
+mod types;
+
+use super::guard::{fill, input, output, pointer, status};
+use super::object::Device;
+use super::{builders, cq, driver};
+use crate::queue::wqe::{Notify, Opcode};
+use crate::sys::{Errno, Result, require};
+use crate::verbs::context::{Context, mtu_bytes};
+use crate::verbs::notify;
+use softhca_abi::*;
+use std::ffi::{c_int, c_void};
+use std::sync::Arc;
+use types::softhcadv_context_flags::*;
+use types::softhcadv_context_mask::*;
+use types::softhcadv_cq_create_flags::*;
+use types::softhcadv_cq_init_attr_mask::*;
+use types::softhcadv_cq_notify_mode::*;
+use types::softhcadv_qp_order::*;
+use types::softhcadv_qp_semantics_mask::*;
+use types::softhcadv_qp_usage::*;
+use types::*;
+
+// Without these the link succeeds and nothing is versioned. They must be in the functions' module.
+#[cfg(not(test))]
+std::arch::global_asm!(
+    ".symver softhcadv_alloc, softhcadv_alloc@@@SOFTHCA_1.0",
+    ".symver softhcadv_create_cq_ex, softhcadv_create_cq_ex@@@SOFTHCA_1.0",
+    ".symver softhcadv_dereg_notify, softhcadv_dereg_notify@@@SOFTHCA_1.0",
+    ".symver softhcadv_free, softhcadv_free@@@SOFTHCA_1.0",
+    ".symver softhcadv_is_supported, softhcadv_is_supported@@@SOFTHCA_1.0",
+    ".symver softhcadv_query_device, softhcadv_query_device@@@SOFTHCA_1.0",
+    ".symver softhcadv_query_qp_semantics, softhcadv_query_qp_semantics@@@SOFTHCA_1.0",
+    ".symver softhcadv_reg_notify, softhcadv_reg_notify@@@SOFTHCA_1.0",
+    ".symver softhcadv_wr_write_notify, softhcadv_wr_write_notify@@@SOFTHCA_1.0",
+);
+
+/// Programs call these functions directly, so the context may be another vendor's.
+unsafe fn ours<'a>(context: *mut ibv_context) -> Result<&'a Arc<Context>> {
+    // SAFETY: C's pointers.
+    unsafe {
+        require(driver::serves(input(context)?.device), Errno::OPNOTSUPP)?;
+        Ok(&Device::of(context)?.context)
+    }
+}
+
+/// Whether the other calls work on this device.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn softhcadv_is_supported(device: *mut ibv_device) -> bool {
+    // SAFETY: C's pointers.
+    super::guard::run(|| Ok(unsafe { driver::serves(device) })).unwrap_or(false)
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn softhcadv_query_device(
+    context: *mut ibv_context,
+    attrs: *mut softhcadv_context,
+) -> c_int {
+    status(|| {
+        // SAFETY: C's pointers.
+        let (context, attrs) = unsafe { (ours(context)?, output(attrs)?) };
+        let adoption =
+            if context.node.pages.adopts() { SOFTHCADV_CONTEXT_FLAGS_ADOPTION as u64 } else { 0 };
+        attrs.flags = SOFTHCADV_CONTEXT_FLAGS_WRITE_NOTIFY as u64 | adoption;
+        attrs.comp_mask &= SOFTHCADV_CONTEXT_MASK_NOTIFY as u64;
+        if attrs.comp_mask != 0 {
+            (attrs.max_notify_regions, attrs.max_notify_size) =
+                (notify::MAX_REGIONS, notify::MAX_SIZE);
+        }
+        Ok(())
+    })
+}
+
+/// What hardware promises, and no more: without a fence, nothing waits for an earlier READ's data.
+fn order_of(kind: ibv_qp_type) -> Result<u32> {
+    const RELIABLE_UNCONNECTED: ibv_qp_type = 11;
+    let placement = SOFTHCADV_QP_ORDER_RDMA_WAW as u32
+        | SOFTHCADV_QP_ORDER_SAS as u32
+        | SOFTHCADV_QP_ORDER_SAW as u32
+        | SOFTHCADV_QP_ORDER_WAS as u32
+        | SOFTHCADV_QP_ORDER_WAW as u32;
+    let fetches = SOFTHCADV_QP_ORDER_ATOMIC_RAR as u32
+        | SOFTHCADV_QP_ORDER_ATOMIC_RAW as u32
+        | SOFTHCADV_QP_ORDER_ATOMIC_WAW as u32
+        | SOFTHCADV_QP_ORDER_RDMA_RAR as u32
+        | SOFTHCADV_QP_ORDER_RDMA_RAW as u32
+        | SOFTHCADV_QP_ORDER_RAS as u32
+        | SOFTHCADV_QP_ORDER_RAR as u32
+        | SOFTHCADV_QP_ORDER_RAW as u32;
+    match kind {
+        IBV_QPT_RC | IBV_QPT_XRC_SEND | IBV_QPT_XRC_RECV => Ok(placement | fetches),
+        IBV_QPT_UC => Ok(placement),
+        IBV_QPT_UD => Ok(0),
+        IBV_QPT_RAW_PACKET | IBV_QPT_DRIVER | RELIABLE_UNCONNECTED => Err(Errno::OPNOTSUPP),
+        _ => Err(Errno::INVAL),
+    }
+}
+
+/// Pass sizeof(*semantics) as len.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn softhcadv_query_qp_semantics(
+    context: *mut ibv_context,
+    r#type: ibv_qp_type,
+    port_num: u8,
+    sgid_index: u8,
+    semantics: *mut softhcadv_qp_semantics,
+    len: usize,
+) -> c_int {
+    status(|| {
+        // SAFETY: C's pointers.
+        let context = unsafe { ours(context) }?;
+        require(len >= size_of::<softhcadv_qp_semantics>() && !semantics.is_null(), Errno::INVAL)?;
+        let (msg_order, port) = (order_of(r#type)?, context.port(port_num)?.config);
+        require(
+            context.gids()?.get(usize::from(sgid_index)).is_some_and(|gid| *gid != [0; 16]),
+            Errno::INVAL,
+        )?;
+        let size = |order: softhcadv_qp_order| {
+            if msg_order & order as u32 != 0 { port.max_msg_sz } else { 0 }
+        };
+        let found = softhcadv_qp_semantics {
+            comp_mask: 2 * SOFTHCADV_QP_SEMANTICS_MASK_USAGE as u32 - 1,
+            msg_order,
+            max_rdma_raw_size: size(SOFTHCADV_QP_ORDER_RDMA_RAW),
+            max_rdma_war_size: size(SOFTHCADV_QP_ORDER_RDMA_WAR),
+            max_rdma_waw_size: size(SOFTHCADV_QP_ORDER_RDMA_WAW),
+            max_pdu: mtu_bytes(port.active_mtu),
+            usage_flags: SOFTHCADV_QP_USAGE_IMM_DATA_RQ as u32,
+            imm_data_size: 32,
+            reserved: [0; 3],
+        };
+        // SAFETY: C's pointers.
+        unsafe { fill(semantics, len, &found) }
+    })
+}
+
+/// Registers memory for notify values: 1 byte to 16 MiB, aligned to 64.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn softhcadv_reg_notify(
+    context: *mut ibv_context,
+    base: *mut c_void,
+    size: usize,
+    notify_idx: *mut u16,
+) -> c_int {
+    status(|| {
+        // SAFETY: C's pointers.
+        let (context, index) = unsafe { (ours(context)?, output(notify_idx)?) };
+        context.notify.add(&context.node, base as u64, size as u64).map(|added| *index = added)
+    })
+}
+
+/// Gives EBUSY while a CQ uses the region.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn softhcadv_dereg_notify(
+    context: *mut ibv_context,
+    notify_idx: u16,
+) -> c_int {
+    // SAFETY: C's pointers.
+    status(|| {
+        unsafe { ours(context) }
+            .and_then(|context| context.notify.remove(&context.node, notify_idx))
+    })
+}
+
+/// The notify region that a CQ asks for, and the offset bits that its mode keeps.
+fn notify_region(
+    context: &Context,
+    attr: &softhcadv_cq_init_attr,
+) -> Result<Option<(Arc<u32>, u32)>> {
+    const NOTIFY: u64 = SOFTHCADV_CQ_CREATE_ENABLE_NOTIFY as u64;
+    const BOTH: u64 = NOTIFY | SOFTHCADV_CQ_CREATE_ENABLE_POE_MODE as u64;
+    require(
+        attr.comp_mask & !(SOFTHCADV_CQ_INIT_ATTR_MASK_CREATE_FLAGS as u64) == 0
+            && attr.reserved == 0,
+        Errno::INVAL,
+    )?;
+    match if attr.comp_mask == 0 { 0 } else { attr.create_flags } {
+        0 => return Ok(None),
+        NOTIFY => require(attr.notify_mode < SOFTHCADV_CQ_NOTIFY_MODE_GUARD as u8, Errno::INVAL)?,
+        BOTH => return Err(Errno::INVAL),
+        _ => return Err(Errno::OPNOTSUPP),
+    }
+    let coarse =
+        [SOFTHCADV_CQ_NOTIFY_MODE_64B_ALIGN as u8, SOFTHCADV_CQ_NOTIFY_MODE_DDR_64B_ALIGN as u8];
+    let mask = if coarse.contains(&attr.notify_mode) {
+        Notify::OFFSET_BITS & !63
+    } else {
+        Notify::OFFSET_BITS
+    };
+    Ok(Some((context.notify.hold(attr.notify_idx)?, mask)))
+}
+
+/// As ibv_create_cq_ex(). dv_attr may be NULL.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn softhcadv_create_cq_ex(
+    context: *mut ibv_context,
+    attr: *mut ibv_cq_init_attr_ex,
+    dv_attr: *mut softhcadv_cq_init_attr,
+) -> *mut ibv_cq_ex {
+    // SAFETY: C's pointers.
+    pointer(|| unsafe {
+        let (ours, attr, library) = (ours(context)?, input(attr)?, driver::library()?);
+        let notify = dv_attr.as_ref().map_or(Ok(None), |dv_attr| notify_region(ours, dv_attr))?;
+        cq::create(context, attr, notify)
+            .inspect(|cq| (library.init_cq)(cq.cast(), context, attr.channel, attr.cq_context))
+    })
+}
+
+/// A builder, like ibv_wr_rdma_write(). Once the payload is in place, value is
+/// stored as 32 bits at offset in the notify region of the responder's receive CQ.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn softhcadv_wr_write_notify(
+    qp: *mut ibv_qp_ex,
+    rkey: u32,
+    remote_addr: u64,
+    offset: u32,
+    value: u8,
+) {
+    // SAFETY: C's pointers. Another vendor's QP cannot be told that this failed, and is left alone.
+    status(|| unsafe {
+        require(driver::serves((*input(qp)?.qp_base.context).device), Errno::OPNOTSUPP)?;
+        builders::add(
+            qp,
+            Opcode::WriteNotify,
+            (rkey, remote_addr),
+            Notify::new(offset, value).0,
+            [0; 2],
+        );
+        Ok(())
+    });
+}
+
+/// Zeroed, page-aligned memory that peers on this host always reach at full speed.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn softhcadv_alloc(context: *mut ibv_context, size: usize) -> *mut c_void {
+    // SAFETY: C's pointers.
+    pointer(|| Ok(unsafe { ours(context) }?.allocate(size)? as *mut c_void))
+}
+
+/// Gives EBUSY while the memory is registered.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn softhcadv_free(context: *mut ibv_context, addr: *mut c_void) -> c_int {
+    // SAFETY: C's pointers.
+    status(|| unsafe { ours(context) }?.free(addr.addr(), false))
+}

@@ -1,0 +1,74 @@
+//! Turns results into C's conventions, and a panic into EIO. Also checks C's pointers for null.
+
+use crate::sys::{Errno, Result};
+use std::ffi::c_int;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+/// Runs an entry point. On failure it sets errno and returns it.
+#[inline(always)]
+pub fn run<T>(body: impl FnOnce() -> Result<T>) -> std::result::Result<T, c_int> {
+    #[cold]
+    fn set_errno(errno: Errno) -> c_int {
+        // SAFETY: libc gives each thread its own errno.
+        unsafe { *libc::__errno_location() = errno.raw_os_error() };
+        errno.raw_os_error()
+    }
+    catch_unwind(AssertUnwindSafe(body)).unwrap_or(Err(Errno::IO)).map_err(set_errno)
+}
+
+/// For calls that return 0 or an errno.
+#[inline(always)]
+pub fn status(body: impl FnOnce() -> Result<()>) -> c_int {
+    run(body).err().unwrap_or(0)
+}
+
+/// For calls that return NULL on failure.
+#[inline(always)]
+pub fn pointer<T>(body: impl FnOnce() -> Result<*mut T>) -> *mut T {
+    run(body).unwrap_or(std::ptr::null_mut())
+}
+
+/// # Safety
+/// `pointer` must be null or valid for `'a`.
+#[inline]
+pub unsafe fn input<'a, T>(pointer: *const T) -> Result<&'a T> {
+    // SAFETY: the caller's promise.
+    unsafe { pointer.as_ref() }.ok_or(Errno::INVAL)
+}
+
+/// # Safety
+/// `pointer` must be null or valid, and not otherwise used, for `'a`.
+#[inline]
+pub unsafe fn output<'a, T>(pointer: *mut T) -> Result<&'a mut T> {
+    // SAFETY: the caller's promise.
+    unsafe { pointer.as_mut() }.ok_or(Errno::INVAL)
+}
+
+/// A C array. A length that no real list has, such as a negative one, is refused.
+///
+/// # Safety
+/// `start` must be null or valid for `len` elements.
+#[inline]
+pub unsafe fn list<'a, T>(start: *const T, len: usize) -> Result<&'a [T]> {
+    match len {
+        0 => Ok(&[]),
+        // SAFETY: the caller's promise.
+        1..0x8000_0000 if !start.is_null() => Ok(unsafe { std::slice::from_raw_parts(start, len) }),
+        _ => Err(Errno::INVAL),
+    }
+}
+
+/// Stores `value` in a caller's struct of `len` bytes, which may be of an older or a newer release.
+///
+/// # Safety
+/// `to` must be null or valid for `len` bytes.
+pub unsafe fn fill<T>(to: *mut T, len: usize, value: &T) -> Result<()> {
+    crate::sys::require(!to.is_null(), Errno::INVAL)?;
+    // SAFETY: the caller's promise.
+    unsafe {
+        to.cast::<u8>().write_bytes(0, len);
+        to.cast::<u8>()
+            .copy_from_nonoverlapping((&raw const *value).cast(), len.min(size_of::<T>()));
+    }
+    Ok(())
+}

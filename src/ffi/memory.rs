@@ -1,0 +1,256 @@
+//! Regions, windows, device memory and buffers.
+
+use super::domain::{PdHandle, shared_handle};
+use super::guard::{input, list, output, pointer, status};
+use super::object::{Behind, Device, get, get_with_device};
+use crate::sys::{Errno, Result, require};
+use crate::verbs::context::Context;
+use crate::verbs::domain::{Pd, require_unused};
+use crate::verbs::mr::{self, DeviceMemory, Mr, Mw};
+use softhca_abi::*;
+use std::ffi::{c_int, c_void};
+use std::sync::Arc;
+
+/// libibverbs' `verbs_mr`.
+#[repr(C)]
+pub struct VerbsMr {
+    public: ibv_mr,
+    is_null: u32,
+    access: u32,
+}
+
+impl Behind for Mr {
+    type Public = ibv_mr;
+    type Whole = VerbsMr;
+
+    fn close(&self, _: *mut ibv_mr, _: bool) -> Result<()> {
+        self.close()
+    }
+}
+
+impl Behind for Mw {
+    type Public = ibv_mw;
+    type Whole = ibv_mw;
+
+    fn close(&self, _: *mut ibv_mw, _: bool) -> Result<()> {
+        self.close();
+        Ok(())
+    }
+}
+
+shared_handle!(DmHandle(DeviceMemory): ibv_dm);
+
+/// Makes a region of `length` bytes with `make`, and hands it to C.
+unsafe fn new_mr(
+    pd: *mut ibv_pd,
+    length: usize,
+    access: Option<u32>,
+    make: impl FnOnce(Arc<Pd>) -> Result<Mr>,
+) -> *mut ibv_mr {
+    pointer(|| {
+        // SAFETY: C's pointers.
+        let (domain, device) = unsafe { get_with_device::<PdHandle>(pd) }?;
+        let region = make(domain.0.clone())?;
+        let (key, is_null) = (region.key(), access.is_none());
+        let rkey = if is_null { 0 } else { key };
+        let public = ibv_mr {
+            context: device.public,
+            pd,
+            length,
+            handle: key,
+            lkey: key,
+            rkey,
+            ..Default::default()
+        };
+        Ok(device.adopt(
+            VerbsMr { public, is_null: is_null.into(), access: access.unwrap_or(0) },
+            region,
+        ))
+    })
+}
+
+pub unsafe extern "C" fn reg_mr(
+    pd: *mut ibv_pd,
+    addr: *mut c_void,
+    len: usize,
+    iova: u64,
+    access: u32,
+) -> *mut ibv_mr {
+    // SAFETY: C's pointers.
+    unsafe {
+        new_mr(pd, len, Some(access), |pd| Mr::new(pd, addr as u64, len as u64, iova, access))
+    }
+}
+
+pub unsafe extern "C" fn reg_mr_ex(pd: *mut ibv_pd, attr: *const ibv_mr_init_attr) -> *mut ibv_mr {
+    // SAFETY: C's pointers.
+    pointer(|| unsafe {
+        let attr = input(attr)?;
+        let given = |bits: u32| attr.comp_mask & u64::from(bits) != 0;
+        require(
+            attr.comp_mask & !u64::from(IBV_REG_MR_MASK_ADDR | IBV_REG_MR_MASK_IOVA) == 0,
+            Errno::OPNOTSUPP,
+        )?;
+        require(given(IBV_REG_MR_MASK_ADDR), Errno::INVAL)?;
+        let iova = if given(IBV_REG_MR_MASK_IOVA) { attr.iova } else { attr.addr as u64 };
+        Ok(reg_mr(pd, attr.addr, attr.length, iova, attr.access as u32))
+    })
+}
+
+pub unsafe extern "C" fn alloc_null_mr(pd: *mut ibv_pd) -> *mut ibv_mr {
+    // SAFETY: C's pointers.
+    unsafe { new_mr(pd, usize::MAX, None, Mr::null) }
+}
+
+pub unsafe extern "C" fn reg_dm_mr(
+    pd: *mut ibv_pd,
+    dm: *mut ibv_dm,
+    offset: u64,
+    len: usize,
+    access: u32,
+) -> *mut ibv_mr {
+    // SAFETY: C's pointers.
+    unsafe {
+        new_mr(pd, len, Some(access), |pd| {
+            Mr::on_device(pd, get::<DmHandle>(dm)?.0.clone(), offset, len, access)
+        })
+    }
+}
+
+pub unsafe extern "C" fn rereg_mr(
+    mr: *mut VerbsMr,
+    flags: u32,
+    pd: *mut ibv_pd,
+    addr: *mut c_void,
+    len: usize,
+    access: u32,
+) -> c_int {
+    // SAFETY: C's pointers.
+    status(|| unsafe {
+        require(flags != 0, Errno::INVAL)?;
+        let pd = (flags & IBV_REREG_MR_CHANGE_PD != 0).then(|| get::<PdHandle>(pd)).transpose()?;
+        let range =
+            (flags & IBV_REREG_MR_CHANGE_TRANSLATION != 0).then_some((addr as u64, len as u64));
+        let access = (flags & IBV_REREG_MR_CHANGE_ACCESS != 0).then_some(access);
+        get::<Mr>(mr.cast())?.change(pd.map(|pd| pd.0.clone()), range, access)?;
+        (*mr).access = access.unwrap_or((*mr).access);
+        Ok(())
+    })
+}
+
+pub unsafe extern "C" fn advise_mr(
+    pd: *mut ibv_pd,
+    advice: u32,
+    flags: u32,
+    sges: *const ibv_sge,
+    count: u32,
+) -> c_int {
+    // SAFETY: C's pointers.
+    status(|| unsafe {
+        require(flags & !IB_UVERBS_ADVISE_MR_FLAG_FLUSH == 0 && count > 0, Errno::INVAL)?;
+        mr::prefetch(&get::<PdHandle>(pd)?.0, advice, flags != 0, list(sges, count as usize)?)
+    })
+}
+
+pub unsafe extern "C" fn alloc_mw(pd: *mut ibv_pd, kind: ibv_mw_type) -> *mut ibv_mw {
+    pointer(|| {
+        // SAFETY: C's pointers.
+        let (domain, device) = unsafe { get_with_device::<PdHandle>(pd) }?;
+        let window = Mw::new(domain.0.clone(), kind)?;
+        Ok(device.adopt(
+            ibv_mw {
+                context: device.public,
+                pd,
+                rkey: window.key,
+                handle: window.key,
+                type_: kind,
+            },
+            window,
+        ))
+    })
+}
+
+pub unsafe extern "C" fn alloc_dm(
+    context: *mut ibv_context,
+    attr: *const ibv_alloc_dm_attr,
+) -> *mut ibv_dm {
+    pointer(|| {
+        // SAFETY: C's pointers.
+        let (device, attr) = unsafe { (Device::of(context)?, input(attr)?) };
+        require(attr.comp_mask == 0, Errno::INVAL)?;
+        let memory = DeviceMemory::new(device.context.clone(), attr.length, attr.log_align_req)?;
+        let public = ibv_dm {
+            context,
+            memcpy_to_dm: Some(copy_to_dm),
+            memcpy_from_dm: Some(copy_from_dm),
+            ..Default::default()
+        };
+        Ok(device.adopt(public, DmHandle(memory)))
+    })
+}
+
+unsafe extern "C" fn copy_to_dm(
+    dm: *mut ibv_dm,
+    offset: u64,
+    from: *const c_void,
+    len: usize,
+) -> c_int {
+    // SAFETY: C's pointers, and `locate` checks the range.
+    status(|| unsafe {
+        get::<DmHandle>(dm)?
+            .0
+            .locate(offset, len)
+            .map(|to| (to as *mut c_void).copy_from(from, len))
+    })
+}
+
+unsafe extern "C" fn copy_from_dm(
+    to: *mut c_void,
+    dm: *mut ibv_dm,
+    offset: u64,
+    len: usize,
+) -> c_int {
+    // SAFETY: C's pointers, and `locate` checks the range.
+    status(|| unsafe {
+        get::<DmHandle>(dm)?
+            .0
+            .locate(offset, len)
+            .map(|from| to.copy_from(from as *const c_void, len))
+    })
+}
+
+/// libibverbs' `ibv_buf`.
+#[repr(C)]
+pub struct VerbsBuf {
+    addr: usize,
+    size: usize,
+    pd: *mut ibv_pd,
+    dmabuf_fd: c_int,
+}
+
+pub struct Buf(Arc<Context>, usize);
+
+impl Behind for Buf {
+    type Public = VerbsBuf;
+    type Whole = VerbsBuf;
+
+    /// `ibv_free_buf` cannot refuse, so a buffer that is still registered goes with its last region.
+    fn close(&self, _: *mut VerbsBuf, _: bool) -> Result<()> {
+        self.0.free(self.1, true)
+    }
+}
+
+pub unsafe extern "C" fn alloc_buf(
+    pd: *mut ibv_pd,
+    size: usize,
+    buf: *mut *mut VerbsBuf,
+) -> *mut c_void {
+    pointer(|| {
+        // SAFETY: C's pointers.
+        let ((_, device), buf) = unsafe { (get_with_device::<PdHandle>(pd)?, output(buf)?) };
+        let addr = device.context.allocate(size)?;
+        *buf = device
+            .adopt(VerbsBuf { addr, size, pd, dmabuf_fd: -1 }, Buf(device.context.clone(), addr));
+        Ok(addr as *mut c_void)
+    })
+}

@@ -1,0 +1,191 @@
+//! Pairs each struct that C sees with the object behind it, and tracks them for their context.
+
+use crate::sys::{Errno, Result, fork, require};
+use crate::verbs::context::Context;
+use crate::verbs::events::Events;
+use libc::{pthread_cond_t, pthread_mutex_t};
+use parking_lot::Mutex;
+use softhca_abi::ibv_context;
+use std::cell::UnsafeCell;
+use std::collections::BTreeMap;
+use std::ffi::c_int;
+use std::sync::Arc;
+
+/// What lies behind one kind of C struct.
+pub trait Behind: Sized {
+    /// The struct that programs pass.
+    type Public;
+    /// That struct with whatever libibverbs expects after it.
+    type Whole;
+
+    /// Ends the object, or refuses. `forced` is set when its whole context is closing.
+    fn close(&self, public: *mut Self::Public, forced: bool) -> Result<()>;
+}
+
+#[repr(C)]
+struct Object<T: Behind> {
+    whole: UnsafeCell<T::Whole>,
+    /// The fork generation in which it was made.
+    born: u32,
+    behind: T,
+    serial: u64,
+    owner: *const Device,
+}
+
+type Destroy = unsafe fn(usize, bool) -> Result<()>;
+
+/// What lies behind an `ibv_context`.
+pub struct Device {
+    pub context: Arc<Context>,
+    pub public: *mut ibv_context,
+    born: u32,
+    /// The last serial, and the live objects in the order in which they were made.
+    objects: Mutex<(u64, BTreeMap<u64, (usize, Destroy)>)>,
+}
+
+/// The end of the block that libibverbs allocates for a context.
+#[repr(C)]
+pub struct ContextTail {
+    pub public: ibv_context,
+    pub device: *mut Device,
+}
+
+/// A forked child may not use what it inherited: the memory behind it is not there.
+#[inline]
+fn require_ours(born: u32) -> Result<()> {
+    require(born == fork::generation(), Errno::IO)
+}
+
+impl Device {
+    pub fn new(context: Arc<Context>, public: *mut ibv_context) -> Box<Device> {
+        Box::new(Device { context, public, born: fork::generation(), objects: Mutex::default() })
+    }
+
+    /// # Safety
+    /// `public` must be null or an open context of ours.
+    pub unsafe fn of<'a>(public: *mut ibv_context) -> Result<&'a Device> {
+        require(!public.is_null(), Errno::INVAL)?;
+        // SAFETY: the caller's promise.
+        let device = unsafe { &*(*public.cast::<ContextTail>()).device };
+        require_ours(device.born).map(|()| device)
+    }
+
+    /// Hands an object to C.
+    pub fn adopt<T: Behind>(&self, whole: T::Whole, behind: T) -> *mut T::Public {
+        let (last, objects) = &mut *self.objects.lock();
+        *last += 1;
+        let object = Object {
+            whole: UnsafeCell::new(whole),
+            born: self.born,
+            behind,
+            serial: *last,
+            owner: self,
+        };
+        let public = Box::into_raw(Box::new(object));
+        objects.insert(*last, (public.expose_provenance(), destroy_at::<T>));
+        public.cast()
+    }
+
+    /// Destroys what the program has left, as the kernel would.
+    pub fn close(&self) {
+        // An object may be in use by an older one, such as a region by a window.
+        for _pass in 0..4 {
+            let left: Vec<_> = self.objects.lock().1.values().rev().copied().collect();
+            for (address, destroy) in left {
+                // SAFETY: it is live, and `destroy` is the one for its type.
+                let _ = unsafe { destroy(address, true) };
+            }
+        }
+        self.context.close();
+    }
+}
+
+/// The object behind a C struct.
+///
+/// # Safety
+/// `public` must be null or come from `adopt::<T>`, and stay live for `'a`.
+#[inline]
+pub unsafe fn get<'a, T: Behind>(public: *mut T::Public) -> Result<&'a T> {
+    // SAFETY: the caller's promise.
+    let object = unsafe { public.cast::<Object<T>>().as_ref() }.ok_or(Errno::INVAL)?;
+    require_ours(object.born).map(|()| &object.behind)
+}
+
+/// As `get`, for a pointer that may be null.
+///
+/// # Safety
+/// As for `get`.
+pub unsafe fn get_optional<'a, T: Behind>(public: *mut T::Public) -> Result<Option<&'a T>> {
+    // SAFETY: the caller's promise.
+    (!public.is_null()).then(|| unsafe { get(public) }).transpose()
+}
+
+/// As `get`, with the context that the object belongs to.
+///
+/// # Safety
+/// As for `get`.
+pub unsafe fn get_with_device<'a, T: Behind>(
+    public: *mut T::Public,
+) -> Result<(&'a T, &'a Device)> {
+    // SAFETY: the caller's promise, and a context outlives its objects.
+    unsafe { Ok((get(public)?, &*(*public.cast::<Object<T>>()).owner)) }
+}
+
+unsafe fn destroy_at<T: Behind>(address: usize, forced: bool) -> Result<()> {
+    let object = std::ptr::with_exposed_provenance_mut::<Object<T>>(address);
+    // SAFETY: it came from `adopt::<T>`, and nobody uses it after it has closed.
+    unsafe {
+        let (behind, device) = get_with_device::<T>(object.cast())?;
+        behind.close(object.cast(), forced)?;
+        device.objects.lock().1.remove(&(*object).serial);
+        drop(Box::from_raw(object));
+    }
+    Ok(())
+}
+
+/// The provider op that destroys a `T`. In a forked child it succeeds and does nothing.
+pub unsafe extern "C" fn destroy<T: Behind>(public: *mut T::Public) -> c_int {
+    // SAFETY: C's pointers.
+    super::guard::status(|| unsafe {
+        match get::<T>(public) {
+            Err(Errno::IO) => Ok(()),
+            _ => destroy_at::<T>(public.expose_provenance(), false),
+        }
+    })
+}
+
+/// Withdraws a closed object's unread events, and waits until the program has acknowledged the rest.
+///
+/// # Safety
+/// The three pointers must be into the object's C struct.
+pub unsafe fn await_acks(
+    events: &Events,
+    mutex: *mut pthread_mutex_t,
+    cond: *mut pthread_cond_t,
+    acked: *const u32,
+) -> Result<()> {
+    let delivered = events.settle()?;
+    // SAFETY: the caller's promise. libibverbs counts under this mutex and signals this condition.
+    unsafe {
+        libc::pthread_mutex_lock(mutex);
+        // Some programs acknowledge more than they got.
+        while (acked.read_volatile().wrapping_sub(delivered) as i32) < 0 {
+            libc::pthread_cond_wait(cond, mutex);
+        }
+        libc::pthread_mutex_unlock(mutex);
+    }
+    Ok(())
+}
+
+/// Calls `await_acks` with the `mutex`, the `cond` and a counter of a C struct.
+macro_rules! await_acks_in {
+    ($events:expr, $public:expr, $counter:ident) => {
+        $crate::ffi::object::await_acks(
+            $events,
+            &raw mut (*$public).mutex,
+            &raw mut (*$public).cond,
+            &raw const (*$public).$counter,
+        )
+    };
+}
+pub(super) use await_acks_in;

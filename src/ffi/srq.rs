@@ -1,0 +1,103 @@
+//! Shared receive queues.
+
+use super::cq::CqHandle;
+use super::domain::{PdHandle, XrcdHandle};
+use super::guard::{input, output, pointer, status};
+use super::object::{Behind, await_acks_in, get, get_with_device};
+use crate::sys::{Errno, Result, require};
+use crate::verbs::srq::Srq;
+use softhca_abi::*;
+use std::ffi::c_int;
+use std::sync::Arc;
+
+pub struct SrqHandle(pub Arc<Srq>);
+
+impl Behind for SrqHandle {
+    type Public = ibv_srq;
+    type Whole = ibv_srq;
+
+    fn close(&self, public: *mut ibv_srq, forced: bool) -> Result<()> {
+        self.0.close()?;
+        // SAFETY: it is this SRQ's struct.
+        if forced {
+            Ok(())
+        } else {
+            unsafe { await_acks_in!(&self.0.events, public, events_completed) }
+        }
+    }
+}
+
+pub unsafe extern "C" fn create_srq(pd: *mut ibv_pd, attr: *mut ibv_srq_init_attr) -> *mut ibv_srq {
+    // SAFETY: C's pointers.
+    pointer(|| unsafe {
+        let ibv_srq_init_attr { srq_context, attr } = *input(attr)?;
+        create(&ibv_srq_init_attr_ex {
+            srq_context,
+            attr,
+            comp_mask: IBV_SRQ_INIT_ATTR_PD,
+            pd,
+            ..Default::default()
+        })
+    })
+}
+
+pub unsafe extern "C" fn create_srq_ex(
+    _: *mut ibv_context,
+    attr: *mut ibv_srq_init_attr_ex,
+) -> *mut ibv_srq {
+    // SAFETY: C's pointers.
+    pointer(|| unsafe { create(input(attr)?) })
+}
+
+unsafe fn create(attr: &ibv_srq_init_attr_ex) -> Result<*mut ibv_srq> {
+    let given = |bits| attr.comp_mask & bits == bits;
+    let kind = if given(IBV_SRQ_INIT_ATTR_TYPE) { attr.srq_type } else { IBV_SRQT_BASIC };
+    require(attr.comp_mask < IBV_SRQ_INIT_ATTR_TM && kind != IBV_SRQT_TM, Errno::OPNOTSUPP)?;
+    require(given(IBV_SRQ_INIT_ATTR_PD), Errno::INVAL)?;
+    // SAFETY: C's pointers. Zeroed mutexes and conditions are ready for use.
+    unsafe {
+        let xrc = match kind {
+            IBV_SRQT_BASIC => None,
+            IBV_SRQT_XRC if given(IBV_SRQ_INIT_ATTR_XRCD | IBV_SRQ_INIT_ATTR_CQ) => {
+                Some((get::<XrcdHandle>(attr.xrcd)?.0.clone(), &get::<CqHandle>(attr.cq)?.cq))
+            }
+            _ => return Err(Errno::INVAL),
+        };
+        let (pd, device) = get_with_device::<PdHandle>(attr.pd)?;
+        let srq = Srq::new(pd.0.clone(), &attr.attr, xrc)?;
+        let whole = ibv_srq {
+            context: device.public,
+            srq_context: attr.srq_context,
+            pd: attr.pd,
+            ..Default::default()
+        };
+        let public = device.adopt(whole, SrqHandle(srq.clone()));
+        srq.events.name(public);
+        Ok(public)
+    }
+}
+
+pub unsafe extern "C" fn modify_srq(
+    srq: *mut ibv_srq,
+    attr: *const ibv_srq_attr,
+    mask: u32,
+) -> c_int {
+    // SAFETY: C's pointers.
+    status(|| unsafe { get::<SrqHandle>(srq)?.0.modify(input(attr)?, mask) })
+}
+
+pub unsafe extern "C" fn query_srq(srq: *mut ibv_srq, attr: *mut ibv_srq_attr) -> c_int {
+    // SAFETY: C's pointers.
+    status(|| unsafe {
+        *output(attr)? = get::<SrqHandle>(srq)?.0.describe();
+        Ok(())
+    })
+}
+
+pub unsafe extern "C" fn get_srq_num(srq: *mut ibv_srq, number: *mut u32) -> c_int {
+    // SAFETY: C's pointers.
+    status(|| unsafe {
+        *output(number)? = get::<SrqHandle>(srq)?.0.number().ok_or(Errno::OPNOTSUPP)?;
+        Ok(())
+    })
+}

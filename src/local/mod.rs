@@ -1,0 +1,243 @@
+//! The local engine: the posting thread itself moves the bytes into the other process.
+//!
+//! WQEs run one at a time and to the end, which gives every order that a QP promises.
+
+pub mod mailbox;
+mod transfer;
+
+use crate::memory::copy::Pieces;
+use crate::queue::send::Request;
+use crate::queue::wqe::{QpType, is_multicast};
+use crate::requester::{Buffers, Path, Requester, Stop, rnr_delay};
+use crate::responder::peer::Peer;
+use crate::responder::{Refusal, Responder};
+use crate::shm::Qpn;
+use crate::sys::now;
+use rustc_hash::FxHashMap;
+use softhca_abi::*;
+use softhca_control::command::Gid;
+use std::sync::Arc;
+use transfer::{Halt, Transfer};
+
+/// About how many bytes one call moves.
+const SHARE: u64 = 1 << 20;
+/// How many destinations a UD or XRC QP remembers.
+const MAX_DESTINATIONS: usize = 4096;
+/// How long an unreliable message waits for a busy receiver before it is dropped.
+const UNRELIABLE_PATIENCE: u64 = 1_000_000_000;
+
+/// What the engine needs to know of the fabric.
+pub trait Directory: Send + Sync {
+    fn peer(&self, node: u8) -> Option<Arc<Peer>>;
+    fn members(&self, group: &Gid) -> Arc<[Qpn]>;
+    /// Tells the holders of an XRC QP that it has failed.
+    fn report_failure(&self, qpn: Qpn);
+}
+
+pub struct Engine {
+    directory: Arc<dyn Directory>,
+    current: Option<Box<Responder>>,
+    others: FxHashMap<Qpn, Box<Responder>>,
+    // The rest is about the oldest WQE.
+    transfer: Transfer,
+    /// Why it is being refused, and since when.
+    refused: Option<(Refusal, u64)>,
+    /// The members of its multicast group, and how many of them have been served.
+    audience: Option<(Arc<[Qpn]>, usize)>,
+}
+
+impl Engine {
+    pub fn new(directory: Arc<dyn Directory>) -> Engine {
+        let (others, transfer) = Default::default();
+        Engine { directory, current: None, others, transfer, refused: None, audience: None }
+    }
+
+    /// Abandons the oldest WQE, and lets go of every destination.
+    pub fn reset(&mut self) {
+        *self = Engine::new(self.directory.clone());
+    }
+
+    /// Whether the oldest WQE has been tried.
+    pub fn has_started(&self) -> bool {
+        self.transfer.has_started() || self.refused.is_some()
+    }
+
+    /// Finds a connected QP's partner ahead of its first request.
+    pub fn connect(&mut self, path: &Path) {
+        if matches!(path.kind, QpType::Rc | QpType::Uc) {
+            self.select(path, path.partner);
+        }
+    }
+
+    /// Makes `destination` the current responder, or leaves none if its node is not there.
+    #[cold]
+    fn select(&mut self, path: &Path, destination: Qpn) {
+        if self.others.len() >= MAX_DESTINATIONS {
+            self.others.clear();
+        }
+        if let Some(mut old) = self.current.take() {
+            old.leave();
+            self.others.insert(old.number(), old);
+        }
+        let known =
+            self.others.remove(&destination).filter(|known| known.peer().segment().is_alive());
+        self.current = known.or_else(|| {
+            let peer = self.directory.peer(destination.node());
+            if path.kind != QpType::XrcSend {
+                return Some(Box::new(Responder::new(peer?, destination)));
+            }
+            // With no node for the SRQ, it is still the QP that refuses the request.
+            let qp = self.directory.peer(path.partner.node())?;
+            Some(Box::new(
+                Responder::new(peer.unwrap_or(qp.clone()), destination).through(qp, path.partner),
+            ))
+        });
+    }
+
+    /// Runs WQEs until one cannot go on.
+    #[inline]
+    pub fn advance(&mut self, requester: &mut Requester) -> Stop {
+        let Requester { queue, buffers, path, hold_at } = requester;
+        let mut moved = 0;
+        let stop = loop {
+            let Some(request) = queue.current().filter(|_| *hold_at != Some(queue.oldest())) else {
+                break Stop::Idle;
+            };
+            if moved >= SHARE {
+                break Stop::Yield;
+            }
+            moved += request.wqe.len;
+            let outcome = match path.kind {
+                _ if request.wqe.opcode.is_local() => Err(Stop::Local),
+                QpType::Ud => self.send_datagram(path, buffers, request),
+                QpType::XrcSend => self.send(path, buffers, request, request.wqe.destination),
+                _ => self.send(path, buffers, request, path.partner),
+            };
+            match outcome {
+                Ok(()) => queue.retire(IBV_WC_SUCCESS),
+                Err(stop) => break stop,
+            };
+        };
+        if let Some(responder) = &mut self.current {
+            responder.leave();
+        }
+        stop
+    }
+
+    /// Sends to one destination. An unreliable request also succeeds by being dropped.
+    #[inline(always)]
+    fn send(
+        &mut self,
+        path: &Path,
+        buffers: &mut Buffers,
+        request: Request,
+        to: Qpn,
+    ) -> Result<(), Stop> {
+        path.check_length(request.wqe).map_err(Stop::Failed)?;
+        if self.current.as_ref().is_none_or(|current| current.number() != to) {
+            self.select(path, to);
+        }
+        let outcome = match &mut self.current {
+            Some(responder) => self.transfer.run(path, buffers, request, responder),
+            None => Err(Halt::Refused(Refusal::Silent)),
+        };
+        match outcome {
+            Ok(()) => {
+                self.refused = None;
+                Ok(())
+            }
+            Err(halt) => self.halted(halt, path, buffers, request),
+        }
+    }
+
+    #[inline(never)]
+    fn send_datagram(
+        &mut self,
+        path: &Path,
+        buffers: &mut Buffers,
+        request: Request,
+    ) -> Result<(), Stop> {
+        let Some(group) =
+            request.address().map(|address| &address.dgid).filter(|gid| is_multicast(gid))
+        else {
+            return self.send(path, buffers, request, request.wqe.destination);
+        };
+        path.check_length(request.wqe)
+            .and_then(|()| check_buffers(buffers, request))
+            .map_err(Stop::Failed)?;
+        if request.wqe.destination != Qpn::MULTICAST {
+            return Ok(());
+        }
+        // The directory may have to ask the service, which no holder of a mark should wait for.
+        self.current.iter_mut().for_each(|responder| responder.leave());
+        let (members, served) =
+            self.audience.take().unwrap_or_else(|| (self.directory.members(group), 0));
+        for (at, &member) in members.iter().enumerate().skip(served) {
+            if !(path.skips_own_multicast && member == path.origin.qpn) {
+                self.send(path, buffers, request, member)
+                    .inspect_err(|_| self.audience = Some((members.clone(), at)))?;
+            }
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn halted(
+        &mut self,
+        halt: Halt,
+        path: &Path,
+        buffers: &mut Buffers,
+        request: Request,
+    ) -> Result<(), Stop> {
+        let refusal = match halt {
+            Halt::Refused(refusal) => refusal,
+            Halt::Stop(stop) => {
+                self.refused = None;
+                return Err(stop);
+            }
+        };
+        let mut rnr_timer = 0;
+        if let Some(responder) = &mut self.current {
+            rnr_timer = responder.min_rnr_timer();
+            let failed = responder.refuse(refusal, path.kind);
+            responder.leave();
+            if failed && path.kind == QpType::XrcSend {
+                self.directory.report_failure(path.partner);
+            }
+            // Its node id may come back as another process.
+            if refusal == Refusal::Silent
+                && (path.kind == QpType::XrcSend || !responder.peer().segment().is_alive())
+            {
+                self.current = None;
+            }
+        }
+        // Hardware reads what it sends before it hears from the other side.
+        if self.refused.is_none() && !request.wqe.opcode.fetches() {
+            check_buffers(buffers, request).map_err(Stop::Failed)?;
+        }
+        let patience = match (refusal, path.kind.is_reliable()) {
+            (Refusal::Busy, true) => None,
+            (Refusal::Busy, false) => Some(UNRELIABLE_PATIENCE),
+            (Refusal::Silent, true) => {
+                path.ack_timeout().map(|wait| wait * (u64::from(path.retry_count) + 1))
+            }
+            (Refusal::NotReady, true) => {
+                path.rnr_retries().map(|retries| u64::from(retries) * rnr_delay(rnr_timer))
+            }
+            _ => Some(0),
+        };
+        let now = now();
+        let since =
+            self.refused.filter(|earlier| earlier.0 == refusal).map_or(now, |earlier| earlier.1);
+        if patience.is_none_or(|patience| now - since < patience) {
+            self.refused = Some((refusal, since));
+            return Err(Stop::Wait);
+        }
+        (self.refused, self.transfer) = Default::default();
+        if path.kind.is_reliable() { Err(Stop::Failed(refusal.status())) } else { Ok(()) }
+    }
+}
+
+fn check_buffers(buffers: &mut Buffers, request: Request) -> Result<(), ibv_wc_status> {
+    buffers.locate(request, 0..request.wqe.len.min(SHARE), &mut Pieces::default())
+}

@@ -1,0 +1,218 @@
+//! Carries out one WQE against one responder.
+
+use super::SHARE;
+use super::mailbox::Errand;
+use crate::memory::copy::{Pieces, copy};
+use crate::queue::completion::Completion;
+use crate::queue::send::Request;
+use crate::queue::wqe::{Address, Notify, Opcode, Wqe};
+use crate::requester::{Buffers, Path, Stop};
+use crate::responder::datagram::{GRH_LEN, grh};
+use crate::responder::{Refusal, Responder, apply_atomic};
+use crate::sys::{Errno, complain};
+use softhca_abi::*;
+use std::sync::Once;
+
+/// Why a WQE has not succeeded.
+pub enum Halt {
+    Refused(Refusal),
+    Stop(Stop),
+}
+
+impl From<Refusal> for Halt {
+    fn from(refusal: Refusal) -> Halt {
+        Halt::Refused(refusal)
+    }
+}
+
+impl From<ibv_wc_status> for Halt {
+    fn from(status: ibv_wc_status) -> Halt {
+        Halt::Stop(Stop::Failed(status))
+    }
+}
+
+/// Copies between us and a responder. `fault` is what its missing pages amount to.
+#[inline]
+fn move_bytes(
+    to: &Pieces,
+    from: &Pieces,
+    responder: &Responder,
+    fault: Refusal,
+) -> Result<(), Halt> {
+    copy(to, from, responder.peer().space.pid).map_err(|errno| copy_failed(errno, fault))
+}
+
+#[cold]
+fn copy_failed(errno: Errno, fault: Refusal) -> Halt {
+    static EXPLAINED: Once = Once::new();
+    match errno {
+        Errno::FAULT => fault.into(),
+        Errno::PERM | Errno::NOSYS | Errno::ACCESS => {
+            EXPLAINED.call_once(|| {
+                complain("may not copy to or from a peer's memory; `softhca doctor` says why")
+            });
+            IBV_WC_REM_OP_ERR.into()
+        }
+        _ => Refusal::Silent.into(),
+    }
+}
+
+fn received(path: &Path, wqe: &Wqe, len: u64) -> Completion {
+    Completion::of_message(wqe.opcode, len, wqe.imm, wqe.has(IBV_SEND_SOLICITED), path.origin.qpn)
+}
+
+/// How far a WQE has come.
+#[derive(Default)]
+pub struct Transfer {
+    /// Bytes moved so far, and in which life of the responder.
+    done: u64,
+    life: u32,
+    errand: Option<Errand>,
+}
+
+impl Transfer {
+    pub fn has_started(&self) -> bool {
+        self.done > 0 || self.errand.is_some()
+    }
+
+    #[inline(always)]
+    pub fn run(
+        &mut self,
+        path: &Path,
+        buffers: &mut Buffers,
+        request: Request,
+        responder: &mut Responder,
+    ) -> Result<(), Halt> {
+        responder.enter(&path.origin)?;
+        let wqe = request.wqe;
+        if self.done > 0 && self.life != responder.life() {
+            self.done = 0;
+        }
+        let part = self.done..wqe.len.min(self.done + SHARE);
+        let (remote, is_last) = ((wqe.rkey, wqe.remote_addr, wqe.len), part.end == wqe.len);
+        let (mut ours, mut theirs) = (Pieces::default(), Pieces::default());
+        match wqe.opcode {
+            Opcode::Write | Opcode::WriteImm | Opcode::WriteNotify => {
+                buffers.locate(request, part.clone(), &mut ours)?;
+                responder.locate_remote(
+                    IBV_ACCESS_REMOTE_WRITE,
+                    remote,
+                    part.clone(),
+                    &mut theirs,
+                )?;
+                let notify = Notify(wqe.imm).value();
+                if wqe.opcode == Opcode::WriteImm {
+                    responder.take_receive()?;
+                } else if wqe.opcode == Opcode::WriteNotify {
+                    // As the last piece of the same copy, it lands after the payload.
+                    responder.locate_notify(Notify(wqe.imm), is_last.then_some(&mut theirs))?;
+                    ours.push_source(&notify[..if is_last { 4 } else { 0 }]);
+                }
+                move_bytes(&theirs, &ours, responder, Refusal::AccessViolation)?;
+            }
+            Opcode::Send | Opcode::SendImm | Opcode::SendInv => {
+                if let Some(address) = request.address() {
+                    return send_datagram(path, buffers, request, address, responder);
+                }
+                buffers.locate(request, part.clone(), &mut ours)?;
+                if wqe.opcode == Opcode::SendInv && !responder.holds_receive() {
+                    responder.check_invalidate(wqe.imm)?;
+                }
+                responder.take_receive()?;
+                responder.locate_receive(wqe.len, part.clone(), &mut theirs)?;
+                move_bytes(&theirs, &ours, responder, Refusal::ReceiveFault)?;
+            }
+            Opcode::Read => {
+                responder.locate_remote(
+                    IBV_ACCESS_REMOTE_READ,
+                    remote,
+                    part.clone(),
+                    &mut theirs,
+                )?;
+                buffers.locate(request, part.clone(), &mut ours)?;
+                move_bytes(&ours, &theirs, responder, Refusal::AccessViolation)?;
+            }
+            Opcode::Flush => {
+                let range = (wqe.operands[1] == 0).then_some((wqe.remote_addr, wqe.operands[0]));
+                responder.flush(wqe.imm, wqe.rkey, range)?;
+            }
+            _ => return self.atomic(path, buffers, request, responder),
+        }
+        if !is_last
+            || matches!(
+                wqe.opcode,
+                Opcode::WriteImm | Opcode::Send | Opcode::SendImm | Opcode::SendInv
+            )
+        {
+            (self.done, self.life) = (part.end, responder.life());
+            if !is_last {
+                return Err(Halt::Stop(Stop::Yield));
+            }
+            if wqe.opcode == Opcode::SendInv {
+                responder.invalidate(wqe.imm);
+            }
+            responder.deliver(received(path, wqe, wqe.len))?;
+        }
+        self.done = 0;
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn atomic(
+        &mut self,
+        path: &Path,
+        buffers: &mut Buffers,
+        request: Request,
+        responder: &mut Responder,
+    ) -> Result<(), Halt> {
+        let (wqe, [mut ours, mut theirs, mut value]) = (request.wqe, <[Pieces; 3]>::default());
+        buffers.locate(request, 0..8, &mut ours)?;
+        let old = match &self.errand {
+            Some(errand) => {
+                let answer = errand.answer().ok_or(Halt::Stop(Stop::Wait))?;
+                self.errand = None;
+                answer?
+            }
+            None => {
+                let mut operands = wqe.operands;
+                if wqe.opcode == Opcode::AtomicWrite {
+                    value.push_target(zerocopy::IntoBytes::as_mut_bytes(&mut operands[0]));
+                    move_bytes(&value, &ours, responder, Refusal::Silent)?;
+                }
+                responder.locate_atomic(wqe.opcode, wqe.rkey, wqe.remote_addr, &mut theirs)?;
+                let Some(word) = theirs.word() else {
+                    self.errand = Some(Errand::send(responder, path.partner, wqe, operands)?);
+                    return Err(Halt::Stop(Stop::Wait));
+                };
+                apply_atomic(wqe.opcode, word, operands)
+            }
+        };
+        if wqe.opcode.fetches() {
+            let old = old.to_ne_bytes();
+            value.push_source(&old);
+            move_bytes(&ours, &value, responder, Refusal::Silent)?;
+        }
+        Ok(())
+    }
+}
+
+#[inline(never)]
+fn send_datagram(
+    path: &Path,
+    buffers: &mut Buffers,
+    request: Request,
+    address: &Address,
+    responder: &mut Responder,
+) -> Result<(), Halt> {
+    let (wqe, [mut ours, mut theirs]) = (request.wqe, <[Pieces; 2]>::default());
+    let (header, len) = (grh(address, wqe.len, wqe.opcode == Opcode::SendImm), GRH_LEN + wqe.len);
+    // Without a GRH, its room in the receive is left as it is.
+    let skipped = if address.is_global == 0 { GRH_LEN } else { 0 };
+    ours.push_source(&header[skipped as usize..]);
+    buffers.locate(request, 0..wqe.len, &mut ours)?;
+    responder.check_qkey(path.qkey_for(wqe))?;
+    responder.take_receive()?;
+    responder.locate_receive(len, skipped..len, &mut theirs)?;
+    move_bytes(&theirs, &ours, responder, Refusal::ReceiveFault)?;
+    Ok(responder.deliver(received(path, wqe, len).with_path(address))?)
+}

@@ -1,0 +1,198 @@
+//! Adoption: makes a program's private pages shareable, by mapping a copy of them in their place.
+//!
+//! Anything that writes to the pages during the swap loses its write, so most of this file is about
+//! when not to adopt. A region that is not adopted is copied instead and works the same.
+
+use super::advice::{self, Flags};
+use super::give_back;
+use super::page_file::PageFile;
+use crate::shm::marks::Pause;
+use crate::shm::segment::Segment;
+use crate::sys::lock::StaticLock;
+use crate::sys::maps::{self, Area};
+use crate::sys::{Result, global_symbol, now, page_size};
+use rustix::mm::{self, MremapFlags, MsyncFlags};
+use softhca_control::mapping::{Mapping, READ_WRITE};
+use softhca_control::signals;
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::Relaxed};
+use zerocopy::IntoBytes;
+
+/// Each adoption splits a mapping in three, and the process only has 65,530.
+pub const MAX_ADOPTIONS: usize = 1024;
+/// Sparse space after each range, into which `mremap` may grow it.
+const GAP: u64 = 1 << 38;
+/// Adoption stops after this much work on regions that were soon deregistered.
+const MAX_CHURN: u32 = 256;
+const SHORT_LIFE: u64 = 1_000_000_000;
+/// A peer that is stopped inside a copy must not hold up a registration.
+const PATIENCE: u64 = 50_000_000;
+
+/// Held by the progress thread whenever it is awake.
+pub static OWN_THREAD: StaticLock = StaticLock::new();
+
+/// Whether the only threads are the caller and ours.
+fn caller_is_alone() -> bool {
+    const OWN_LINKS: u64 = 2;
+    rustix::fs::stat(c"/proc/self/task").is_ok_and(|tasks| tasks.st_nlink == (OWN_LINKS + 2) as _)
+}
+
+/// Whether the kernel or a device may write to our pages behind our back.
+fn has_pinned_io() -> bool {
+    let signs: [&[u8]; 5] =
+        [b"[aio]", b"[io_uring]", b"/dev/infiniband/", b"/dev/vfio/", b"/dev/nvidia"];
+    let mut found = false;
+    let areas = maps::each_area(|_, name| {
+        found = signs.iter().any(|sign| name.windows(sign.len()).any(|part| part == *sign));
+        !found
+    });
+    let status = maps::each_line(c"/proc/self/status", |line| {
+        found |= line.strip_prefix(b"VmPin:").is_some_and(|amount| amount.trim_ascii() != b"0 kB");
+        !found
+    });
+    found || areas.is_err() || status.is_err()
+}
+
+/// Memory checkers keep their own picture of the address space.
+fn under_checker() -> bool {
+    let preloaded = std::env::var("LD_PRELOAD").unwrap_or_default();
+    let sanitizers = [c"__asan_init", c"__tsan_init", c"__msan_init", c"__hwasan_init"];
+    preloaded.contains("vgpreload_")
+        || sanitizers.into_iter().any(|name| global_symbol(name).is_some())
+}
+
+/// Pages that have been adopted.
+pub struct Adoption {
+    /// Their place in the file, with the gap after it.
+    pub offsets: Range<u64>,
+    len: usize,
+    since: u64,
+}
+
+#[derive(Default)]
+pub struct Adopter {
+    live: AtomicUsize,
+    churn: AtomicU32,
+}
+
+impl Adopter {
+    /// `None` if this process must never adopt.
+    pub fn new() -> Option<Adopter> {
+        (advice::is_hooked() && !under_checker()).then(Adopter::default)
+    }
+
+    /// The cheap checks, on a whole mapping.
+    pub fn may_adopt(&self, area: &Area, name: &[u8]) -> bool {
+        let anonymous = area.file.inode == 0
+            && (name.is_empty() || name == b"[heap]" || name.starts_with(b"[anon:"));
+        let stack = (&raw const anonymous).addr();
+        // Relaxed: the counters only matter while there is one thread.
+        anonymous
+            && area.protection == READ_WRITE
+            && !(area.start..area.end).contains(&stack)
+            && self.live.load(Relaxed) < MAX_ADOPTIONS
+            && self.churn.load(Relaxed) < MAX_CHURN
+    }
+
+    /// Adopts whole pages if that is safe. `place` finds room in the file.
+    pub fn adopt(
+        &self,
+        segment: &Arc<Segment>,
+        file: PageFile,
+        area: Area,
+        place: impl FnOnce(u64) -> Option<u64>,
+    ) -> Option<Adoption> {
+        // SAFETY: `errno_location` has no preconditions, and `msync` does nothing to anonymous pages.
+        let (thread_data, locked) = unsafe {
+            let locked = mm::msync(
+                area.start as *mut _,
+                area.len(),
+                MsyncFlags::ASYNC | MsyncFlags::INVALIDATE,
+            );
+            (libc::__errno_location().addr(), locked.is_err())
+        };
+        if locked
+            || (area.start..area.end).contains(&thread_data)
+            || !caller_is_alone()
+            || has_pinned_io()
+        {
+            return None;
+        }
+        let flags = Flags::of(area.start).filter(Flags::survive_adoption)?;
+        let room = area.len() as u64 + GAP;
+        let offset = place(room)?;
+        let copy = file.map(offset, area.len()).ok()?;
+
+        let _signals = signals::block();
+        let _own_thread = OWN_THREAD.lock();
+        let (_pause, mut inside) = Pause::begin(segment);
+        if !inside.wait_until(now() + PATIENCE) {
+            return None;
+        }
+        // SAFETY: nothing else can write to the pages now.
+        if unsafe { swap_in(area, copy) }.is_err() {
+            file.punch(offset..offset + room);
+            return None;
+        }
+        advice::remember(offset, area, flags);
+        file.add_user();
+        self.live.fetch_add(1, Relaxed);
+        Some(Adoption { offsets: offset..offset + room, len: area.len(), since: now() })
+    }
+
+    /// Makes adopted pages private again, wherever the program has moved them.
+    pub fn give_back(&self, segment: &Arc<Segment>, file: PageFile, adoption: &Adoption) {
+        let alone = caller_is_alone() && !has_pinned_io();
+        let _signals = signals::block();
+        let _own_thread = alone.then(|| OWN_THREAD.lock());
+        // Peers may still reach the pages through another region.
+        let (_pause, inside) = Pause::begin(segment);
+        inside.wait();
+        // Pages that cannot be given back stay shared, and forks go on copying them.
+        if give_back::restore(file, adoption.offsets.clone(), alone).is_ok() {
+            file.remove_user();
+            self.live.fetch_sub(1, Relaxed);
+        }
+        if now() - adoption.since < SHORT_LIFE {
+            self.churn.fetch_add(1 + (adoption.len >> 22).min(31) as u32, Relaxed);
+        }
+    }
+}
+
+/// Copies the pages that hold data into `copy`, and moves it over them.
+///
+/// # Safety
+/// Nothing may write to `area` meanwhile. This function writes only to its stack and to `copy`.
+#[inline(never)]
+unsafe fn swap_in(area: Area, copy: Mapping) -> Result<()> {
+    const PRESENT_OR_SWAPPED: u64 = 3 << 62;
+    const BATCH: usize = 256;
+    let page = page_size();
+    let pagemap = maps::open(c"/proc/thread-self/pagemap");
+    for first in (0..area.len()).step_by(BATCH * page) {
+        // Without the page map, every page has to be looked at.
+        let mut entries = [PRESENT_OR_SWAPPED; BATCH];
+        if let Ok(pagemap) = &pagemap {
+            let _ = rustix::io::pread(
+                pagemap,
+                entries.as_mut_bytes(),
+                ((area.start + first) / page * 8) as u64,
+            );
+        }
+        for (at, entry) in (first..area.len()).step_by(page).zip(entries) {
+            // SAFETY: both pages are mapped, and nothing is writing to them.
+            unsafe {
+                let words = std::slice::from_raw_parts((area.start + at) as *const u64, page / 8);
+                if entry & PRESENT_OR_SWAPPED != 0 && words.iter().any(|&word| word != 0) {
+                    copy.start().add(at).copy_from_nonoverlapping(words.as_ptr().cast(), page);
+                }
+            }
+        }
+    }
+    let (from, len) = (copy.start().cast(), area.len());
+    // SAFETY: the program finds the same bytes at the same addresses.
+    unsafe { mm::mremap_fixed(from, len, len, MremapFlags::MAYMOVE, area.start as *mut _)? };
+    std::mem::forget(copy);
+    Ok(())
+}

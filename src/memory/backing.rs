@@ -1,0 +1,165 @@
+//! The shared memory behind a region, as its owner describes it and a peer maps it.
+
+use crate::shm::sealed::{Seal, Sealed};
+use crate::shm::segment::{One, Segment};
+use crate::sys::maps::{Area, FileId};
+use rustix::fd::OwnedFd;
+use rustix::fs::{Mode, OFlags};
+use softhca_control::mapping::Mapping;
+use softhca_control::plain;
+use std::ffi::CStr;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use zerocopy::FromZeros;
+
+/// Beyond this many mappings of peers' regions we copy, and leave the rest to the program.
+const MAX_ATTACHMENTS: usize = 16_384;
+static ATTACHMENTS: AtomicUsize = AtomicUsize::new(0);
+
+const IN_SEGMENT: u64 = 1;
+const IN_FILE: u64 = 2;
+const IN_SYSV: u64 = 3;
+
+pub type BackingEntry = Sealed<31>;
+
+plain! {
+    struct BackingRecord {
+        kind: u64,
+        /// Tells this record from earlier ones with the same contents.
+        serial: u64,
+        /// The owner's address.
+        start: u64,
+        len: u64,
+        offset: u64,
+        device: u64,
+        /// For SysV memory, the segment's id.
+        inode: u64,
+        path: [u8; 192],
+    }
+}
+
+impl BackingRecord {
+    pub fn in_segment(start: usize, len: usize, offset: u64) -> BackingRecord {
+        BackingRecord {
+            kind: IN_SEGMENT,
+            start: start as u64,
+            len: len as u64,
+            offset,
+            ..BackingRecord::new_zeroed()
+        }
+    }
+
+    /// Describes memory that the program itself shares, if a peer can open it.
+    pub fn foreign(area: &Area, name: &[u8]) -> Option<BackingRecord> {
+        let mut record = BackingRecord::in_segment(area.start, area.len(), area.offset);
+        (record.device, record.inode) = (area.file.device, area.file.inode);
+        if name.starts_with(b"/SYSV") {
+            return Some(BackingRecord { kind: IN_SYSV, device: ipc_namespace()?, ..record });
+        }
+        record.path[..191].get_mut(..name.len())?.copy_from_slice(name);
+        record.kind = IN_FILE;
+        record.open_file().map(|_| record)
+    }
+
+    /// Only files that live in memory: a full disk would kill the peer with SIGBUS.
+    fn open_file(&self) -> Option<OwnedFd> {
+        let path = CStr::from_bytes_until_nul(&self.path).ok()?;
+        let wanted = FileId { device: self.device, inode: self.inode };
+        // Opening a device can have effects, so look first.
+        let found = rustix::fs::stat(path).ok()?;
+        let in_memory = matches!(
+            rustix::fs::statfs(path).ok()?.f_type,
+            libc::TMPFS_MAGIC | libc::HUGETLBFS_MAGIC
+        );
+        let long_enough =
+            self.offset.checked_add(self.len)? <= (found.st_size as u64).next_multiple_of(4096);
+        if found.st_mode & libc::S_IFMT != libc::S_IFREG || !in_memory || !long_enough {
+            return None;
+        }
+        let file = rustix::fs::open(path, OFlags::RDWR | OFlags::CLOEXEC, Mode::empty()).ok()?;
+        (FileId::of(&file) == Ok(wanted)).then_some(file)
+    }
+
+    fn attach_sysv(&self) -> Option<Mapping> {
+        let id = i32::try_from(self.inode).ok().filter(|_| ipc_namespace() == Some(self.device))?;
+        // SAFETY: `shmctl` fills in plain data, and the kernel picks the address to attach at.
+        unsafe {
+            let mut status: libc::shmid_ds = std::mem::zeroed();
+            if libc::shmctl(id, libc::IPC_STAT, &mut status) != 0 {
+                return None;
+            }
+            let start = libc::syscall(libc::SYS_shmat, id, 0, 0);
+            // The segment's pages may be huge, and then only its whole mapping can be unmapped.
+            let mut end = None;
+            let _ = crate::sys::maps::each_area_in(
+                start as usize..(start as usize).wrapping_add(1),
+                |area, _| {
+                    end = Some(area.end);
+                },
+            );
+            let len = end.map_or(status.shm_segsz, |end| end - start as usize);
+            (start != -1).then(|| Mapping::own(start as *mut u8, len))?.hidden().ok()
+        }
+    }
+
+    /// The mapping, and where in it the record's first byte is.
+    fn map(&self, segment: &Segment) -> Option<(Mapping, u64)> {
+        let (end, len) = (self.offset.checked_add(self.len)?, self.len as usize);
+        match self.kind {
+            IN_SEGMENT
+                if self.offset >= segment.page_area().start && end <= segment.page_area().end =>
+            {
+                Some((Mapping::shared(segment.file(), self.offset, len).ok()?, 0))
+            }
+            IN_FILE => Some((Mapping::shared(self.open_file()?, self.offset, len).ok()?, 0)),
+            IN_SYSV => Some((
+                self.attach_sysv().filter(|mapping| end <= mapping.size() as u64)?,
+                self.offset,
+            )),
+            _ => None,
+        }
+    }
+}
+
+fn ipc_namespace() -> Option<u64> {
+    rustix::fs::stat(c"/proc/thread-self/ns/ipc").ok().map(|found| found.st_ino)
+}
+
+/// A peer's backing, mapped here. One that cannot be mapped is remembered as an empty span.
+pub struct Attachment {
+    pub seal: Seal,
+    entry: One<BackingEntry>,
+    span: (u64, u64, u64),
+    mapping: Option<Mapping>,
+}
+
+impl Attachment {
+    pub fn new(segment: &Segment, offset: u64, seal: Seal) -> Option<Attachment> {
+        let entry = segment.one::<BackingEntry>(offset).ok()?;
+        let (_, record) = entry.read::<BackingRecord>().ok().filter(|(found, _)| *found == seal)?;
+        let mut attachment = Attachment { seal, entry, span: (0, 0, 0), mapping: None };
+        // Relaxed: the budget need not be exact.
+        if ATTACHMENTS.load(Relaxed) < MAX_ATTACHMENTS
+            && let Some((mapping, skip)) = record.map(segment)
+        {
+            ATTACHMENTS.fetch_add(1, Relaxed);
+            attachment.span = (record.start, record.len, mapping.start() as u64 + skip);
+            attachment.mapping = Some(mapping);
+        }
+        Some(attachment)
+    }
+
+    /// The owner's address, the length, and our address.
+    pub fn span(&self) -> (u64, u64, u64) {
+        self.span
+    }
+
+    pub fn is_current(&self) -> bool {
+        self.entry.seal() == self.seal
+    }
+}
+
+impl Drop for Attachment {
+    fn drop(&mut self) {
+        ATTACHMENTS.fetch_sub(self.mapping.is_some().into(), Relaxed);
+    }
+}

@@ -1,0 +1,118 @@
+//! Gives a forked child its own copy of the pages that we have made shared.
+//!
+//! Those pages are marked "don't fork", or the child would write into its parent. Before a fork
+//! they are copied aside, and the child moves each copy into the hole where it belongs.
+
+use super::adopt::OWN_THREAD;
+use super::advice::{self, Flags};
+use super::give_back;
+use super::page_file::{PageFile, SWAPPING};
+use crate::sys::lock::StaticLock;
+use crate::sys::maps::{self, Area};
+use crate::sys::{Result, page_size};
+use rustix::mm::{self, MremapFlags};
+use softhca_control::mapping::Mapping;
+use softhca_control::signals::{self, Blocked};
+use std::cell::UnsafeCell;
+
+/// Held from before a fork until after it, so that no pages are given back in between.
+pub static FORKING: StaticLock = StaticLock::new();
+
+/// The end of a snapshot's mapping. The list cannot be on the heap, which may have holes in the child.
+struct Snapshot {
+    area: Area,
+    mapping: Mapping,
+    next: *mut Snapshot,
+}
+
+struct Pending {
+    first: *mut Snapshot,
+    /// A handler must not run in the child while it has holes.
+    _signals: Blocked,
+}
+
+struct Shelf(UnsafeCell<Option<Pending>>);
+// SAFETY: it is only used while `FORKING` is held.
+unsafe impl Sync for Shelf {}
+static PENDING: Shelf = Shelf(UnsafeCell::new(None));
+
+fn snapshot(file: PageFile, area: Area, next: *mut Snapshot) -> Result<*mut Snapshot> {
+    let mapping = Mapping::anonymous(area.len() + page_size())?;
+    // SAFETY: the mapping is fresh, and has a page to spare after the copy.
+    unsafe {
+        if file.is_open() {
+            give_back::read_into(file, area, mapping.start())?;
+        } else if area.protection.contains(mm::ProtFlags::READ) {
+            mapping.start().copy_from_nonoverlapping(area.start as *const u8, area.len());
+        }
+        let end = mapping.start().add(area.len()).cast::<Snapshot>();
+        end.write(Snapshot { area, mapping, next });
+        Ok(end)
+    }
+}
+
+/// Passes each snapshot to `visit`, and then unblocks signals.
+///
+/// # Safety
+/// `prepare` must have run on this thread.
+unsafe fn take_snapshots(mut visit: impl FnMut(Area, Mapping)) {
+    // SAFETY: we hold `FORKING`, and each link was written by `snapshot` and is read once.
+    unsafe {
+        let Some(pending) = (*PENDING.0.get()).take() else { return };
+        let mut link = pending.first;
+        while !link.is_null() {
+            let Snapshot { area, mapping, next } = link.read();
+            visit(area, mapping);
+            link = next;
+        }
+    }
+}
+
+extern "C" fn prepare() {
+    std::mem::forget(FORKING.lock());
+    let _swapping = SWAPPING.lock();
+    let Some(file) = PageFile::in_use() else { return };
+    let mut pending = Pending { first: std::ptr::null_mut(), _signals: signals::block() };
+    let _ = maps::each_area(|area, _| {
+        if file.backs(&area) && !advice::is_unforked(area) {
+            pending.first = snapshot(file, area, pending.first).unwrap_or(pending.first);
+        }
+        true
+    });
+    // SAFETY: we hold `FORKING`.
+    unsafe { *PENDING.0.get() = Some(pending) };
+}
+
+extern "C" fn in_parent() {
+    // SAFETY: libc runs `prepare` first.
+    unsafe { take_snapshots(|_, _| {}) };
+    FORKING.release();
+}
+
+extern "C" fn in_child() {
+    // SAFETY: libc runs `prepare` first, and each copy goes into the hole that its pages left.
+    unsafe {
+        take_snapshots(|area, mapping| {
+            let (start, len) = (mapping.start(), area.len());
+            if mm::mremap_fixed(start.cast(), len, len, MremapFlags::MAYMOVE, area.start as *mut _)
+                .is_ok()
+            {
+                let _ = give_back::dress(area, Flags::default());
+                std::mem::forget(mapping);
+                drop(Mapping::own(start.add(len), page_size()));
+            }
+        });
+    }
+    PageFile::forget();
+    advice::forget_all();
+    for lock in [&FORKING, &SWAPPING, &OWN_THREAD] {
+        lock.release();
+    }
+    crate::sys::fork::start_afresh();
+}
+
+/// Installs the fork handlers. Call it once.
+pub fn watch() {
+    // SAFETY: the library is never unloaded.
+    unsafe { libc::pthread_atfork(Some(prepare), Some(in_parent), Some(in_child)) };
+}

@@ -1,0 +1,15 @@
+//! Memory keys, and the ways to reach the memory that they name.
+
+pub mod adopt;
+pub mod advice;
+pub mod backing;
+pub mod copy;
+pub mod fork;
+mod give_back;
+pub mod keys;
+mod page_file;
+pub mod pages;
+pub mod space;
+mod windows;
+
+pub use windows::Binding;

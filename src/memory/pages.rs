@@ -1,0 +1,228 @@
+//! Our own side of registration: checks a range, and finds or makes shared memory behind it.
+
+use super::adopt::{Adopter, Adoption};
+use super::backing::{BackingEntry, BackingRecord};
+use super::page_file::{PageFile, check_commit};
+use crate::shm::heap::{Block, Heap};
+use crate::shm::segment::Segment;
+use crate::sys::maps::{self, Area};
+use crate::sys::{Errno, Result, page_size, random, require};
+use parking_lot::Mutex;
+use rustix::mm::{Advice, ProtFlags};
+use softhca_control::mapping::Mapping;
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::{Arc, Weak};
+
+/// Calls `visit` with the mappings of `range`, and fails unless they cover it and allow the access.
+fn survey(range: &Range<usize>, writing: bool, mut visit: impl FnMut(Area, &[u8])) -> Result<()> {
+    let needed = if writing { ProtFlags::READ | ProtFlags::WRITE } else { ProtFlags::READ };
+    let mut covered = range.start;
+    maps::each_area_in(range.clone(), |area, name| {
+        if area.start <= covered && area.protection.contains(needed) {
+            covered = area.end;
+            visit(area, name);
+        }
+    })?;
+    require(covered >= range.end, Errno::FAULT)
+}
+
+/// Makes pages present, or fails where touching them would raise a signal.
+pub fn fault_in(range: Range<usize>, writing: bool) -> Result<()> {
+    let start = range.start / page_size() * page_size();
+    let advice = if writing { Advice::LinuxPopulateWrite } else { Advice::LinuxPopulateRead };
+    // SAFETY: this advice changes no data.
+    match unsafe { rustix::mm::madvise(start as *mut _, range.end - start, advice) } {
+        Ok(()) => Ok(()),
+        // Either the access is not allowed, or Linux is older than 5.14.
+        Err(Errno::INVAL) => check(&range, writing),
+        Err(_) => Err(Errno::FAULT),
+    }
+}
+
+pub fn check(range: &Range<usize>, writing: bool) -> Result<()> {
+    survey(range, writing, |_, _| {})
+}
+
+/// Shared memory that regions may rest on. Drop it on the program's thread, after a grace period.
+pub struct Backing {
+    pub start: usize,
+    len: usize,
+    /// Where peers find its record, and the record's seal.
+    pub reference: (u64, u64),
+    _record: Block,
+    origin: Origin,
+    pages: Arc<Pages>,
+}
+
+enum Origin {
+    Adopted(Adoption),
+    Allocated {
+        offset: u64,
+    },
+    /// The program's own shared memory.
+    Foreign,
+}
+
+/// The ways to back a part of a range.
+enum Choice {
+    Share(Arc<Backing>),
+    Describe(Box<BackingRecord>),
+    Adopt(Area),
+}
+
+pub struct Pages {
+    segment: Arc<Segment>,
+    heap: Arc<Heap>,
+    file: PageFile,
+    adopter: Option<Adopter>,
+    state: Mutex<State>,
+}
+
+struct State {
+    /// File offsets are never used twice.
+    unused: Range<u64>,
+    /// What lies in the segment, by file offset.
+    backings: BTreeMap<u64, Weak<Backing>>,
+}
+
+impl Pages {
+    pub fn new(segment: Arc<Segment>, heap: Arc<Heap>, adopt: bool) -> Result<Arc<Pages>> {
+        let state = Mutex::new(State { unused: segment.page_area(), backings: BTreeMap::new() });
+        let (file, adopter) = (PageFile::of(&segment)?, adopt.then(Adopter::new).flatten());
+        Ok(Arc::new(Pages { segment, heap, file, adopter, state }))
+    }
+
+    pub fn adopts(&self) -> bool {
+        self.adopter.is_some()
+    }
+
+    fn take_offset(&self, len: u64) -> Result<u64> {
+        let unused = &mut self.state.lock().unused;
+        require(len <= unused.end - unused.start, Errno::NOMEM)?;
+        unused.start += len;
+        Ok(unused.start - len)
+    }
+
+    fn publish(
+        self: &Arc<Self>,
+        record: BackingRecord,
+        block: Block,
+        origin: Origin,
+    ) -> Arc<Backing> {
+        let entry = self.segment.one::<BackingEntry>(block.offset);
+        let seal = entry.map(|entry| entry.write(&BackingRecord { serial: random(), ..record }));
+        let backing = Arc::new(Backing {
+            start: record.start as usize,
+            len: record.len as usize,
+            reference: seal.map_or((0, 0), |seal| (block.offset, seal.0)),
+            _record: block,
+            origin,
+            pages: self.clone(),
+        });
+        if let Some(offset) = backing.offset() {
+            self.state.lock().backings.insert(offset, Arc::downgrade(&backing));
+        }
+        backing
+    }
+
+    /// Zeroed pages that peers can always map.
+    pub fn allocate(self: &Arc<Self>, size: usize) -> Result<Arc<Backing>> {
+        require(size > 0, Errno::INVAL)?;
+        let len = size.checked_next_multiple_of(page_size()).ok_or(Errno::NOMEM)?;
+        // The kernel charges nothing for a sparse file, so ask whether it would grant as much.
+        check_commit(len)?;
+        let block = self.heap.allocate(size_of::<BackingEntry>())?;
+        // The gap keeps two allocations from becoming one mapping.
+        let offset = self.take_offset((len + page_size()) as u64)?;
+        let mapping = self.file.map(offset, len)?;
+        let record = BackingRecord::in_segment(mapping.start().addr(), len, offset);
+        std::mem::forget::<Mapping>(mapping);
+        self.file.add_user();
+        Ok(self.publish(record, block, Origin::Allocated { offset }))
+    }
+
+    /// The backing that `area` is a mapping of, if it is still in place wherever it meets `range`.
+    fn existing(&self, area: &Area, range: &Range<usize>) -> Option<Arc<Backing>> {
+        let part = area.within(range)?;
+        let backing = self.state.lock().backings.range(..=part.offset).next_back()?.1.upgrade()?;
+        let met = range.start.max(backing.start)..range.end.min(backing.start + backing.len);
+        (met == (part.start..part.end)
+            && backing.offset()? + (part.start - backing.start) as u64 == part.offset)
+            .then_some(backing)
+    }
+
+    /// How many bytes of `range` can be backed through `area`, and how.
+    fn consider(&self, area: Area, name: &[u8], range: &Range<usize>) -> Option<(usize, Choice)> {
+        let page = page_size();
+        let overlap = area.within(range)?.len();
+        if self.file.backs(&area) {
+            Some((overlap, Choice::Share(self.existing(&area, range)?)))
+        } else if area.shared {
+            // Huge pages can only be mapped whole, so a file is described by its entire mapping.
+            Some((overlap, Choice::Describe(Box::new(BackingRecord::foreign(&area, name)?))))
+        } else {
+            let inner =
+                area.within(&(range.start.next_multiple_of(page)..range.end / page * page))?;
+            self.adopter
+                .as_ref()?
+                .may_adopt(&area, name)
+                .then_some((inner.len(), Choice::Adopt(inner)))
+        }
+    }
+
+    /// Checks a range that is being registered, and backs the largest part of it that can be.
+    pub fn prepare(
+        self: &Arc<Self>,
+        range: Range<usize>,
+        writing: bool,
+    ) -> Result<Option<Arc<Backing>>> {
+        let mut best: Option<(usize, Choice)> = None;
+        survey(&range, writing, |area, name| {
+            best = best
+                .take()
+                .into_iter()
+                .chain(self.consider(area, name, &range))
+                .max_by_key(|choice| choice.0);
+        })?;
+        let block = || self.heap.allocate(size_of::<BackingEntry>()).ok();
+        Ok(best.and_then(|(_, choice)| match choice {
+            Choice::Share(backing) => Some(backing),
+            Choice::Describe(record) => Some(self.publish(*record, block()?, Origin::Foreign)),
+            Choice::Adopt(area) => {
+                let block = block()?;
+                let place = |len| self.take_offset(len).ok();
+                let adoption =
+                    self.adopter.as_ref()?.adopt(&self.segment, self.file, area, place)?;
+                let record =
+                    BackingRecord::in_segment(area.start, area.len(), adoption.offsets.start);
+                Some(self.publish(record, block, Origin::Adopted(adoption)))
+            }
+        }))
+    }
+}
+
+impl Backing {
+    fn offset(&self) -> Option<u64> {
+        match &self.origin {
+            Origin::Adopted(adoption) => Some(adoption.offsets.start),
+            Origin::Allocated { offset } => Some(*offset),
+            Origin::Foreign => None,
+        }
+    }
+}
+
+impl Drop for Backing {
+    fn drop(&mut self) {
+        let Pages { segment, file, adopter, state, .. } = &*self.pages;
+        let Some(offset) = self.offset() else { return };
+        state.lock().backings.remove(&offset);
+        if let (Origin::Adopted(adoption), Some(adopter)) = (&self.origin, adopter) {
+            return adopter.give_back(segment, *file, adoption);
+        }
+        // SAFETY: `allocate` mapped the range, and the program has freed it.
+        drop(unsafe { Mapping::own(self.start as *mut u8, self.len) });
+        file.punch(offset..offset + self.len as u64);
+        file.remove_user();
+    }
+}

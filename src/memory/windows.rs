@@ -1,0 +1,120 @@
+//! The rules of memory windows. After any change here the caller waits for a grace period.
+
+use super::keys::{KeyRecord, Keys, State, kind};
+use crate::shm::Qpn;
+use crate::shm::sealed::Seal;
+use crate::sys::Result;
+use softhca_abi::*;
+use softhca_control::plain;
+
+const REMOTE: u32 = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC;
+
+pub(super) struct Window {
+    pd: u32,
+    /// Type 2.
+    tied: bool,
+    /// Its latest key.
+    key: u32,
+    /// The index of the region that it was last bound to.
+    region: Option<usize>,
+}
+
+plain! {
+    /// The data of a bind request.
+    struct Binding {
+        iova: u64,
+        len: u64,
+        /// Any key that the window has had.
+        window: u32,
+        new_key: u32,
+        region_key: u32,
+        access: u32,
+    }
+}
+
+impl Keys {
+    pub fn add_window(&self, pd: u32, tied: bool) -> Result<u32> {
+        let key = self.reserve()?;
+        self.state
+            .lock()
+            .windows
+            .insert(self.salt.index(key), Window { pd, tied, key, region: None });
+        Ok(key)
+    }
+
+    pub fn remove_window(&self, key: u32) {
+        let (mut state, index) = (self.state.lock(), self.salt.index(key));
+        self.unbind(&mut state, index);
+        let last_key = state.windows.remove(&index).map_or(key, |window| window.key);
+        drop(state);
+        self.release(last_key);
+    }
+
+    /// A peer's SEND with invalidate clears only the shared entry.
+    pub(super) fn is_bound(&self, index: usize) -> bool {
+        self.segment.keys[index].seal() != Seal::EMPTY
+    }
+
+    fn unbind(&self, state: &mut State, index: usize) {
+        self.clear(index);
+        let region = state.windows.get_mut(&index).and_then(|window| window.region.take());
+        if let Some(windows) = region.and_then(|region| state.bound.get_mut(&region)) {
+            windows.remove(&index);
+        }
+    }
+
+    /// What a window would name, if its region allows the binding.
+    fn window_record(&self, binding: &Binding, pd: u32) -> Option<KeyRecord> {
+        let region = self.find(binding.region_key).filter(|region| region.pd == pd)?;
+        let writes = binding.access & (IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC) != 0;
+        let needed = IBV_ACCESS_MW_BIND | if writes { IBV_ACCESS_LOCAL_WRITE } else { 0 };
+        let addr = region.address_of(binding.iova, binding.len)?;
+        (region.access & needed == needed).then(|| KeyRecord {
+            key: binding.new_key,
+            access: binding.access & REMOTE | region.access & IBV_ACCESS_ON_DEMAND,
+            iova: if binding.access & IBV_ACCESS_ZERO_BASED != 0 { 0 } else { binding.iova },
+            len: binding.len,
+            addr,
+            ..region
+        })
+    }
+
+    /// Carries out a bind request that QP `qp` of domain `pd` posted. `None` leaves the window as it was.
+    pub fn bind(&self, binding: &Binding, pd: u32, qp: Qpn) -> Option<()> {
+        let (mut state, index) = (self.state.lock(), self.salt.index(binding.window));
+        let tied = state.windows.get(&index).filter(|window| window.pd == pd)?.tied;
+        let allowed = match tied {
+            true => binding.len != 0 && !self.is_bound(index),
+            false => binding.access & IBV_ACCESS_ZERO_BASED == 0,
+        };
+        if !allowed || self.salt.index(binding.new_key) != index {
+            return None;
+        }
+        let record = if binding.len == 0 { None } else { Some(self.window_record(binding, pd)?) };
+        self.unbind(&mut state, index);
+        let window = state.windows.get_mut(&index)?;
+        window.key = binding.new_key;
+        if let Some(record) = record {
+            let region = self.salt.index(binding.region_key);
+            window.region = Some(region);
+            state.bound.entry(region).or_default().insert(index);
+            self.publish(&KeyRecord {
+                access: record.access | if tied { kind::TIED } else { 0 },
+                qp,
+                ..record
+            });
+        }
+        Some(())
+    }
+
+    /// Carries out a local invalidate, which only a type 2 window allows.
+    pub fn invalidate(&self, key: u32, pd: u32) -> Option<()> {
+        let (mut state, index) = (self.state.lock(), self.salt.index(key));
+        state
+            .windows
+            .get(&index)
+            .filter(|window| window.tied && window.pd == pd && window.key == key)?;
+        self.unbind(&mut state, index);
+        Some(())
+    }
+}

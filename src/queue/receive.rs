@@ -1,0 +1,288 @@
+//! The receive queue: a shared ring that its owner fills and senders take from.
+//!
+//! The ring holds only buffers. Each `wr_id` stays in the owner's private memory, and a completion
+//! names it by a ticket. With one sender, an entry is used up when its message completes. With
+//! several, each copies an entry out and then claims it with one compare-and-swap that records who
+//! did; a sender that stops after that holds up only its own message.
+
+use super::completion::Credits;
+use crate::shm::heap::{Block, Heap};
+use crate::shm::segment::{Segment, View};
+use crate::shm::slot::RingInfo;
+use crate::sys::lock::Lock;
+use crate::sys::{Errno, Result, prefetch, prefetch_for_write, require};
+use arrayvec::ArrayVec;
+use slab::Slab;
+use softhca_abi::ibv_sge;
+use softhca_control::limits::MAX_SGE;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+
+const LINE: usize = 8;
+// The words of the first line.
+const HEAD: usize = 0;
+const LIMIT: usize = 1;
+const OWNER: usize = 2;
+// An entry's first word holds its number, these bits, and the claiming slot's index.
+const POSTED: u64 = 1 << 32;
+const CLAIMED: u64 = 1 << 33;
+const CLAIMANT_SHIFT: u32 = 48;
+
+/// Names a posted receive: its number, and its place in the owner's table.
+#[derive(Clone, Copy)]
+pub struct Ticket(pub u64);
+
+impl Ticket {
+    #[inline]
+    fn new(number: u32, place: u32) -> Ticket {
+        Ticket(u64::from(place) << 32 | u64::from(number))
+    }
+
+    #[inline]
+    fn number(self) -> u32 {
+        self.0 as u32
+    }
+
+    #[inline]
+    fn place(self) -> usize {
+        (self.0 >> 32) as usize
+    }
+}
+
+/// A receive that a sender has taken.
+pub struct Receive {
+    pub ticket: Ticket,
+    pub list: ArrayVec<ibv_sge, { MAX_SGE as usize }>,
+}
+
+/// Entries are: the state, then the place and the count of elements, then two words for each.
+pub struct Ring {
+    words: View<AtomicU64>,
+    /// Whole cache lines, so that the owner and a sender work in different ones.
+    stride: usize,
+    pub info: RingInfo,
+}
+
+impl Ring {
+    fn stride(info: &RingInfo) -> usize {
+        (2 + 2 * usize::from(info.max_sge)).next_multiple_of(LINE)
+    }
+
+    fn words(info: &RingInfo) -> usize {
+        LINE + info.entries as usize * Ring::stride(info)
+    }
+
+    pub fn open(segment: &Segment, info: RingInfo) -> Result<Ring> {
+        require(
+            info.entries.is_power_of_two() && u32::from(info.max_sge) <= MAX_SGE,
+            Errno::INVAL,
+        )?;
+        Ok(Ring {
+            words: segment.view(info.offset, Ring::words(&info))?,
+            stride: Ring::stride(&info),
+            info,
+        })
+    }
+
+    #[inline]
+    fn entry(&self, number: u32) -> &[AtomicU64] {
+        &self.words[LINE + (number & (self.info.entries - 1)) as usize * self.stride..]
+            [..self.stride]
+    }
+
+    /// Copies out entry `number` if it is waiting; otherwise returns its state.
+    #[inline]
+    fn read(&self, number: u32, receive: &mut Receive) -> std::result::Result<(), u64> {
+        let entry = self.entry(number);
+        // Acquire: pairs with `post`.
+        let state = entry[0].load(Acquire);
+        require(state == POSTED | u64::from(number), state)?;
+        let about = entry[1].load(Relaxed);
+        receive.ticket = Ticket::new(number, about as u32);
+        receive.list.clear();
+        for words in
+            entry[2..].chunks_exact(2).take(((about >> 32) as usize).min(self.info.max_sge.into()))
+        {
+            let rest = words[1].load(Relaxed);
+            receive.list.push(ibv_sge {
+                addr: words[0].load(Relaxed),
+                length: rest as u32,
+                lkey: (rest >> 32) as u32,
+            });
+        }
+        Ok(())
+    }
+
+    /// Takes the oldest receive for the QP or SRQ in slot `claimant`. Returns false if there is none.
+    #[inline]
+    pub fn take(&self, segment: &Segment, claimant: u16, receive: &mut Receive) -> bool {
+        if self.info.shared == 0 {
+            return self.read(self.words[HEAD].load(Relaxed) as u32, receive).is_ok();
+        }
+        // Every turn but the last means that another sender took an entry.
+        for _ in 0..1 << 16 {
+            let head = self.words[HEAD].load(Acquire);
+            let (number, posted) = (head as u32, POSTED | u64::from(head as u32));
+            let won = match self.read(number, receive) {
+                Ok(()) => {
+                    let claimed = posted | CLAIMED | u64::from(claimant) << CLAIMANT_SHIFT;
+                    // Release: our copy is complete before the owner may reuse the entry.
+                    self.entry(number)[0].compare_exchange(posted, claimed, AcqRel, Relaxed).is_ok()
+                }
+                Err(state)
+                    if state & POSTED == 0 || ((state as u32).wrapping_sub(number) as i32) < 0 =>
+                {
+                    return false;
+                }
+                Err(_) => false,
+            };
+            // Anyone may move the head past a claimed entry.
+            let _ = self.words[HEAD].compare_exchange(
+                head,
+                number.wrapping_add(1).into(),
+                Release,
+                Relaxed,
+            );
+            if won {
+                self.check_limit(segment, number);
+                return true;
+            }
+        }
+        false
+    }
+
+    /// Tells the owner when fewer receives than an armed limit follow entry `taken`.
+    fn check_limit(&self, segment: &Segment, taken: u32) {
+        let limit = self.words[LIMIT].load(Relaxed);
+        let last = taken.wrapping_add(limit as u32);
+        let state = self.entry(last)[0].load(Relaxed);
+        let enough = state & POSTED != 0 && (state as u32).wrapping_sub(last) as i32 >= 0;
+        if limit != 0
+            && !enough
+            && self.words[LIMIT].compare_exchange(limit, 0, Relaxed, Relaxed).is_ok()
+        {
+            segment.call_attention(self.words[OWNER].load(Relaxed) as u32);
+        }
+    }
+
+    /// Uses up a receive whose completion has been delivered.
+    #[inline]
+    pub fn finish(&self, receive: &Receive) {
+        let next = receive.ticket.number().wrapping_add(1);
+        if self.info.shared == 0 {
+            // Relaxed: only this sender reads it.
+            self.words[HEAD].store(next.into(), Relaxed);
+        }
+        prefetch(self.entry(next).as_ptr());
+    }
+}
+
+struct Pending {
+    wr_id: u64,
+    number: u32,
+    /// The state that its entry had when that was reused, or 0.
+    last_state: u64,
+}
+
+struct Posted {
+    next: u32,
+    pending: Slab<Pending>,
+}
+
+/// The owner's end.
+pub struct ReceiveQueue {
+    pub ring: Ring,
+    pub credits: Arc<Credits>,
+    pub depth: u32,
+    posted: Lock<Posted>,
+    _block: Block,
+}
+
+impl ReceiveQueue {
+    pub fn new(
+        segment: &Segment,
+        heap: &Arc<Heap>,
+        depth: u32,
+        max_sge: u32,
+        shared: bool,
+    ) -> Result<ReceiveQueue> {
+        // The spare entries keep the owner from refilling the line that a sender has just read.
+        let entries = (depth + 2).next_power_of_two();
+        let info = RingInfo { offset: 0, entries, max_sge: max_sge as u16, shared: shared.into() };
+        let block = heap.allocate(8 * Ring::words(&info))?;
+        let ring = Ring::open(segment, RingInfo { offset: block.offset, ..info })?;
+        let posted = Lock::new(Posted { next: 0, pending: Slab::with_capacity(depth as usize) });
+        Ok(ReceiveQueue { ring, credits: Credits::new(shared), depth, posted, _block: block })
+    }
+
+    #[inline]
+    pub fn post(&self, wr_id: u64, list: &[ibv_sge]) -> Result<()> {
+        let Posted { next, pending } = &mut *self.posted.lock();
+        let number = *next;
+        require(number.wrapping_sub(self.credits.returned()) < self.depth, Errno::NOMEM)?;
+        require(list.len() <= self.ring.info.max_sge.into(), Errno::INVAL)?;
+        let entry = self.ring.entry(number);
+        if self.ring.info.shared != 0 {
+            // Acquire: pairs with the claim.
+            let state = entry[0].load(Acquire);
+            let unfinished = pending.get_mut(entry[1].load(Relaxed) as u32 as usize);
+            unfinished
+                .filter(|old| old.number == state as u32)
+                .into_iter()
+                .for_each(|old| old.last_state = state);
+        }
+        let place = pending.insert(Pending { wr_id, number, last_state: 0 });
+        entry[1].store((list.len() as u64) << 32 | place as u64, Relaxed);
+        for (words, sge) in entry[2..].chunks_exact(2).zip(list) {
+            words[0].store(sge.addr, Relaxed);
+            words[1].store(u64::from(sge.lkey) << 32 | u64::from(sge.length), Relaxed);
+        }
+        // Release: the entry is complete.
+        entry[0].store(POSTED | u64::from(number), Release);
+        *next = number.wrapping_add(1);
+        prefetch_for_write(self.ring.entry(*next).as_ptr());
+        Ok(())
+    }
+
+    /// The `wr_id` of a receive that has completed, if the ticket is genuine.
+    #[inline]
+    pub fn redeem(&self, ticket: Ticket) -> Option<u64> {
+        let pending = &mut self.posted.lock().pending;
+        (pending.get(ticket.place())?.number == ticket.number())
+            .then(|| pending.remove(ticket.place()).wr_id)
+    }
+
+    /// Takes back every receive, or only those that slot `claimant` took, oldest first. No sender may
+    /// be at work on them, and the CQ must have emptied its lanes.
+    pub fn recall(&self, claimant: Option<u16>) -> Vec<u64> {
+        let Posted { next, pending } = &mut *self.posted.lock();
+        let mut recalled = Vec::new();
+        pending.retain(|_, receive| {
+            let state = match receive.last_state {
+                0 => self.ring.entry(receive.number)[0].load(Relaxed),
+                state => state,
+            };
+            let wanted = claimant
+                .is_none_or(|slot| state & CLAIMED != 0 && state >> CLAIMANT_SHIFT == slot.into());
+            recalled.extend(wanted.then_some((receive.number.wrapping_sub(*next), receive.wr_id)));
+            !wanted
+        });
+        if claimant.is_none() {
+            self.ring.words[HEAD].store((*next).into(), Release);
+        }
+        recalled.sort_unstable();
+        recalled.into_iter().map(|(_, wr_id)| wr_id).collect()
+    }
+
+    /// Has a sender call `object`'s attention when fewer than `limit` receives are left.
+    pub fn set_limit(&self, limit: u32, object: u32) {
+        self.ring.words[OWNER].store(object.into(), Relaxed);
+        self.ring.words[LIMIT].store(limit.into(), Release);
+    }
+
+    /// 0 once the limit has been reached.
+    pub fn limit(&self) -> u32 {
+        self.ring.words[LIMIT].load(Relaxed) as u32
+    }
+}

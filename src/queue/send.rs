@@ -1,0 +1,338 @@
+//! The send queue: a private ring with one end for the poster and one for the engine.
+//!
+//! A WQE takes up a place in the queue until a completion that covers it has been polled, but needs
+//! its bytes only until it has run. So the ring starts over whenever the engine has caught up, and
+//! normally stays in two cache lines.
+
+use super::completion::{Completion, Credits, Sink};
+use super::wqe::{Address, Opcode, QpType, Wqe};
+use crate::shm::Qpn;
+use crate::sys::buffer::{self, Allocator, Buffer, Purpose};
+use crate::sys::{Errno, Result, require};
+use softhca_abi::*;
+use softhca_control::command::Plain;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+/// Every entry has room for this many bytes of data, whatever was asked for.
+pub const MIN_INLINE: u32 = 64;
+
+struct Ring {
+    buffer: Buffer,
+    stride: usize,
+    /// Where an entry's data starts. A UD entry has its address before that.
+    data_offset: usize,
+    mask: u32,
+    /// The poster's entries before this one are published.
+    head: AtomicU32,
+    /// The engine has finished with the entries before this one.
+    done: AtomicU32,
+    /// The entry that lies first in the buffer. It changes only while `done` equals `head`.
+    base: AtomicU32,
+}
+
+impl Ring {
+    #[inline]
+    fn entry(&self, number: u32) -> *mut u8 {
+        let index = number.wrapping_sub(self.base.load(Relaxed)) & self.mask;
+        self.buffer.start().wrapping_add(index as usize * self.stride)
+    }
+}
+
+pub struct Settings<'a> {
+    pub kind: QpType,
+    pub qpn: Qpn,
+    pub cap: ibv_qp_cap,
+    pub signal_all: bool,
+    pub allocator: Option<&'a Arc<dyn Allocator>>,
+}
+
+/// Makes a queue whose completions go to `sink`, under the number `source`.
+pub fn queue(
+    settings: &Settings,
+    credits: Arc<Credits>,
+    sink: Arc<dyn Sink>,
+    source: u32,
+) -> Result<(Poster, Worker)> {
+    let Settings { kind, qpn, cap, signal_all, allocator } = *settings;
+    let data_offset = size_of::<Wqe>() + if kind == QpType::Ud { size_of::<Address>() } else { 0 };
+    let data = (cap.max_send_sge as usize * size_of::<ibv_sge>())
+        .max(cap.max_inline_data.max(MIN_INLINE) as usize);
+    let (stride, entries) = (
+        (data_offset + data).next_multiple_of(buffer::ALIGNMENT),
+        cap.max_send_wr.next_power_of_two(),
+    );
+    let buffer = Buffer::new(stride * entries as usize, allocator, Purpose::SendQueue)?;
+    let [head, done, base] = [0; 3].map(AtomicU32::new);
+    let ring = Arc::new(Ring { buffer, stride, data_offset, mask: entries - 1, head, done, base });
+    let flags = if signal_all { IBV_SEND_SIGNALED as u8 } else { 0 };
+    let poster = Poster {
+        ring: ring.clone(),
+        credits,
+        kind,
+        opcodes: kind.opcodes(),
+        cap,
+        flags,
+        staged: 0,
+    };
+    Ok((poster, Worker { ring, sink, source, qpn, reported: 0 }))
+}
+
+/// The end where WQEs are staged, and then published or dropped.
+pub struct Poster {
+    ring: Arc<Ring>,
+    credits: Arc<Credits>,
+    pub kind: QpType,
+    opcodes: u32,
+    cap: ibv_qp_cap,
+    /// Added to every WQE.
+    flags: u8,
+    /// The number of the next entry.
+    staged: u32,
+}
+
+impl Poster {
+    /// Starts a batch, and drops any that was not published.
+    #[inline]
+    pub fn begin(&mut self) {
+        self.staged = self.ring.head.load(Relaxed);
+        // Acquire: the engine has stopped reading the entries that we are about to reuse.
+        if self.ring.done.load(Acquire) == self.staged {
+            self.ring.base.store(self.staged, Relaxed);
+        }
+    }
+
+    #[inline]
+    pub fn stage(&mut self, wqe: Wqe) -> Result<Draft<'_>> {
+        require(self.opcodes & wqe.opcode.bit() != 0, Errno::INVAL)?;
+        require(
+            self.staged.wrapping_sub(self.credits.returned()) < self.cap.max_send_wr,
+            Errno::NOMEM,
+        )?;
+        let entry = self.ring.entry(self.staged);
+        // SAFETY: the queue has room, so the engine is done with this entry.
+        unsafe { entry.cast::<Wqe>().write(Wqe { flags: wqe.flags | self.flags, ..wqe }) };
+        self.staged = self.staged.wrapping_add(1);
+        Ok(Draft { entry, poster: self })
+    }
+
+    /// The WQE that was staged last.
+    #[inline]
+    pub fn last(&mut self) -> Result<Draft<'_>> {
+        require(self.staged != self.ring.head.load(Relaxed), Errno::INVAL)?;
+        Ok(Draft { entry: self.ring.entry(self.staged.wrapping_sub(1)), poster: self })
+    }
+
+    /// Drops the WQE that was staged last.
+    pub fn unstage(&mut self) {
+        self.staged = self.staged.wrapping_sub(1);
+    }
+
+    #[inline]
+    pub fn publish(&mut self) {
+        // Release: the engine may read the entries.
+        self.ring.head.store(self.staged, Release);
+    }
+
+    /// Empties the queue. Its completions must already have been purged.
+    pub fn reset(&mut self, worker: &mut Worker) {
+        self.staged = self.ring.head.load(Relaxed);
+        self.ring.done.store(self.staged, Relaxed);
+        worker.reported = self.staged;
+        self.credits.reset(self.staged);
+    }
+}
+
+/// A staged WQE, to which data and a destination may be added.
+pub struct Draft<'a> {
+    entry: *mut u8,
+    poster: &'a mut Poster,
+}
+
+impl Draft<'_> {
+    #[inline]
+    pub fn wqe(&mut self) -> &mut Wqe {
+        // SAFETY: `stage` wrote it, and the engine cannot see it yet.
+        unsafe { &mut *self.entry.cast() }
+    }
+
+    #[inline]
+    fn data<T>(&self) -> *mut T {
+        self.entry.wrapping_add(self.poster.ring.data_offset).cast()
+    }
+
+    #[inline]
+    pub fn set_list(&mut self, list: &[ibv_sge]) -> Result<()> {
+        require(
+            list.len() <= self.poster.cap.max_send_sge as usize && self.wqe().opcode.has_buffers(),
+            Errno::INVAL,
+        )?;
+        let mut len = 0;
+        for (at, sge) in list.iter().enumerate() {
+            // SAFETY: an entry has room for `max_send_sge` elements.
+            unsafe { self.data::<ibv_sge>().add(at).write(*sge) };
+            len += u64::from(sge.length);
+        }
+        let wqe = self.wqe();
+        (wqe.len, wqe.sges, wqe.flags) =
+            (len, list.len() as u8, wqe.flags & !IBV_SEND_INLINE as u8);
+        Ok(())
+    }
+
+    /// Copies the program's bytes into the WQE. Nothing is read unless all of them fit.
+    ///
+    /// # Safety
+    /// Each part must be readable.
+    #[inline]
+    pub unsafe fn set_inline(
+        &mut self,
+        parts: impl Iterator<Item = (*const u8, usize)> + Clone,
+    ) -> Result<()> {
+        let (opcode, len) = (
+            self.wqe().opcode,
+            parts.clone().fold(0, |len: usize, part| len.saturating_add(part.1)),
+        );
+        let room = self.poster.cap.max_inline_data as usize;
+        require(len <= room && opcode.has_buffers() && !opcode.fetches(), Errno::INVAL)?;
+        let mut at = 0;
+        for (start, part) in parts.filter(|part| part.1 > 0) {
+            let part = part.min(len - at);
+            // SAFETY: the caller's promise, and `len` bytes fit.
+            unsafe { self.data::<u8>().add(at).copy_from_nonoverlapping(start, part) };
+            at += part;
+        }
+        let wqe = self.wqe();
+        (wqe.len, wqe.sges, wqe.flags) = (len as u64, 0, wqe.flags | IBV_SEND_INLINE as u8);
+        Ok(())
+    }
+
+    /// Stores the data of a request that has no buffers.
+    pub fn set_record<T: Plain>(&mut self, record: T) {
+        const { assert!(size_of::<T>() <= MIN_INLINE as usize) };
+        // SAFETY: every entry has that much room.
+        unsafe { self.data::<T>().write_unaligned(record) };
+    }
+
+    #[inline]
+    pub fn set_datagram(&mut self, address: &Address, qpn: u32, qkey: u32) -> Result<()> {
+        require(self.poster.kind == QpType::Ud, Errno::INVAL)?;
+        // SAFETY: a UD entry has room for an address.
+        unsafe { self.entry.add(size_of::<Wqe>()).cast::<Address>().write(*address) };
+        (self.wqe().destination, self.wqe().qkey) = (Qpn(qpn & Qpn::MULTICAST.0), qkey);
+        Ok(())
+    }
+
+    #[inline]
+    pub fn set_srq(&mut self, number: u32) -> Result<()> {
+        self.wqe().destination = Qpn(number);
+        require(self.poster.kind == QpType::XrcSend, Errno::INVAL)
+    }
+}
+
+/// A published WQE.
+#[derive(Clone, Copy)]
+pub struct Request<'a> {
+    pub wqe: &'a Wqe,
+    ring: &'a Ring,
+    entry: *const u8,
+}
+
+impl<'a> Request<'a> {
+    #[inline]
+    fn data<T>(self, len: usize) -> &'a [T] {
+        // SAFETY: callers ask only for plain data that lies inside the entry, which is zeroed or
+        // written, and which the poster leaves alone until it is retired.
+        unsafe { std::slice::from_raw_parts(self.entry.add(self.ring.data_offset).cast(), len) }
+    }
+
+    #[inline]
+    pub fn list(self) -> &'a [ibv_sge] {
+        self.data(self.wqe.sges.into())
+    }
+
+    #[inline]
+    pub fn inline(self) -> Option<&'a [u8]> {
+        self.wqe.has(IBV_SEND_INLINE).then(|| self.data(self.wqe.len as usize))
+    }
+
+    pub fn record<T: Plain>(self) -> T {
+        T::read_from_prefix(self.data(MIN_INLINE as usize))
+            .map_or_else(|_| T::new_zeroed(), |read| read.0)
+    }
+
+    /// A datagram's address.
+    #[inline]
+    pub fn address(self) -> Option<&'a Address> {
+        // SAFETY: as for `data`, and only UD entries have this gap.
+        (self.ring.data_offset > size_of::<Wqe>())
+            .then(|| unsafe { &*self.entry.add(size_of::<Wqe>()).cast() })
+    }
+}
+
+/// The end where WQEs are carried out and completed, in order.
+pub struct Worker {
+    ring: Arc<Ring>,
+    sink: Arc<dyn Sink>,
+    source: u32,
+    qpn: Qpn,
+    /// Completions cover the entries before this one.
+    reported: u32,
+}
+
+impl Worker {
+    /// The number of the oldest WQE that has not been retired.
+    #[inline]
+    pub fn oldest(&self) -> u32 {
+        self.ring.done.load(Relaxed)
+    }
+
+    /// WQE `number`, if it has been published and not retired.
+    #[inline]
+    pub fn get(&self, number: u32) -> Option<Request<'_>> {
+        // Acquire: pairs with `publish`.
+        let waiting = self.ring.head.load(Acquire).wrapping_sub(self.oldest());
+        (number.wrapping_sub(self.oldest()) < waiting).then(|| {
+            let entry = self.ring.entry(number);
+            // SAFETY: it is published, and `retire` cannot be called while it is borrowed.
+            Request { wqe: unsafe { &*entry.cast() }, ring: &self.ring, entry }
+        })
+    }
+
+    #[inline]
+    pub fn current(&self) -> Option<Request<'_>> {
+        self.get(self.oldest())
+    }
+
+    /// Ends the oldest WQE. Returns false if there is none.
+    #[inline]
+    pub fn retire(&mut self, status: ibv_wc_status) -> bool {
+        let Some(Request { wqe, .. }) = self.current() else { return false };
+        let next = self.oldest().wrapping_add(1);
+        if status == IBV_WC_SUCCESS && !wqe.has(IBV_SEND_SIGNALED) {
+            // Release: the poster may reuse the entry.
+            self.ring.done.store(next, Release);
+            return true;
+        }
+        let completion = Completion {
+            wr_id: wqe.wr_id,
+            source: self.source,
+            credits: next.wrapping_sub(self.reported),
+            qpn: self.qpn,
+            byte_len: wqe.len as u32,
+            status: status as u8,
+            opcode: wqe.opcode.completes_as() as u8,
+            flags: if matches!(wqe.opcode, Opcode::SendImm | Opcode::WriteImm) {
+                IBV_WC_WITH_IMM as u8
+            } else {
+                0
+            },
+            ..Completion::BLANK
+        };
+        // Release: as above. This comes first, because polling the completion frees the place.
+        self.ring.done.store(next, Release);
+        self.reported = next;
+        self.sink.complete(&completion);
+        true
+    }
+}

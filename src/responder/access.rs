@@ -1,0 +1,160 @@
+//! The checks on requests that name memory by a key.
+
+use super::{Refusal, Responder, Result};
+use crate::memory::copy::Pieces;
+use crate::memory::keys::kind;
+use crate::memory::space::Region;
+use crate::queue::wqe::{Notify, Opcode};
+use crate::shm::Qpn;
+use crate::sys::require;
+use softhca_abi::*;
+use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst, fence};
+
+/// Carries out an atomic operation, and returns the word's old value.
+pub fn apply_atomic(opcode: Opcode, word: &AtomicU64, [first, second]: [u64; 2]) -> u64 {
+    match opcode {
+        Opcode::CompareSwap => {
+            word.compare_exchange(first, second, SeqCst, SeqCst).unwrap_or_else(|old| old)
+        }
+        Opcode::FetchAdd => word.fetch_add(first, SeqCst),
+        _ => word.swap(first, SeqCst),
+    }
+}
+
+impl Responder {
+    /// Checks that the QP allows an operation.
+    #[inline]
+    fn allow(&self, right: u32) -> Result<()> {
+        let qp = &self.qp().record;
+        let answers = right & (IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC) == 0
+            || qp.max_dest_rd_atomic > 0;
+        require(qp.access & right == right && answers, Refusal::InvalidRequest)
+    }
+
+    /// The region that `rkey` names for requests through QP `qpn`, and the owner's address of `iova`.
+    #[inline]
+    fn region(
+        &mut self,
+        qpn: Qpn,
+        right: u32,
+        rkey: u32,
+        iova: u64,
+        len: u64,
+    ) -> Result<(&Region, u64)> {
+        let region =
+            self.regions.get(&self.inbox.peer.space, rkey).ok_or(Refusal::AccessViolation)?;
+        require(
+            region.record.access & kind::TIED == 0 || region.record.qp == qpn,
+            Refusal::AccessViolation,
+        )?;
+        Ok((
+            region,
+            region.check(self.inbox.record.pd, right, iova, len).ok_or(Refusal::AccessViolation)?,
+        ))
+    }
+
+    /// Checks a whole READ or WRITE of `len` bytes, and appends the places of one part of it.
+    #[inline]
+    pub fn locate_remote(
+        &mut self,
+        right: u32,
+        (rkey, iova, len): (u32, u64, u64),
+        part: Range<u64>,
+        pieces: &mut Pieces,
+    ) -> Result<()> {
+        self.allow(right)?;
+        // The key of an empty request means nothing.
+        if len == 0 {
+            return Ok(());
+        }
+        let (region, addr) = self.region(self.qp().number, right, rkey, iova, len)?;
+        let writing = right == IBV_ACCESS_REMOTE_WRITE;
+        region
+            .locate(addr + part.start, part.end - part.start, writing, pieces)
+            .ok_or(Refusal::AccessViolation)
+    }
+
+    fn right_for(opcode: Opcode) -> u32 {
+        if opcode == Opcode::AtomicWrite {
+            IBV_ACCESS_REMOTE_WRITE
+        } else {
+            IBV_ACCESS_REMOTE_ATOMIC
+        }
+    }
+
+    /// Checks an atomic operation, and appends the place of its word.
+    pub fn locate_atomic(
+        &mut self,
+        opcode: Opcode,
+        rkey: u32,
+        iova: u64,
+        pieces: &mut Pieces,
+    ) -> Result<()> {
+        self.allow(Responder::right_for(opcode))?;
+        self.locate_word(self.qp().number, opcode, rkey, iova, pieces).map(drop)
+    }
+
+    /// The part of `locate_atomic` that concerns memory. Returns the owner's address of the word.
+    pub fn locate_word(
+        &mut self,
+        qpn: Qpn,
+        opcode: Opcode,
+        rkey: u32,
+        iova: u64,
+        pieces: &mut Pieces,
+    ) -> Result<u64> {
+        require(iova.is_multiple_of(8), Refusal::InvalidRequest)?;
+        let (region, addr) = self.region(qpn, Responder::right_for(opcode), rkey, iova, 8)?;
+        require(addr.is_multiple_of(8), Refusal::InvalidRequest)?;
+        region.locate(addr, 8, true, pieces).ok_or(Refusal::AccessViolation)?;
+        Ok(addr)
+    }
+
+    /// Checks the notify of a WRITE, and appends the place of its word if `pieces` is given.
+    #[inline]
+    pub fn locate_notify(&mut self, notify: Notify, pieces: Option<&mut Pieces>) -> Result<()> {
+        let cq = &self.inbox.record.cq;
+        let region = self
+            .regions
+            .get(&self.inbox.peer.space, cq.notify_key)
+            .ok_or(Refusal::InvalidRequest)?;
+        let addr = region
+            .check(0, kind::NOTIFY, (notify.0 & cq.notify_mask).into(), 4)
+            .ok_or(Refusal::InvalidRequest)?;
+        pieces
+            .map_or(Some(()), |pieces| region.locate(addr, 4, true, pieces))
+            .ok_or(Refusal::InvalidRequest)
+    }
+
+    /// Carries out a flush of `range`, or of the whole region. Earlier writes are already in memory.
+    pub fn flush(&mut self, placement: u32, rkey: u32, range: Option<(u64, u64)>) -> Result<()> {
+        let right =
+            (placement & (IBV_FLUSH_GLOBAL | IBV_FLUSH_PERSISTENT)) * IBV_ACCESS_FLUSH_GLOBAL;
+        self.allow(right)?;
+        let start =
+            self.regions.get(&self.inbox.peer.space, rkey).map_or(0, |region| region.record.iova);
+        let (iova, len) = range.unwrap_or((start, 0));
+        self.region(self.qp().number, right, rkey, iova, len)?;
+        fence(SeqCst);
+        Ok(())
+    }
+
+    /// Checks that a SEND may invalidate `rkey`: a type 2 window that is tied to this QP.
+    pub fn check_invalidate(&mut self, rkey: u32) -> Result<()> {
+        let qpn = self.qp().number;
+        let record = self.regions.get(&self.inbox.peer.space, rkey).map(|region| &region.record);
+        require(
+            record.is_some_and(|key| key.access & kind::TIED != 0 && key.qp == qpn),
+            Refusal::InvalidRequest,
+        )
+    }
+
+    /// Invalidates a key that `check_invalidate` has passed. Only this sender could be using it.
+    pub fn invalidate(&mut self, rkey: u32) {
+        let space = &self.inbox.peer.space;
+        if let Some(region) = self.regions.get(space, rkey) {
+            space.invalidate(region);
+        }
+    }
+}

@@ -1,0 +1,278 @@
+//! The receiving side of a QP: every check that a request must pass, and its receives.
+//!
+//! This code runs in whichever process has the request in hand. It sees the QP only through what
+//! the owner has published, so the owner need not run at all.
+
+mod access;
+pub mod datagram;
+pub mod peer;
+mod receive;
+
+pub use access::apply_atomic;
+
+use crate::memory::space::Regions;
+use crate::queue::lane::Writer;
+use crate::queue::receive::{Receive, Ring, Ticket};
+use crate::queue::wqe::QpType;
+use crate::shm::Qpn;
+use crate::shm::marks::Mark;
+use crate::shm::sealed::{Missing, Seal};
+use crate::shm::slot::{Door, Slot, SlotRecord, XRC_SRQ};
+use crate::sys::require;
+use peer::Peer;
+use softhca_abi::*;
+use softhca_control::limits::PKEYS;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use zerocopy::FromZeros;
+
+pub type Result<T> = std::result::Result<T, Refusal>;
+
+/// Why a request was not carried out.
+#[derive(Clone, Copy, PartialEq, Eq, Debug)]
+pub enum Refusal {
+    /// There is no such QP, or it does not listen to this sender. Hardware would not answer.
+    Silent,
+    /// Try again shortly. Hardware has no such state, so it uses up no retry.
+    Busy,
+    /// No receive is posted.
+    NotReady,
+    InvalidRequest,
+    AccessViolation,
+    /// The receive is shorter than the message.
+    ReceiveTooShort,
+    /// The receive's buffers fail their checks.
+    ReceiveFault,
+}
+
+impl Refusal {
+    /// What a reliable requester reports when it gives up.
+    pub fn status(self) -> ibv_wc_status {
+        match self {
+            Refusal::Silent | Refusal::Busy => IBV_WC_RETRY_EXC_ERR,
+            Refusal::NotReady => IBV_WC_RNR_RETRY_EXC_ERR,
+            Refusal::InvalidRequest | Refusal::ReceiveTooShort => IBV_WC_REM_INV_REQ_ERR,
+            Refusal::AccessViolation => IBV_WC_REM_ACCESS_ERR,
+            Refusal::ReceiveFault => IBV_WC_REM_OP_ERR,
+        }
+    }
+}
+
+/// Who a request is from, and what it expects to find.
+#[derive(Clone, Copy)]
+pub struct Origin {
+    pub qpn: Qpn,
+    /// The type of the QP that it is meant for.
+    pub kind: QpType,
+    pub pkey: u16,
+}
+
+/// Our copy of what a node has published in one slot.
+struct Published {
+    peer: Arc<Peer>,
+    number: Qpn,
+    seal: Seal,
+    record: SlotRecord,
+}
+
+impl Published {
+    fn new(peer: Arc<Peer>, number: Qpn) -> Published {
+        Published { peer, number, seal: Seal::NEVER, record: SlotRecord::new_zeroed() }
+    }
+
+    #[inline]
+    fn slot(&self) -> Result<&Slot> {
+        self.peer.segment().slots.get(usize::from(self.number.index())).ok_or(Refusal::Silent)
+    }
+
+    #[inline]
+    fn is_current(&self) -> bool {
+        self.slot().is_ok_and(|slot| slot.record.seal() == self.seal)
+    }
+
+    #[cold]
+    fn refresh(&mut self) -> Result<()> {
+        require(self.number.0 >> 16 == self.peer.segment().node.into(), Refusal::Silent)?;
+        (self.seal, self.record) = self.slot()?.record.read().map_err(|missing| match missing {
+            Missing::Empty => Refusal::Silent,
+            Missing::Changing => Refusal::Busy,
+        })?;
+        Ok(())
+    }
+
+    /// Checks that the QP takes requests from `origin`.
+    #[inline]
+    fn admit(&self, origin: &Origin) -> Result<()> {
+        let (record, slot) = (&self.record, self.slot()?);
+        require(record.kind == origin.kind as u8, Refusal::Silent)?;
+        require(record.partner == origin.qpn || origin.kind == QpType::Ud, Refusal::Silent)?;
+        if slot.is_open() && origin.pkey == PKEYS[0] {
+            Ok(())
+        } else {
+            self.admit_unusual(origin, slot)
+        }
+    }
+
+    #[cold]
+    fn admit_unusual(&self, origin: &Origin, slot: &Slot) -> Result<()> {
+        const FULL_MEMBER: u16 = 0x8000;
+        let segment = self.peer.segment();
+        require(matches!(slot.door(), Door::Listening | Door::Open), Refusal::Silent)?;
+        let own = PKEYS[usize::from(self.record.pkey_index) % PKEYS.len()];
+        if (own ^ origin.pkey) & !FULL_MEMBER != 0 || (own | origin.pkey) & FULL_MEMBER == 0 {
+            segment.header().pkey_violations.fetch_add(1, Relaxed);
+            return Err(Refusal::Silent);
+        }
+        if slot.move_door(Door::Listening, Door::Open) {
+            segment.call_attention(self.record.object);
+        }
+        Ok(())
+    }
+}
+
+/// One destination. Everything but `enter` is for use between `enter` and `leave`.
+pub struct Responder {
+    /// First, so that it is dropped before the segment that it is in.
+    mark: Option<Mark>,
+    /// What has the receives and the memory: the QP, or an XRC SRQ.
+    inbox: Published,
+    /// For XRC, the QP. It may belong to another node, even one that has exited.
+    xrc_qp: Option<Published>,
+    regions: Regions,
+    /// Mapped when the first message needs them.
+    queues: Option<(Ring, Arc<Writer>)>,
+    receive: Receive,
+    holds_receive: bool,
+}
+
+impl Responder {
+    pub fn new(peer: Arc<Peer>, number: Qpn) -> Responder {
+        Responder {
+            mark: None,
+            inbox: Published::new(peer, number),
+            xrc_qp: None,
+            regions: Regions::default(),
+            queues: None,
+            receive: Receive { ticket: Ticket(0), list: Default::default() },
+            holds_receive: false,
+        }
+    }
+
+    /// Makes this the responder of an XRC SRQ that is reached through QP `qpn`.
+    pub fn through(mut self, peer: Arc<Peer>, qpn: Qpn) -> Responder {
+        self.xrc_qp = Some(Published::new(peer, qpn));
+        self
+    }
+
+    #[inline]
+    pub fn peer(&self) -> &Arc<Peer> {
+        &self.inbox.peer
+    }
+
+    /// The number of the QP, or of the XRC SRQ.
+    #[inline]
+    pub fn number(&self) -> Qpn {
+        self.inbox.number
+    }
+
+    /// Changes when the QP is reset or replaced, which ends any message that was under way.
+    #[inline]
+    pub fn life(&self) -> u32 {
+        self.inbox.record.life
+    }
+
+    #[inline]
+    fn qp(&self) -> &Published {
+        self.xrc_qp.as_ref().unwrap_or(&self.inbox)
+    }
+
+    pub fn min_rnr_timer(&self) -> u8 {
+        self.qp().record.min_rnr_timer
+    }
+
+    /// Sets our mark, and brings our copy of the inbox up to date.
+    #[inline]
+    fn set_mark(&mut self, hint: Qpn) -> Result<()> {
+        let peer = &self.inbox.peer;
+        // SAFETY: we keep the peer for as long as the mark.
+        let mark = unsafe { Mark::set(peer.row(), hint.index().into()) }.ok_or(Refusal::Busy)?;
+        require(peer.segment().is_alive(), Refusal::Silent)?;
+        require(peer.segment().header().gate.paused.load(SeqCst) == 0, Refusal::Busy)?;
+        if !self.inbox.is_current() {
+            let life = self.life();
+            self.inbox.refresh()?;
+            if self.life() != life {
+                (self.queues, self.holds_receive) = (None, false);
+            }
+        }
+        self.mark = Some(mark);
+        Ok(())
+    }
+
+    /// Gains the right to touch the destination's memory, for any number of requests.
+    #[inline]
+    pub fn enter(&mut self, origin: &Origin) -> Result<()> {
+        if self.mark.is_some() {
+            return Ok(());
+        }
+        if self.xrc_qp.is_some() {
+            return self.enter_xrc(origin);
+        }
+        self.set_mark(origin.qpn)?;
+        self.inbox.admit(origin).inspect_err(|_| self.leave())
+    }
+
+    fn enter_xrc(&mut self, origin: &Origin) -> Result<()> {
+        let qp = self.xrc_qp.as_mut().ok_or(Refusal::Silent)?;
+        if !qp.is_current() {
+            qp.refresh()?;
+        }
+        qp.admit(origin)?;
+        let domain = qp.record.xrcd;
+        match self.set_mark(origin.qpn) {
+            Ok(()) if self.inbox.record.kind == XRC_SRQ && self.inbox.record.xrcd == domain => {
+                Ok(())
+            }
+            Err(Refusal::Busy) => Err(Refusal::Busy),
+            _ => {
+                self.leave();
+                Err(Refusal::InvalidRequest)
+            }
+        }
+    }
+
+    /// Enters for a request that was admitted earlier, in the inbox's life `life`.
+    pub fn resume(&mut self, life: u32) -> Result<()> {
+        self.set_mark(self.number())?;
+        let open = self.inbox.slot()?.is_open() && self.life() == life;
+        require(open, Refusal::Silent).inspect_err(|_| self.leave())
+    }
+
+    #[inline]
+    pub fn leave(&mut self) {
+        self.mark = None;
+    }
+
+    /// Does to the QP what a refusal calls for, and says whether that failed it. Its owner then
+    /// flushes it and raises the event.
+    #[cold]
+    pub fn refuse(&mut self, refusal: Refusal, kind: QpType) -> bool {
+        let (mut door, status) = match refusal {
+            Refusal::ReceiveTooShort => (Door::ReceiveFailed, Some(IBV_WC_LOC_LEN_ERR)),
+            Refusal::ReceiveFault => (Door::ReceiveFailed, Some(IBV_WC_LOC_PROT_ERR)),
+            Refusal::InvalidRequest if kind.is_reliable() => (Door::InvalidRequest, None),
+            Refusal::AccessViolation if kind.is_reliable() => (Door::AccessViolation, None),
+            _ => return false,
+        };
+        if status.is_some() && !self.has_room() {
+            door = Door::Broken;
+        }
+        // The door comes first: whoever polls the error must find the QP failed.
+        let failed = self.qp().slot().is_ok_and(|slot| slot.move_door(Door::Open, door));
+        if let Some(status) = status {
+            self.fail_receive(status);
+        }
+        self.qp().peer.segment().call_attention(self.qp().record.object);
+        failed
+    }
+}

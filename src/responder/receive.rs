@@ -1,0 +1,115 @@
+//! Takes a receive for a message, finds its buffers and completes it.
+
+use super::{Refusal, Responder, Result};
+use crate::memory::copy::Pieces;
+use crate::queue::completion::{Completion, SOLICITED};
+use crate::queue::receive::Ring;
+use crate::queue::wqe::Opcode;
+use crate::shm::Qpn;
+use crate::sys::require;
+use softhca_abi::*;
+use std::ops::Range;
+
+impl Completion {
+    /// The completion of the receive that a message used.
+    #[inline]
+    pub fn of_message(
+        opcode: Opcode,
+        len: u64,
+        imm: u32,
+        solicited: bool,
+        from: Qpn,
+    ) -> Completion {
+        let flags = match opcode {
+            Opcode::SendImm | Opcode::WriteImm => IBV_WC_WITH_IMM,
+            Opcode::SendInv => IBV_WC_WITH_INV,
+            _ => 0,
+        };
+        Completion {
+            opcode: if opcode == Opcode::WriteImm { IBV_WC_RECV_RDMA_WITH_IMM } else { IBV_WC_RECV }
+                as u8,
+            flags: flags as u8 | if solicited { SOLICITED } else { 0 },
+            byte_len: len as u32,
+            imm: if flags == 0 { 0 } else { imm },
+            source_qpn: from,
+            ..Completion::BLANK
+        }
+    }
+}
+
+impl Responder {
+    #[cold]
+    fn open_queues(&mut self) -> Result<()> {
+        let (peer, record) = (&self.inbox.peer, &self.inbox.record);
+        require(record.ring.entries != 0, Refusal::NotReady)?;
+        let queues = Ring::open(peer.segment(), record.ring)
+            .and_then(|ring| Ok((ring, peer.lane(&record.cq)?)));
+        self.queues = Some(queues.or(Err(Refusal::Silent))?);
+        Ok(())
+    }
+
+    pub(super) fn has_room(&self) -> bool {
+        self.queues.as_ref().is_some_and(|(_, lane)| lane.has_room())
+    }
+
+    #[inline]
+    pub fn holds_receive(&self) -> bool {
+        self.holds_receive
+    }
+
+    /// Takes a receive, unless one is still held for this message or for one that was given up.
+    #[inline]
+    pub fn take_receive(&mut self) -> Result<()> {
+        if self.queues.is_none() {
+            self.open_queues()?;
+        }
+        if let (Some((ring, lane)), false) = (&self.queues, self.holds_receive) {
+            require(lane.has_room(), Refusal::Busy)?;
+            self.holds_receive =
+                ring.take(self.inbox.peer.segment(), self.inbox.number.index(), &mut self.receive);
+        }
+        require(self.holds_receive, Refusal::NotReady)
+    }
+
+    /// Checks that the receive can hold `len` bytes, and appends the places of one part of them.
+    #[inline]
+    pub fn locate_receive(
+        &mut self,
+        len: u64,
+        part: Range<u64>,
+        pieces: &mut Pieces,
+    ) -> Result<()> {
+        let list = &self.receive.list;
+        require(
+            len <= list.iter().map(|sge| u64::from(sge.length)).sum(),
+            Refusal::ReceiveTooShort,
+        )?;
+        let rights = (self.inbox.record.receive_pd, IBV_ACCESS_LOCAL_WRITE);
+        let part = (part.start, part.end - part.start);
+        self.regions
+            .locate_list(&self.inbox.peer.space, list, rights, part, pieces)
+            .ok_or(Refusal::ReceiveFault)
+    }
+
+    /// Completes the receive that is held.
+    #[inline]
+    pub fn deliver(&mut self, completion: Completion) -> Result<()> {
+        let (ring, lane) =
+            self.queues.as_ref().filter(|_| self.holds_receive).ok_or(Refusal::Silent)?;
+        let (wr_id, source, qpn) =
+            (self.receive.ticket.0, self.inbox.record.source, self.qp().number);
+        require(lane.push(Completion { wr_id, source, qpn, ..completion }), Refusal::Busy)?;
+        ring.finish(&self.receive);
+        self.holds_receive = false;
+        Ok(())
+    }
+
+    /// If the lane is full, the receive is flushed later instead.
+    pub(super) fn fail_receive(&mut self, status: ibv_wc_status) {
+        let _ = self.deliver(Completion {
+            status: status as u8,
+            opcode: IBV_WC_RECV as u8,
+            ..Completion::BLANK
+        });
+    }
+}

@@ -1,0 +1,70 @@
+//! The descriptors from which libibverbs reads events.
+//!
+//! Each is a pipe opened for both reading and writing. With only one descriptor, writing can never
+//! raise SIGPIPE, and libibverbs' plain `close` leaves nothing behind.
+
+use super::fork::PerProcess;
+use super::{Result, page_size};
+use parking_lot::Mutex;
+use rustix::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use rustix::fs::{Mode, OFlags};
+use rustix::io::{ioctl_fionread, read, retry_on_intr, write};
+use rustix::pipe::{PipeFlags, fcntl_getpipe_size, fcntl_setpipe_size, pipe_with};
+
+/// Held by writers, so that a purge keeps the order of events.
+static WRITING: PerProcess<Mutex<()>> = PerProcess::new();
+
+fn reopen(fd: RawFd, flags: OFlags) -> Result<OwnedFd> {
+    let path = format!("/proc/thread-self/fd/{fd}");
+    rustix::fs::open(path, flags | OFlags::RDWR | OFlags::CLOEXEC, Mode::empty())
+}
+
+pub fn create() -> Result<OwnedFd> {
+    let (reader, _writer) = pipe_with(PipeFlags::CLOEXEC)?;
+    reopen(reader.as_raw_fd(), OFlags::empty())
+}
+
+/// A pipe from `create` that libibverbs now owns. Its records start with an object's address.
+#[derive(Clone, Copy)]
+pub struct EventPipe(BorrowedFd<'static>);
+
+impl EventPipe {
+    /// # Safety
+    /// The descriptor must stay open while the result is used.
+    pub unsafe fn borrow(fd: RawFd) -> EventPipe {
+        // SAFETY: the caller's promise.
+        EventPipe(unsafe { BorrowedFd::borrow_raw(fd) })
+    }
+
+    /// Writes a record without blocking. Fails only when the pipe is full and can grow no more.
+    pub fn push(self, record: &[u8]) -> Result<()> {
+        let _writing = WRITING.get().lock();
+        let unread = ioctl_fionread(self.0)? as usize;
+        if unread > 0 {
+            // The first page may be partly read and so partly wasted.
+            let size = fcntl_getpipe_size(self.0)?;
+            if unread + record.len() + page_size() > size {
+                fcntl_setpipe_size(self.0, 2 * size)?;
+            }
+        }
+        retry_on_intr(|| write(self.0, record)).map(drop)
+    }
+
+    /// Removes an object's unread records, and counts them.
+    pub fn purge(self, object: u64, record_len: usize) -> Result<u32> {
+        let _writing = WRITING.get().lock();
+        let mut unread = vec![0; ioctl_fionread(self.0)? as usize];
+        if unread.is_empty() {
+            return Ok(0);
+        }
+        // The program may be reading too, and it decides whether its descriptor blocks.
+        let pipe = reopen(self.0.as_raw_fd(), OFlags::NONBLOCK)?;
+        let len = read(&pipe, &mut unread).unwrap_or(0);
+        let kept: Vec<_> = unread[..len]
+            .chunks(record_len)
+            .filter(|record| !record.starts_with(&object.to_ne_bytes()))
+            .collect();
+        write(&pipe, &kept.concat())?;
+        Ok((len / record_len - kept.len()) as u32)
+    }
+}

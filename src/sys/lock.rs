@@ -1,0 +1,268 @@
+//! The lock of the data path: a mutex that costs no atomic instruction while one thread uses it.
+//!
+//! The first thread to take it many times in a row becomes its home. That thread then enters by
+//! setting a flag. Any other thread takes the real mutex, withdraws the privilege and issues a
+//! `membarrier`, which stands in for the fence that the home thread left out.
+
+use parking_lot::lock_api::{self, GuardNoSend, RawMutex};
+use rustix::thread::{MembarrierCommand, futex, membarrier};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, compiler_fence};
+use std::time::Duration;
+
+pub type Lock<T> = lock_api::Mutex<Biased, T>;
+
+/// How many turns in a row earn the privilege.
+const STREAK: u32 = 256;
+static HAVE_BARRIER: AtomicBool = AtomicBool::new(false);
+
+/// Turns the privilege on. Registering is quickest while the process has one thread.
+pub fn enable_bias() {
+    HAVE_BARRIER.store(membarrier(MembarrierCommand::RegisterPrivateExpedited).is_ok(), Relaxed);
+}
+
+/// A lock that excludes nothing if the program has promised to make one call at a time.
+pub fn unless_single_threaded<T>(single_threaded: bool, value: T) -> Lock<T> {
+    Lock::from_raw(Biased { skip: single_threaded, ..Biased::INIT }, value)
+}
+
+#[inline]
+fn this_thread() -> usize {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: the ABI keeps the thread pointer at fs:0.
+    unsafe {
+        let pointer;
+        std::arch::asm!("mov {}, fs:0", out(reg) pointer, options(nostack, pure, readonly, preserves_flags));
+        pointer
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    // SAFETY: it has no preconditions.
+    unsafe {
+        libc::pthread_self() as usize
+    }
+}
+
+/// Waits a little longer on each call.
+#[derive(Default)]
+pub struct Backoff(u32);
+
+impl Backoff {
+    pub fn wait(&mut self) {
+        self.0 = self.0.saturating_add(1);
+        match self.0 {
+            ..200 => std::hint::spin_loop(),
+            200..220 => rustix::thread::sched_yield(),
+            turn => {
+                let tv_nsec = 10_000 * i64::from((turn - 219).min(200));
+                let _ = rustix::thread::nanosleep(&rustix::time::Timespec { tv_sec: 0, tv_nsec });
+            }
+        }
+    }
+}
+
+pub struct Biased {
+    /// The home thread while it has the privilege, else 0.
+    privileged: AtomicUsize,
+    /// Set once, so that only one thread ever writes `inside`.
+    home: AtomicUsize,
+    inside: AtomicBool,
+    skip: bool,
+    mutex: parking_lot::RawMutex,
+    // Guarded by `mutex`.
+    last: AtomicUsize,
+    streak: AtomicU32,
+}
+
+impl Biased {
+    #[inline]
+    fn enter_at_home(&self) -> bool {
+        let me = this_thread();
+        if self.privileged.load(Relaxed) != me || self.inside.load(Relaxed) {
+            return false;
+        }
+        self.inside.store(true, Relaxed);
+        // `withdraw` makes this a full fence when it matters.
+        compiler_fence(SeqCst);
+        if self.privileged.load(Relaxed) == me {
+            return true;
+        }
+        self.inside.store(false, Relaxed);
+        false
+    }
+
+    /// With the mutex held: afterwards the home thread is either visibly inside or kept out.
+    fn withdraw(&self) {
+        if self.privileged.load(Relaxed) != 0 {
+            self.privileged.store(0, SeqCst);
+            if membarrier(MembarrierCommand::PrivateExpedited).is_err() {
+                // A seccomp filter came later. Give the other core's store ample time to land.
+                HAVE_BARRIER.store(false, Relaxed);
+                std::thread::sleep(Duration::from_millis(10));
+            }
+        }
+    }
+
+    /// With the lock held through the mutex.
+    fn count_turn(&self) {
+        let me = this_thread();
+        let streak = if self.last.load(Relaxed) == me { self.streak.load(Relaxed) + 1 } else { 1 };
+        self.last.store(me, Relaxed);
+        self.streak.store(streak % STREAK, Relaxed);
+        let home = self.home.load(Relaxed);
+        if streak == STREAK
+            && (home == 0 || home == me)
+            && HAVE_BARRIER.load(Relaxed)
+            && !NEVER_HOME.get()
+        {
+            self.home.store(me, Relaxed);
+            self.privileged.store(me, Relaxed);
+        }
+    }
+
+    #[cold]
+    fn lock_away(&self) {
+        self.mutex.lock();
+        self.withdraw();
+        let mut backoff = Backoff::default();
+        // Acquire: pairs with the home thread's unlock.
+        while self.inside.load(Acquire) {
+            backoff.wait();
+        }
+        self.count_turn();
+    }
+
+    #[cold]
+    fn try_lock_away(&self) -> bool {
+        if self.inside.load(Relaxed) || !self.mutex.try_lock() {
+            return false;
+        }
+        self.withdraw();
+        // Acquire: pairs with the home thread's unlock.
+        if self.inside.load(Acquire) {
+            // SAFETY: it was locked just above.
+            unsafe { self.mutex.unlock() };
+            return false;
+        }
+        self.count_turn();
+        true
+    }
+}
+
+thread_local! {
+    /// Set on our own thread, which must leave the privilege to the program's.
+    pub static NEVER_HOME: std::cell::Cell<bool> = const { std::cell::Cell::new(false) };
+}
+
+// SAFETY: the home thread and a holder of the mutex exclude each other as in Dekker's algorithm.
+// With `skip`, the program's promise does.
+unsafe impl RawMutex for Biased {
+    const INIT: Biased = Biased {
+        privileged: AtomicUsize::new(0),
+        home: AtomicUsize::new(0),
+        inside: AtomicBool::new(false),
+        skip: false,
+        mutex: parking_lot::RawMutex::INIT,
+        last: AtomicUsize::new(0),
+        streak: AtomicU32::new(0),
+    };
+
+    type GuardMarker = GuardNoSend;
+
+    #[inline]
+    fn lock(&self) {
+        if !self.enter_at_home() && !self.skip {
+            self.lock_away();
+        }
+    }
+
+    #[inline]
+    fn try_lock(&self) -> bool {
+        self.enter_at_home() || self.skip || self.try_lock_away()
+    }
+
+    #[inline]
+    unsafe fn unlock(&self) {
+        if self.inside.load(Relaxed) && self.home.load(Relaxed) == this_thread() {
+            // Release: hands the data to whoever waits for `inside` to clear.
+            self.inside.store(false, Release);
+        } else if !self.skip {
+            // SAFETY: the caller holds the lock, and not by the privilege.
+            unsafe { self.mutex.unlock() };
+        }
+    }
+}
+
+/// A bare futex. Waiting for it touches no other memory, and a forked child can reset it.
+pub struct StaticLock(AtomicU32);
+
+pub struct StaticGuard(&'static StaticLock);
+
+impl StaticLock {
+    const FREE: u32 = 0;
+    const HELD: u32 = 1;
+    const WANTED: u32 = 2;
+
+    pub const fn new() -> StaticLock {
+        StaticLock(AtomicU32::new(Self::FREE))
+    }
+
+    pub fn lock(&'static self) -> StaticGuard {
+        // Acquire and release, as in any lock.
+        if self.0.compare_exchange(Self::FREE, Self::HELD, Acquire, Relaxed).is_err() {
+            while self.0.swap(Self::WANTED, Acquire) != Self::FREE {
+                let _ = futex::wait(&self.0, futex::Flags::PRIVATE, Self::WANTED, None);
+            }
+        }
+        StaticGuard(self)
+    }
+
+    /// Unlocks it without a guard: after a fork, or after the guard was forgotten.
+    pub fn release(&self) {
+        if self.0.swap(Self::FREE, Release) == Self::WANTED {
+            let _ = futex::wake(&self.0, futex::Flags::PRIVATE, 1);
+        }
+    }
+}
+
+impl Drop for StaticGuard {
+    fn drop(&mut self) {
+        self.0.release();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_visitor_never_overlaps_the_home_thread() {
+        enable_bias();
+        let (count, done) = (Lock::new(0u64), AtomicBool::new(false));
+        let add = || {
+            let mut count = count.lock();
+            *count = std::hint::black_box(*count) + 1;
+        };
+        let at_home = std::thread::scope(|scope| {
+            let home = scope.spawn(|| {
+                (0..).take_while(|_| !done.load(Relaxed)).inspect(|_: &u64| add()).count()
+            });
+            for _ in 0..500 {
+                std::thread::sleep(Duration::from_micros(50));
+                add();
+            }
+            done.store(true, Relaxed);
+            home.join().unwrap()
+        });
+        assert_eq!(*count.lock(), at_home as u64 + 500);
+    }
+
+    #[test]
+    fn the_home_thread_cannot_enter_twice() {
+        enable_bias();
+        let lock = Lock::new(());
+        for _ in 0..2 * STREAK {
+            let _held = lock.lock();
+            assert!(lock.try_lock().is_none());
+        }
+    }
+}

@@ -1,0 +1,86 @@
+//! System calls and other primitives that know nothing of RDMA.
+//!
+//! Calls go through rustix where it has them. Unlike libc's, they are not cancellation points, do
+//! not enter the program's hooks, and leave errno alone.
+
+pub mod buffer;
+pub mod event_pipe;
+pub mod fork;
+pub mod life;
+pub mod lock;
+pub mod maps;
+
+use rustix::time::{ClockId, clock_gettime};
+use std::ffi::{CStr, c_void};
+use std::io::Write;
+
+pub use rustix::io::{Errno, Result};
+pub use rustix::param::page_size;
+
+/// Nanoseconds on the device's clock, which all processes share. Not a system call.
+pub fn now() -> u64 {
+    nanoseconds(ClockId::Monotonic)
+}
+
+/// Turns a reading of the device's clock into nanoseconds since 1970.
+pub fn wall_time(stamp: u64) -> u64 {
+    let device = now();
+    nanoseconds(ClockId::Realtime).wrapping_sub(device).wrapping_add(stamp)
+}
+
+fn nanoseconds(clock: ClockId) -> u64 {
+    let time = clock_gettime(clock);
+    time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
+}
+
+pub fn random() -> u64 {
+    let mut bytes = [0; 8];
+    let _ = rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::NONBLOCK);
+    u64::from_ne_bytes(bytes) ^ now()
+}
+
+/// Prints one line on stderr.
+pub fn complain(message: impl std::fmt::Display) {
+    let _ = std::io::stderr().write_all(format!("softhca: {message}\n").as_bytes());
+}
+
+/// The errno of the last libc call.
+pub fn last_errno() -> Errno {
+    Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::IO)
+}
+
+/// `Ok` if `condition` holds.
+#[inline]
+pub fn require<E>(condition: bool, error: E) -> std::result::Result<(), E> {
+    if condition { Ok(()) } else { Err(error) }
+}
+
+/// The address of a symbol that is visible to the whole process.
+pub fn global_symbol(name: &CStr) -> Option<*mut c_void> {
+    // SAFETY: `name` is a C string. `dlerror` clears the error that a miss leaves for the program.
+    unsafe {
+        let found = libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr());
+        libc::dlerror();
+        (!found.is_null()).then_some(found)
+    }
+}
+
+/// Starts to fetch a cache line that we will soon read.
+#[inline]
+pub fn prefetch<T>(_address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults and changes nothing.
+    unsafe {
+        std::arch::asm!("prefetcht0 [{}]", in(reg) _address, options(nostack, readonly, preserves_flags));
+    }
+}
+
+/// Starts to take ownership of a cache line that we will soon write.
+#[inline]
+pub fn prefetch_for_write<T>(_address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults and changes nothing.
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) _address, options(nostack, readonly, preserves_flags));
+    }
+}

@@ -1,0 +1,83 @@
+//! Address vectors, for address handles and connected QPs.
+
+use super::context::Context;
+use super::domain::Pd;
+use super::table::Share;
+use crate::queue::wqe::{Address, is_multicast};
+use crate::sys::{Errno, Result, require};
+use softhca_abi::*;
+use softhca_control::command::Gid;
+use softhca_control::limits::{LID, MAX_AH, PORT};
+use std::net::Ipv6Addr;
+use std::sync::Arc;
+
+pub fn gid_bytes(gid: &ibv_gid) -> Gid {
+    // SAFETY: both of the union's forms are 16 plain bytes.
+    unsafe { gid.raw }
+}
+
+impl Address {
+    pub fn resolve(context: &Context, attr: &ibv_ah_attr) -> Result<Address> {
+        require(attr.port_num == PORT, Errno::INVAL)?;
+        let (gids, route) = (context.gids()?, &attr.grh);
+        let (sgid, dgid) = if attr.is_global == 0 {
+            // RoCE has no such addresses, but many programs use them unless told otherwise.
+            require(attr.dlid == LID, Errno::INVAL)?;
+            (gids[0], gids[0])
+        } else {
+            let sgid = *gids.get(usize::from(route.sgid_index)).ok_or(Errno::INVAL)?;
+            let dgid = gid_bytes(&route.dgid);
+            let [from, to] = [sgid, dgid].map(|gid| Ipv6Addr::from(gid).to_canonical());
+            require(!from.is_unspecified() && !to.is_unspecified(), Errno::INVAL)?;
+            require(to.is_multicast() || from.is_ipv4() == to.is_ipv4(), Errno::INVAL)?;
+            require(
+                to.is_multicast() || to.is_loopback() || gids.contains(&dgid),
+                Errno::NETUNREACH,
+            )?;
+            (sgid, dgid)
+        };
+        Ok(Address {
+            dgid,
+            sgid,
+            flow_label: route.flow_label,
+            dlid: attr.dlid,
+            sgid_index: route.sgid_index,
+            hop_limit: route.hop_limit,
+            traffic_class: route.traffic_class,
+            is_global: (attr.is_global != 0).into(),
+            sl: attr.sl,
+            static_rate: attr.static_rate,
+            src_path_bits: attr.src_path_bits,
+            port_num: attr.port_num,
+            padding: [0; 2],
+        })
+    }
+
+    pub fn resolve_unicast(context: &Context, attr: &ibv_ah_attr) -> Result<Address> {
+        Address::resolve(context, attr)
+            .and_then(|found| require(!is_multicast(&found.dgid), Errno::INVAL).map(|()| found))
+    }
+
+    pub fn describe(&self) -> ibv_ah_attr {
+        let Address {
+            flow_label, dlid, sgid_index, hop_limit, traffic_class, is_global, sl, ..
+        } = *self;
+        let Address { static_rate, src_path_bits, port_num, .. } = *self;
+        let dgid = ibv_gid { raw: if is_global == 0 { [0; 16] } else { self.dgid } };
+        let grh = ibv_global_route { dgid, flow_label, sgid_index, hop_limit, traffic_class };
+        ibv_ah_attr { grh, dlid, sl, src_path_bits, static_rate, is_global, port_num }
+    }
+}
+
+pub struct Ah {
+    pub address: Address,
+    _pd: Arc<Pd>,
+    _share: Share,
+}
+
+impl Ah {
+    pub fn new(pd: Arc<Pd>, attr: &ibv_ah_attr) -> Result<Ah> {
+        let share = pd.context.node.quotas.ahs.take(MAX_AH)?;
+        Ok(Ah { address: Address::resolve(&pd.context, attr)?, _pd: pd, _share: share })
+    }
+}

@@ -1,0 +1,289 @@
+//! Completion queues.
+//!
+//! A CQ's entries are in a private ring. Before the ring is read or added to, whatever has arrived
+//! in the lanes is moved into it, so entries keep the order in which they were made.
+
+use super::context::{Context, completion_vectors};
+use super::domain::Pd;
+use super::events::Events;
+use super::table::{Attend, ObjectId, Share};
+use crate::queue::completion::{Completion, CompletionRing, Credits, Sink};
+use crate::queue::lane::{Arming, Lanes};
+use crate::queue::receive::{ReceiveQueue, Ticket};
+use crate::shm::slot::CqInfo;
+use crate::sys::event_pipe::EventPipe;
+use crate::sys::lock::Lock;
+use crate::sys::{Errno, Result, now, require};
+use slab::Slab;
+use softhca_abi::*;
+use softhca_control::limits::{MAX_CQ, MAX_CQE};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+#[derive(Default)]
+pub struct Settings {
+    pub depth: u32,
+    pub vector: u32,
+    pub channel: Option<EventPipe>,
+    pub timestamps: bool,
+    pub ignore_overrun: bool,
+    pub parent: Option<Arc<Pd>>,
+    /// The notify region's key, and the offset bits that its mode keeps.
+    pub notify: Option<(Arc<u32>, u32)>,
+}
+
+/// A queue that completes into the CQ.
+struct Source {
+    credits: Arc<Credits>,
+    receives: Option<Arc<ReceiveQueue>>,
+    /// Told when the CQ overruns.
+    object: u32,
+}
+
+struct State {
+    ring: CompletionRing,
+    lanes: Lanes,
+    sources: Slab<Source>,
+    arming: Arming,
+}
+
+pub struct Cq {
+    state: Lock<State>,
+    pub context: Arc<Context>,
+    pub info: CqInfo,
+    pub completion_events: Option<Events>,
+    pub async_events: Events,
+    settings: Settings,
+    /// Relaxed: it changes under the lock, and QPs are then called on to look.
+    overrun: AtomicBool,
+    object: ObjectId,
+    _share: Share,
+}
+
+fn check_depth(depth: u32) -> Result<()> {
+    require((1..=MAX_CQE).contains(&depth), Errno::INVAL)
+}
+
+impl Cq {
+    pub fn new(context: Arc<Context>, settings: Settings) -> Result<Arc<Cq>> {
+        check_depth(settings.depth)?;
+        require(settings.vector < completion_vectors(), Errno::INVAL)?;
+        let node = &context.node;
+        let (share, object) = (node.quotas.cqs.take(MAX_CQ)?, node.objects.reserve()?);
+        let lanes = Lanes::new(
+            node.segment.clone(),
+            [&node.heap, &node.lane_heap],
+            settings.depth,
+            settings.channel.is_some(),
+        )?;
+        lanes.set_object(object.number);
+        let (notify_key, notify_mask) =
+            settings.notify.as_ref().map_or((0, 0), |(key, mask)| (**key, *mask));
+        let info = CqInfo {
+            timestamps: settings.timestamps.into(),
+            notify_key,
+            notify_mask,
+            ..lanes.info
+        };
+        let ring = CompletionRing::new(
+            settings.depth,
+            settings.parent.as_ref().and_then(|pd| pd.allocator.as_ref()),
+        )?;
+        let cq = Arc::new(Cq {
+            state: Lock::new(State { ring, lanes, sources: Slab::new(), arming: Arming::Off }),
+            info,
+            completion_events: settings.channel.map(Events::of_completions),
+            async_events: context.events(),
+            overrun: AtomicBool::new(false),
+            context,
+            settings,
+            object,
+            _share: share,
+        });
+        cq.object.open(&cq);
+        Ok(cq)
+    }
+
+    pub fn has_overrun(&self) -> bool {
+        self.overrun.load(Relaxed)
+    }
+
+    #[inline]
+    fn add(&self, state: &mut State, completion: &Completion) {
+        if self.has_overrun() || !state.ring.push(completion) && !self.overflow(state, completion) {
+            return;
+        }
+        if state.arming >= Arming::needed_for(completion) {
+            self.raise_event(state);
+        }
+    }
+
+    #[inline(never)]
+    fn raise_event(&self, state: &mut State) {
+        state.arming = Arming::Off;
+        state.lanes.arm(Arming::Off);
+        self.completion_events.iter().for_each(Events::raise_completion);
+    }
+
+    /// Says whether the entry was added after all.
+    #[cold]
+    fn overflow(&self, state: &mut State, completion: &Completion) -> bool {
+        if self.settings.ignore_overrun {
+            state.pop();
+            return state.ring.push(completion);
+        }
+        self.overrun.store(true, Relaxed);
+        self.async_events.raise(IBV_EVENT_CQ_ERR);
+        let segment = &self.context.node.segment;
+        state.sources.iter().for_each(|(_, source)| segment.header().call_attention(source.object));
+        segment.wake();
+        false
+    }
+
+    /// Locks the CQ, and moves what has arrived into its ring.
+    #[inline]
+    fn absorb(&self) -> parking_lot::lock_api::MutexGuard<'_, crate::sys::lock::Biased, State> {
+        let mut state = self.state.lock();
+        self.absorb_into(&mut state);
+        state
+    }
+
+    #[inline]
+    fn absorb_into(&self, state: &mut State) {
+        while let Some(arrived) = state.lanes.take() {
+            let receives = state
+                .sources
+                .get(arrived.source as usize)
+                .and_then(|source| source.receives.as_ref());
+            if let Some(wr_id) =
+                receives.and_then(|receives| receives.redeem(Ticket(arrived.wr_id)))
+            {
+                self.add(state, &Completion { wr_id, credits: 1, ..arrived });
+            }
+        }
+    }
+
+    /// Hands up to `most` entries to `take`, and counts them.
+    #[inline]
+    pub fn poll(&self, most: usize, mut take: impl FnMut(usize, &Completion)) -> usize {
+        self.context.node.waiting.help();
+        let mut state = self.absorb();
+        (0..most)
+            .take_while(|&at| state.pop().map(|completion| take(at, completion)).is_some())
+            .count()
+    }
+
+    /// Asks for an event at the next entry. Entries that are already there raise none.
+    pub fn arm(&self, solicited_only: bool) {
+        if self.completion_events.is_some() {
+            let mut state = self.absorb();
+            state.arming =
+                state.arming.max(if solicited_only { Arming::Solicited } else { Arming::All });
+            self.rearm(&mut state);
+            drop(state);
+            self.context.node.waiting.hand_over();
+        }
+    }
+
+    fn rearm(&self, state: &mut State) {
+        state.lanes.arm(state.arming);
+        self.absorb_into(state);
+    }
+
+    pub fn resize(&self, depth: u32) -> Result<()> {
+        check_depth(depth)?;
+        // The program's allocator is called outside the lock.
+        let mut ring = CompletionRing::new(
+            depth,
+            self.settings.parent.as_ref().and_then(|pd| pd.allocator.as_ref()),
+        )?;
+        let mut state = self.absorb();
+        require(state.ring.len() <= depth, Errno::INVAL)?;
+        while let Some(completion) = state.ring.pop() {
+            ring.push(completion);
+        }
+        std::mem::swap(&mut state.ring, &mut ring);
+        state.lanes.set_depth(depth);
+        Ok(())
+    }
+
+    /// Adds a queue that belongs to object `object`.
+    pub fn attach(
+        self: &Arc<Cq>,
+        object: u32,
+        credits: Arc<Credits>,
+        receives: Option<Arc<ReceiveQueue>>,
+    ) -> Outlet {
+        Outlet {
+            source: self.state.lock().sources.insert(Source { credits, receives, object }) as u32,
+            cq: self.clone(),
+        }
+    }
+
+    pub fn close(self: &Arc<Cq>) -> Result<()> {
+        require(self.state.lock().sources.is_empty(), Errno::BUSY)?;
+        self.object.close(self, || {});
+        Ok(())
+    }
+}
+
+impl State {
+    /// Takes the oldest entry, which frees places in its queue.
+    #[inline]
+    fn pop(&mut self) -> Option<&Completion> {
+        let completion = self.ring.pop()?;
+        if let Some(source) = self.sources.get(completion.source as usize) {
+            source.credits.give(completion.credits);
+        }
+        Some(completion)
+    }
+}
+
+impl Sink for Cq {
+    #[inline]
+    fn complete(&self, completion: &Completion) {
+        let mut state = self.absorb();
+        if self.settings.timestamps {
+            self.add(&mut state, &Completion { stamp: now(), ..*completion });
+        } else {
+            self.add(&mut state, completion);
+        }
+    }
+}
+
+impl Attend for Cq {
+    fn attend(self: Arc<Cq>) {
+        // The sender that called may have cleared an arming that came after its entry.
+        self.rearm(&mut self.absorb());
+    }
+}
+
+/// A queue's attachment to a CQ. Dropping it purges the queue's entries.
+pub struct Outlet {
+    pub cq: Arc<Cq>,
+    pub source: u32,
+}
+
+impl Outlet {
+    /// Takes in what senders have delivered.
+    pub fn catch_up(&self) {
+        drop(self.cq.absorb());
+    }
+
+    /// Removes the queue's entries as if they had been polled.
+    pub fn purge(&self) {
+        let State { ring, sources, .. } = &mut *self.cq.absorb();
+        ring.retain(|completion| {
+            let ours = completion.source == self.source;
+            sources[self.source as usize].credits.give(if ours { completion.credits } else { 0 });
+            !ours
+        });
+    }
+}
+
+impl Drop for Outlet {
+    fn drop(&mut self) {
+        self.purge();
+        self.cq.state.lock().sources.remove(self.source as usize);
+    }
+}

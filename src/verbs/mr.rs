@@ -1,0 +1,244 @@
+//! Memory regions, memory windows and device memory.
+
+use super::context::Context;
+use super::domain::Pd;
+use super::node::Node;
+use super::table::Share;
+use crate::memory::keys::{KeyRecord, kind};
+use crate::memory::pages::{self, Backing};
+use crate::sys::{Errno, Result, page_size, require};
+use parking_lot::Mutex;
+use softhca_abi::*;
+use softhca_control::limits::{MAX_DEVICE_MEMORY, MAX_MR, MAX_MW};
+use std::ops::Range;
+use std::sync::Arc;
+use zerocopy::FromZeros;
+
+const WRITES: u32 = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC;
+const KNOWN: u32 = 2 * IBV_ACCESS_FLUSH_PERSISTENT - 1;
+/// Hints such as relaxed ordering, which a device may ignore.
+const OPTIONAL: u32 = 0x3ff << 20;
+
+/// Checks a registration's flags, and returns those of its key.
+fn check_access(access: u32) -> Result<u32> {
+    let access = access & !OPTIONAL;
+    require(access & !KNOWN == 0, Errno::INVAL)?;
+    require(access & WRITES == 0 || access & IBV_ACCESS_LOCAL_WRITE != 0, Errno::INVAL)?;
+    require(access & IBV_ACCESS_FLUSH_PERSISTENT == 0, Errno::OPNOTSUPP)?;
+    Ok(access | kind::LOCAL_READ)
+}
+
+/// A key, and the shared memory behind it.
+pub struct Registration {
+    pub record: KeyRecord,
+    backing: Option<Arc<Backing>>,
+}
+
+impl Registration {
+    /// Checks the record's memory and finds its backing. Nothing is published yet.
+    pub fn prepare(node: &Node, mut record: KeyRecord) -> Result<Registration> {
+        let end =
+            record.addr.checked_add(record.len).filter(|_| record.len > 0).ok_or(Errno::INVAL)?;
+        require(record.iova.checked_add(record.len - 1).is_some(), Errno::INVAL)?;
+        let backing = match record.access & (IBV_ACCESS_ON_DEMAND | kind::NULL) {
+            0 => {
+                let writable = record.access & (WRITES | IBV_ACCESS_MW_BIND | kind::NOTIFY) != 0;
+                node.pages.prepare(record.addr as usize..end as usize, writable)?
+            }
+            _ => None,
+        };
+        (record.backing, record.backing_seal) =
+            backing.as_ref().map_or((0, 0), |backing| backing.reference);
+        Ok(Registration { record, backing })
+    }
+
+    pub fn new(node: &Node, record: KeyRecord) -> Result<Registration> {
+        let mut registration = Registration::prepare(node, record)?;
+        registration.record.key = node.keys.reserve()?;
+        node.keys.publish(&registration.record);
+        Ok(registration)
+    }
+
+    /// When this returns, nobody touches the memory through the key again.
+    pub fn end(&mut self, node: &Node) -> Result<()> {
+        node.keys.withdraw(self.record.key)?;
+        node.peers.grace().wait();
+        node.keys.release(self.record.key);
+        self.backing = None;
+        Ok(())
+    }
+}
+
+pub struct Mr {
+    state: Mutex<(Arc<Pd>, Registration)>,
+    device_memory: Option<Arc<DeviceMemory>>,
+    _share: Share,
+}
+
+impl Mr {
+    fn with_record(pd: Arc<Pd>, (addr, len): (u64, u64), iova: u64, access: u32) -> Result<Mr> {
+        let node = &pd.context.node;
+        let share = node.quotas.mrs.take(MAX_MR)?;
+        let iova = if access & IBV_ACCESS_ZERO_BASED != 0 { 0 } else { iova };
+        let registration = Registration::new(
+            node,
+            KeyRecord { pd: pd.id, access, iova, len, addr, ..KeyRecord::new_zeroed() },
+        )?;
+        Ok(Mr { state: Mutex::new((pd, registration)), device_memory: None, _share: share })
+    }
+
+    /// Address 0 and the greatest length, on demand, stand for the whole address space.
+    pub fn new(pd: Arc<Pd>, addr: u64, len: u64, iova: u64, access: u32) -> Result<Mr> {
+        // Hardware translates whole pages.
+        require(
+            (addr ^ iova).is_multiple_of(page_size() as u64) || access & IBV_ACCESS_ZERO_BASED != 0,
+            Errno::INVAL,
+        )?;
+        Mr::with_record(pd, (addr, len), iova, check_access(access)?)
+    }
+
+    pub fn null(pd: Arc<Pd>) -> Result<Mr> {
+        Mr::with_record(
+            pd,
+            (0, u64::MAX),
+            0,
+            kind::NULL | kind::LOCAL_READ | IBV_ACCESS_LOCAL_WRITE,
+        )
+    }
+
+    pub fn on_device(
+        pd: Arc<Pd>,
+        memory: Arc<DeviceMemory>,
+        offset: u64,
+        len: usize,
+        access: u32,
+    ) -> Result<Mr> {
+        require(
+            access & (IBV_ACCESS_ZERO_BASED | IBV_ACCESS_ON_DEMAND) == IBV_ACCESS_ZERO_BASED,
+            Errno::INVAL,
+        )?;
+        let addr = memory.locate(offset, len).or(Err(Errno::INVAL))?;
+        Ok(Mr {
+            device_memory: Some(memory),
+            ..Mr::with_record(pd, (addr as u64, len as u64), 0, check_access(access)?)?
+        })
+    }
+
+    pub fn key(&self) -> u32 {
+        self.state.lock().1.record.key
+    }
+
+    /// Changes what is given and keeps the key. On failure the region is as it was.
+    pub fn change(
+        &self,
+        new_pd: Option<Arc<Pd>>,
+        range: Option<(u64, u64)>,
+        access: Option<u32>,
+    ) -> Result<()> {
+        require(self.device_memory.is_none(), Errno::OPNOTSUPP)?;
+        let (pd, registration) = &mut *self.state.lock();
+        let (node, mut record) = (pd.context.node.clone(), registration.record);
+        require(
+            new_pd.as_ref().is_none_or(|new| Arc::ptr_eq(&new.context, &pd.context)),
+            Errno::INVAL,
+        )?;
+        record.pd = new_pd.as_ref().unwrap_or(pd).id;
+        record.access = access.map_or(Ok(record.access), check_access)?;
+        if let Some((addr, len)) = range {
+            (record.addr, record.iova, record.len) = (addr, addr, len);
+        }
+        if record.access & IBV_ACCESS_ZERO_BASED != 0 {
+            record.iova = 0;
+        }
+        let changed = Registration::prepare(&node, record)?;
+        node.keys.withdraw(record.key)?;
+        node.keys.publish(&changed.record);
+        node.peers.grace().wait();
+        *registration = changed;
+        new_pd.into_iter().for_each(|new| *pd = new);
+        Ok(())
+    }
+
+    pub fn close(&self) -> Result<()> {
+        let (pd, registration) = &mut *self.state.lock();
+        registration.end(&pd.context.node)
+    }
+}
+
+/// `ibv_advise_mr`. The work is always done at once, but only a `flush` reports missing pages.
+pub fn prefetch(pd: &Pd, advice: u32, flush: bool, list: &[ibv_sge]) -> Result<()> {
+    require(advice <= IB_UVERBS_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT, Errno::OPNOTSUPP)?;
+    let writing = advice == IB_UVERBS_ADVISE_MR_ADVICE_PREFETCH_WRITE;
+    let range_of = |sge: &ibv_sge| -> Result<Range<usize>> {
+        let region = pd.context.node.keys.find(sge.lkey).ok_or(Errno::FAULT)?;
+        let needed = IBV_ACCESS_ON_DEMAND | kind::LOCAL_READ;
+        require(region.access & needed == needed, Errno::INVAL)?;
+        require(
+            region.pd == pd.id && (!writing || region.access & IBV_ACCESS_LOCAL_WRITE != 0),
+            Errno::PERM,
+        )?;
+        let addr = region.address_of(sge.addr, sge.length.into()).ok_or(Errno::FAULT)? as usize;
+        Ok(addr..addr + sge.length as usize)
+    };
+    for range in list.iter().map(range_of).collect::<Result<Vec<_>>>()? {
+        let faults = advice != IB_UVERBS_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT && !range.is_empty();
+        require(!faults || pages::fault_in(range, writing).is_ok() || !flush, Errno::FAULT)?;
+    }
+    Ok(())
+}
+
+pub struct Mw {
+    /// The first of its keys.
+    pub key: u32,
+    pd: Arc<Pd>,
+    _share: Share,
+}
+
+impl Mw {
+    pub fn new(pd: Arc<Pd>, kind: ibv_mw_type) -> Result<Mw> {
+        require(matches!(kind, IBV_MW_TYPE_1 | IBV_MW_TYPE_2), Errno::INVAL)?;
+        let node = &pd.context.node;
+        let share = node.quotas.mws.take(MAX_MW)?;
+        Ok(Mw { key: node.keys.add_window(pd.id, kind == IBV_MW_TYPE_2)?, pd, _share: share })
+    }
+
+    pub fn close(&self) {
+        let node = &self.pd.context.node;
+        node.keys.remove_window(self.key);
+        node.peers.grace().wait();
+    }
+}
+
+/// Memory that the program reaches only by copying, and through zero-based regions.
+pub struct DeviceMemory {
+    context: Arc<Context>,
+    backing: Arc<Backing>,
+    len: usize,
+}
+
+impl DeviceMemory {
+    pub fn new(context: Arc<Context>, len: usize, log_alignment: u32) -> Result<Arc<DeviceMemory>> {
+        require(
+            len > 0 && len as u64 <= MAX_DEVICE_MEMORY && log_alignment <= page_size().ilog2(),
+            Errno::INVAL,
+        )?;
+        let mut used = context.node.device_memory_used.lock();
+        require(*used + len as u64 <= MAX_DEVICE_MEMORY, Errno::NOMEM)?;
+        let backing = context.node.pages.allocate(len)?;
+        *used += len as u64;
+        drop(used);
+        Ok(Arc::new(DeviceMemory { context, backing, len }))
+    }
+
+    /// The address of a range that is inside it.
+    pub fn locate(&self, offset: u64, len: usize) -> Result<usize> {
+        let inside = (offset as usize).checked_add(len).is_some_and(|end| end <= self.len);
+        inside.then(|| self.backing.start + offset as usize).ok_or(Errno::FAULT)
+    }
+}
+
+impl Drop for DeviceMemory {
+    fn drop(&mut self) {
+        *self.context.node.device_memory_used.lock() -= self.len as u64;
+    }
+}

@@ -1,0 +1,155 @@
+//! This process's place in its fabric, shared by all of its open contexts.
+
+use super::context::Context;
+use super::peers::{Peers, Service};
+use super::progress::Progress;
+use super::table::{Numbers, Objects, Quota};
+use super::waiting::Waiting;
+use super::xrc::XrcQp;
+use crate::memory::keys::Keys;
+use crate::memory::pages::Pages;
+use crate::memory::space::Space;
+use crate::shm::heap::Heap;
+use crate::shm::segment::Segment;
+use crate::sys::fork::PerProcess;
+use crate::sys::{Errno, Result, complain, lock, require};
+use parking_lot::Mutex;
+use rustix::process::{PTracer, set_ptracer};
+use softhca_control::client::Client;
+use softhca_control::command::Join;
+use softhca_control::fabric::{ADOPT_VARIABLE, COMMAND_VARIABLE};
+use softhca_control::limits::MAX_PROCESSES;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
+
+#[derive(Default)]
+pub struct Quotas {
+    pub pds: Quota,
+    pub mrs: Quota,
+    pub mws: Quota,
+    pub ahs: Quota,
+    pub cqs: Quota,
+    pub qps: Quota,
+    pub srqs: Quota,
+}
+
+pub struct Node {
+    pub waiting: Waiting,
+    pub segment: Arc<Segment>,
+    pub peers: Arc<Peers>,
+    pub keys: Arc<Keys>,
+    pub pages: Arc<Pages>,
+    pub heap: Arc<Heap>,
+    pub lane_heap: Arc<Heap>,
+    pub numbers: Arc<Numbers>,
+    pub objects: Arc<Objects>,
+    pub quotas: Quotas,
+    pub contexts: Mutex<Vec<Weak<Context>>>,
+    pub xrc_qps: Mutex<Vec<Weak<XrcQp>>>,
+    pub device_memory_used: Mutex<u64>,
+    pub service_lost: AtomicBool,
+    serials: AtomicU32,
+}
+
+/// The node, its thread, and how many contexts use them.
+struct Membership {
+    node: Arc<Node>,
+    progress: Progress,
+    contexts: usize,
+}
+
+static MEMBERSHIP: PerProcess<Mutex<Option<Membership>>> = PerProcess::new();
+
+fn adoption_wanted() -> Result<bool> {
+    match std::env::var(ADOPT_VARIABLE).unwrap_or_default().as_str() {
+        "" | "auto" => Ok(true),
+        "never" => Ok(false),
+        other => {
+            complain(format_args!("{ADOPT_VARIABLE} must be auto or never, not {other:?}"));
+            Err(Errno::INVAL)
+        }
+    }
+}
+
+fn connect(fabric: &Path) -> Result<Service> {
+    let command =
+        std::env::var_os(COMMAND_VARIABLE).map_or("/usr/bin/softhca".into(), PathBuf::from);
+    Client::connect(fabric, &command).map(Service::new).map_err(|error| {
+        complain(format_args!("cannot join the fabric: {error}"));
+        Errno::from_io_error(&error).unwrap_or(Errno::NODEV)
+    })
+}
+
+impl Node {
+    fn join(fabric: &Path) -> Result<Arc<Node>> {
+        let adopt = adoption_wanted()?;
+        let service = connect(fabric)?;
+        let (info, fds) = service.call_with_fds(&Join {}, &[]).inspect_err(|&errno| {
+            if errno == Errno::USERS {
+                complain(format_args!("the fabric already has its {MAX_PROCESSES} processes"));
+            }
+        })?;
+        let segment = Arc::new(Segment::open(info.node as u8, fds)?);
+        let keys = Arc::new(Keys::new(segment.clone())?);
+        let heap = Heap::new(segment.heap_area(), Some(segment.clone()));
+        // Under Yama, only this lets processes other than our ancestors copy to and from us.
+        let _ = set_ptracer(PTracer::Any);
+        lock::enable_bias();
+        Ok(Arc::new(Node {
+            waiting: Waiting::new(segment.clone()),
+            peers: Peers::new(service, Space::own(keys.clone())),
+            pages: Pages::new(segment.clone(), heap.clone(), adopt)?,
+            lane_heap: Heap::new(0..segment.lane_area(1).start - segment.lane_area(0).start, None),
+            numbers: Numbers::new(segment.clone()),
+            objects: Arc::default(),
+            quotas: Quotas::default(),
+            contexts: Mutex::default(),
+            xrc_qps: Mutex::default(),
+            device_memory_used: Mutex::default(),
+            service_lost: AtomicBool::new(false),
+            serials: AtomicU32::new(1),
+            segment,
+            keys,
+            heap,
+        }))
+    }
+
+    /// The node for one more context, which joins the fabric if it is the first.
+    pub fn enter(fabric: &Path) -> Result<Arc<Node>> {
+        let mut membership = MEMBERSHIP.get().lock();
+        let member = match &mut *membership {
+            Some(member) => member,
+            vacant => {
+                let node = Node::join(fabric)?;
+                vacant.insert(Membership {
+                    progress: Progress::start(node.clone())?,
+                    node,
+                    contexts: 0,
+                })
+            }
+        };
+        require(member.contexts == 0 || !member.node.service_lost.load(Relaxed), Errno::IO)?;
+        member.contexts += 1;
+        Ok(member.node.clone())
+    }
+
+    /// Undoes `enter`. The last context ends the thread.
+    pub fn leave() {
+        let mut membership = MEMBERSHIP.get().lock();
+        let last = membership.take_if(|member| {
+            member.contexts -= 1;
+            member.contexts == 0
+        });
+        if let Some(Membership { node, progress, .. }) = last {
+            progress.stop(&node);
+            // A forked child may still have the socket.
+            let _ = rustix::net::shutdown(node.peers.service.socket(), rustix::net::Shutdown::Both);
+        }
+    }
+
+    /// A nonzero number that does not repeat for a long time.
+    pub fn serial(&self) -> u32 {
+        self.serials.fetch_add(1, Relaxed).max(1)
+    }
+}

@@ -1,0 +1,67 @@
+//! A batch of sends under construction, for both posting APIs.
+
+use crate::queue::send::{Draft, Poster};
+use crate::queue::wqe::{Opcode, QpType, Wqe};
+use crate::sys::{Errno, Result, require};
+
+pub struct Batch {
+    pub poster: Poster,
+    /// The builders cannot return an error, so the first is kept for `ibv_wr_complete`.
+    error: Option<Errno>,
+    /// Whether the last WQE still needs its UD address or XRC SRQ.
+    unaddressed: bool,
+    needs_address: bool,
+    may_notify: bool,
+}
+
+impl Batch {
+    pub fn new(poster: Poster, may_notify: bool) -> Batch {
+        let needs_address = matches!(poster.kind, QpType::Ud | QpType::XrcSend);
+        Batch { poster, error: None, unaddressed: false, needs_address, may_notify }
+    }
+
+    #[inline]
+    pub fn begin(&mut self) {
+        (self.error, self.unaddressed) = (None, false);
+        self.poster.begin();
+    }
+
+    #[cold]
+    pub fn fail(&mut self, errno: Errno) {
+        self.error.get_or_insert(errno);
+    }
+
+    #[inline]
+    pub fn add(&mut self, wqe: Wqe) {
+        if self.unaddressed || wqe.opcode == Opcode::WriteNotify && !self.may_notify {
+            return self.fail(Errno::INVAL);
+        }
+        self.unaddressed = self.needs_address && !wqe.opcode.is_local();
+        if let Err(errno) = self.poster.stage(wqe) {
+            self.fail(errno);
+        }
+    }
+
+    /// Changes the WQE that was added last. After an error that may be the wrong one, which does
+    /// no harm, as the batch is dropped.
+    #[inline]
+    pub fn amend(&mut self, change: impl FnOnce(&mut Draft) -> Result<()>) {
+        if let Err(errno) = self.poster.last().and_then(|mut draft| change(&mut draft)) {
+            self.fail(errno);
+        }
+    }
+
+    #[inline]
+    pub fn address(&mut self, change: impl FnOnce(&mut Draft) -> Result<()>) {
+        self.unaddressed = false;
+        self.amend(change);
+    }
+
+    /// Publishes all of the batch, or none.
+    #[inline]
+    pub fn finish(&mut self) -> Result<()> {
+        self.error.map_or(require(!self.unaddressed, Errno::INVAL), Err)?;
+        self.poster.publish();
+        Ok(())
+    }
+}

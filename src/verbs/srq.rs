@@ -1,0 +1,140 @@
+//! Shared receive queues, plain and XRC.
+
+use super::cq::{Cq, Outlet};
+use super::domain::Pd;
+use super::events::Events;
+use super::table::{Attend, Number, ObjectId, Quota, Share};
+use super::xrc::Xrcd;
+use crate::queue::receive::ReceiveQueue;
+use crate::shm::slot::{Door, SlotRecord, XRC_SRQ};
+use crate::sys::{Errno, Result, require};
+use parking_lot::Mutex;
+use softhca_abi::*;
+use softhca_control::limits::{MAX_SGE, MAX_SRQ, MAX_WR};
+use std::sync::Arc;
+use zerocopy::FromZeros;
+
+/// An XRC SRQ has a number and a CQ of its own, as senders address it directly.
+struct Xrc {
+    number: Number,
+    _outlet: Outlet,
+    _domain: Arc<Xrcd>,
+}
+
+pub struct Srq {
+    pub queue: Arc<ReceiveQueue>,
+    pub pd: Arc<Pd>,
+    pub events: Events,
+    /// The QPs that take from it.
+    pub users: Quota,
+    xrc: Option<Xrc>,
+    /// Whether a limit is set whose event has not been raised.
+    armed: Mutex<bool>,
+    object: ObjectId,
+    _share: Share,
+}
+
+impl Srq {
+    pub fn new(
+        pd: Arc<Pd>,
+        attr: &ibv_srq_attr,
+        xrc: Option<(Arc<Xrcd>, &Arc<Cq>)>,
+    ) -> Result<Arc<Srq>> {
+        require((1..=MAX_WR).contains(&attr.max_wr) && attr.max_sge <= MAX_SGE, Errno::INVAL)?;
+        let node = &pd.context.node;
+        let (share, object) = (node.quotas.srqs.take(MAX_SRQ)?, node.objects.reserve()?);
+        let queue = Arc::new(ReceiveQueue::new(
+            &node.segment,
+            &node.heap,
+            attr.max_wr,
+            attr.max_sge,
+            true,
+        )?);
+        let publish = |(domain, cq): (Arc<Xrcd>, &Arc<Cq>)| {
+            require(
+                Arc::ptr_eq(&cq.context, &pd.context) && Arc::ptr_eq(&domain.context, &pd.context),
+                Errno::INVAL,
+            )?;
+            let (number, outlet) = (
+                node.numbers.take()?,
+                cq.attach(object.number, queue.credits.clone(), Some(queue.clone())),
+            );
+            number.slot().set_door(Door::Open);
+            number.slot().record.write(&SlotRecord {
+                kind: XRC_SRQ,
+                life: node.serial(),
+                pd: pd.id,
+                receive_pd: pd.id,
+                xrcd: domain.id,
+                object: object.number,
+                source: outlet.source,
+                ring: queue.ring.info,
+                cq: cq.info,
+                ..SlotRecord::new_zeroed()
+            });
+            Ok::<_, Errno>(Xrc { number, _outlet: outlet, _domain: domain })
+        };
+        let (xrc, events) = (xrc.map(publish).transpose()?, pd.context.events());
+        let srq = Arc::new(Srq {
+            queue,
+            pd,
+            events,
+            users: Quota::default(),
+            xrc,
+            armed: Mutex::new(false),
+            object,
+            _share: share,
+        });
+        srq.object.open(&srq);
+        Ok(srq)
+    }
+
+    /// An XRC SRQ's number.
+    pub fn number(&self) -> Option<u32> {
+        self.xrc.as_ref().map(|xrc| xrc.number.qpn.0)
+    }
+
+    fn report_limit(&self, armed: &mut bool) {
+        if self.queue.limit() == 0 && std::mem::take(armed) {
+            self.events.raise(IBV_EVENT_SRQ_LIMIT_REACHED);
+        }
+    }
+
+    /// Only the limit can change.
+    pub fn modify(&self, attr: &ibv_srq_attr, mask: u32) -> Result<()> {
+        require(mask & !IBV_SRQ_LIMIT == 0, Errno::INVAL)?;
+        if mask != 0 {
+            require(attr.srq_limit <= self.queue.depth, Errno::INVAL)?;
+            let mut armed = self.armed.lock();
+            self.report_limit(&mut armed);
+            *armed = attr.srq_limit != 0;
+            self.queue.set_limit(attr.srq_limit, self.object.number);
+        }
+        Ok(())
+    }
+
+    pub fn describe(&self) -> ibv_srq_attr {
+        ibv_srq_attr {
+            max_wr: self.queue.depth,
+            max_sge: self.queue.ring.info.max_sge.into(),
+            srq_limit: self.queue.limit(),
+        }
+    }
+
+    pub fn close(self: &Arc<Srq>) -> Result<()> {
+        require(self.users.taken() == 0, Errno::BUSY)?;
+        if let Some(xrc) = &self.xrc {
+            xrc.number.slot().set_door(Door::Closed);
+            xrc.number.slot().record.clear();
+            self.pd.context.node.peers.grace().wait();
+        }
+        self.object.close(self, || {});
+        Ok(())
+    }
+}
+
+impl Attend for Srq {
+    fn attend(self: Arc<Srq>) {
+        self.report_limit(&mut self.armed.lock());
+    }
+}

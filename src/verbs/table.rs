@@ -1,0 +1,145 @@
+//! A node's bookkeeping: how many objects it has, their numbers, and which can be called on.
+
+use crate::shm::Qpn;
+use crate::shm::segment::Segment;
+use crate::sys::lock::Backoff;
+use crate::sys::{Errno, Result, random, require};
+use parking_lot::Mutex;
+use slab::Slab;
+use softhca_control::segment::OBJECTS;
+use std::collections::VecDeque;
+use std::sync::{Arc, Weak};
+
+/// Counts one kind of object against its limit.
+#[derive(Default)]
+pub struct Quota(Arc<()>);
+
+/// One object's share of a quota.
+pub struct Share(#[expect(dead_code, reason = "held for its reference count")] Arc<()>);
+
+impl Quota {
+    pub fn take(&self, limit: u32) -> Result<Share> {
+        let share = Share(self.0.clone());
+        require(self.taken() <= limit as usize, Errno::NOMEM).map(|()| share)
+    }
+
+    pub fn taken(&self) -> usize {
+        Arc::strong_count(&self.0) - 1
+    }
+}
+
+/// Something that a sender can ask the progress thread to look at. The call may be spurious.
+pub trait Attend: Send + Sync {
+    fn attend(self: Arc<Self>);
+}
+
+#[derive(Default)]
+pub struct Objects(Mutex<Slab<Option<Weak<dyn Attend>>>>);
+
+/// A number in `Objects`, which is freed when dropped.
+pub struct ObjectId {
+    pub number: u32,
+    objects: Arc<Objects>,
+}
+
+impl Objects {
+    pub fn reserve(self: &Arc<Self>) -> Result<ObjectId> {
+        let mut slab = self.0.lock();
+        require(slab.vacant_key() < OBJECTS, Errno::NOMEM)?;
+        Ok(ObjectId { number: slab.insert(None) as u32, objects: self.clone() })
+    }
+
+    pub fn attend(&self, number: u32) {
+        let object =
+            self.0.lock().get(number as usize).and_then(|object| object.as_ref()?.upgrade());
+        object.into_iter().for_each(Attend::attend);
+    }
+}
+
+impl ObjectId {
+    pub fn open<T: Attend + 'static>(&self, object: &Arc<T>) {
+        self.objects.0.lock()[self.number as usize] = Some(Arc::<T>::downgrade(object));
+    }
+
+    /// Returns when `object` is the last reference. `release` drops any that others have stored.
+    pub fn close<T>(&self, object: &Arc<T>, release: impl Fn()) {
+        self.objects.0.lock()[self.number as usize] = None;
+        let mut backoff = Backoff::default();
+        release();
+        while Arc::strong_count(object) > 1 {
+            backoff.wait();
+            release();
+        }
+        // Pairs with the release of the last other reference.
+        std::sync::atomic::fence(std::sync::atomic::Ordering::Acquire);
+    }
+}
+
+impl Drop for ObjectId {
+    fn drop(&mut self) {
+        self.objects.0.lock().remove(self.number as usize);
+    }
+}
+
+/// Hands out the slots of a segment, whose indexes end QP and XRC SRQ numbers.
+pub struct Numbers {
+    segment: Arc<Segment>,
+    state: Mutex<NumberState>,
+}
+
+struct NumberState {
+    /// The first index, which is random so that numbers differ from run to run.
+    start: usize,
+    used: usize,
+    freed: VecDeque<u16>,
+}
+
+/// A slot, which is freed when dropped.
+pub struct Number {
+    pub qpn: Qpn,
+    numbers: Arc<Numbers>,
+}
+
+impl Numbers {
+    /// Freed numbers rest until there are this many, so that a stale one stays unanswered for long.
+    const RESTING: usize = 1024;
+
+    pub fn new(segment: Arc<Segment>) -> Arc<Numbers> {
+        let state =
+            NumberState { start: random() as u16 as usize, used: 0, freed: VecDeque::new() };
+        Arc::new(Numbers { segment, state: Mutex::new(state) })
+    }
+
+    pub fn take(self: &Arc<Self>) -> Result<Number> {
+        let (mut state, slots) = (self.state.lock(), &self.segment.slots);
+        let exhausted = state.used == slots.len();
+        // A freed slot is still taken while other processes hold its XRC QP.
+        let vacant = |index: &u16| {
+            slots[usize::from(*index)].record.seal() == crate::shm::sealed::Seal::EMPTY
+        };
+        let rested = (exhausted || state.freed.len() > Numbers::RESTING)
+            .then(|| state.freed.iter().position(vacant));
+        let index = match rested.flatten().and_then(|at| state.freed.remove(at)) {
+            Some(index) => index,
+            None if exhausted => return Err(Errno::NOMEM),
+            None => {
+                state.used += 1;
+                ((state.start + state.used) % slots.len()) as u16
+            }
+        };
+        Ok(Number { qpn: Qpn::new(self.segment.node, index), numbers: self.clone() })
+    }
+}
+
+impl Number {
+    #[inline]
+    pub fn slot(&self) -> &crate::shm::slot::Slot {
+        &self.numbers.segment.slots[usize::from(self.qpn.index())]
+    }
+}
+
+impl Drop for Number {
+    fn drop(&mut self) {
+        self.numbers.state.lock().freed.push_back(self.qpn.index());
+    }
+}

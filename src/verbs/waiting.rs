@@ -1,0 +1,145 @@
+//! The QPs that have work left over from their doorbell.
+//!
+//! Any thread that polls a CQ gives them a turn. The progress thread steps in only when nobody does.
+
+use super::qp::{Qp, Status};
+use crate::shm::segment::Segment;
+use parking_lot::Mutex;
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+
+/// How many QPs one poll gives a turn.
+const TURNS: usize = 4;
+// How long the progress thread sleeps, in nanoseconds.
+const SHORTEST_SLEEP: u64 = 20_000;
+const LONGEST_SLEEP: u64 = 4_000_000;
+const WHILE_POLLED: u64 = 1_000_000;
+/// It keeps looking for this many ticks after the last wait, so that the next need not wake it.
+const LINGER: u32 = 16;
+
+#[derive(Default)]
+struct List {
+    qps: VecDeque<Arc<Qp>>,
+    /// Whether the progress thread will look again without being woken.
+    ticking: bool,
+    /// Whether a QP has joined since it last looked.
+    joined: bool,
+}
+
+pub struct Waiting {
+    // Relaxed: both are hints, and the list has its own lock.
+    any: AtomicBool,
+    polls: AtomicU32,
+    list: Mutex<List>,
+    segment: Arc<Segment>,
+}
+
+/// The progress thread's memory between ticks.
+#[derive(Default)]
+pub struct Pacing {
+    polls: u32,
+    sleep: u64,
+    idle_ticks: u32,
+}
+
+impl Waiting {
+    pub fn new(segment: Arc<Segment>) -> Waiting {
+        Waiting {
+            any: AtomicBool::new(false),
+            polls: AtomicU32::new(0),
+            list: Mutex::default(),
+            segment,
+        }
+    }
+
+    /// Makes sure that `add` will not allocate while the node has `qps` QPs.
+    pub fn reserve(&self, qps: usize) {
+        let list = &mut self.list.lock().qps;
+        list.reserve(qps.saturating_sub(list.len()));
+    }
+
+    /// `sleeper` says that the program may well block now instead of polling.
+    #[cold]
+    pub fn add(&self, qp: Arc<Qp>, sleeper: bool) {
+        let mut list = self.list.lock();
+        list.qps.push_back(qp);
+        list.joined = true;
+        self.any.store(true, Relaxed);
+        if !std::mem::replace(&mut list.ticking, true) || sleeper {
+            drop(list);
+            self.segment.wake();
+        }
+    }
+
+    pub fn remove(&self, qp: &Arc<Qp>) {
+        self.list.lock().qps.retain(|listed| !Arc::ptr_eq(listed, qp));
+    }
+
+    /// For the progress thread: attends to an object at the next tick, because it was locked.
+    pub fn call_again(&self, object: u32) {
+        self.segment.header().call_attention(object);
+        let mut list = self.list.lock();
+        (list.ticking, list.joined) = (true, true);
+    }
+
+    /// Called by every poll.
+    #[inline]
+    pub fn help(&self) {
+        if self.any.load(Relaxed) {
+            self.polls.store(self.polls.load(Relaxed).wrapping_add(1), Relaxed);
+            self.take_turns(TURNS);
+        }
+    }
+
+    /// Called when a CQ is armed: the polling is probably about to stop.
+    pub fn hand_over(&self) {
+        if self.any.load(Relaxed) {
+            self.segment.wake();
+        }
+    }
+
+    /// Says whether any QP could go on at once.
+    #[inline(never)]
+    fn take_turns(&self, most: usize) -> bool {
+        let (mut list, mut eager) = (self.list.lock(), false);
+        for _ in 0..most.min(list.qps.len()) {
+            let Some(qp) = list.qps.pop_front() else { break };
+            // Others can add QPs meanwhile, and a QP's turn takes its locks.
+            let status = parking_lot::MutexGuard::unlocked(&mut list, || qp.take_turn());
+            eager |= status == Status::Yielded;
+            if status != Status::Idle {
+                list.qps.push_back(qp);
+                if !std::mem::replace(&mut list.ticking, true) {
+                    self.segment.wake();
+                }
+            }
+        }
+        self.any.store(!list.qps.is_empty(), Relaxed);
+        eager
+    }
+
+    /// The progress thread's turn. Returns how long it should sleep.
+    pub fn tick(&self, pacing: &mut Pacing, woken: bool) -> Option<u64> {
+        let polls = self.polls.load(Relaxed);
+        let polled = std::mem::replace(&mut pacing.polls, polls) != polls;
+        if polled && !woken {
+            pacing.idle_ticks = 0;
+            return Some(WHILE_POLLED);
+        }
+        let eager = self.any.load(Relaxed) && self.take_turns(usize::MAX);
+        let mut list = self.list.lock();
+        let joined = std::mem::take(&mut list.joined);
+        if list.qps.is_empty() {
+            pacing.idle_ticks = if joined { 0 } else { pacing.idle_ticks.saturating_add(1) };
+            list.ticking &= pacing.idle_ticks < LINGER;
+            return list.ticking.then_some(WHILE_POLLED);
+        }
+        pacing.sleep = if joined || eager {
+            SHORTEST_SLEEP
+        } else {
+            (2 * pacing.sleep).clamp(SHORTEST_SLEEP, LONGEST_SLEEP)
+        };
+        Some(if eager { 0 } else { pacing.sleep })
+    }
+}

@@ -1,0 +1,182 @@
+//! XRC domains and XRC receive QPs.
+//!
+//! Such a QP has no queues. It is a slot in its creator's segment, which the service keeps for as
+//! long as any process holds the QP, together with its attributes. Every holder may modify it.
+
+use super::context::Context;
+use super::events::Events;
+use super::qp::attributes::Attributes;
+use super::qp::event_for;
+use super::qp::states::State;
+use super::table::{Attend, Number, ObjectId, Share};
+use crate::local::Directory;
+use crate::queue::wqe::QpType;
+use crate::responder::peer::Peer;
+use crate::shm::Qpn;
+use crate::shm::slot::{Door, Slot, SlotRecord};
+use crate::sys::{Errno, Result, require};
+use parking_lot::Mutex;
+use rustix::fd::BorrowedFd;
+use softhca_abi::*;
+use softhca_control::command::{CloseXrcd, HoldQp, OpenXrcd, QuerySharedQp, ReleaseQp, SharedQp};
+use softhca_control::limits::MAX_QP;
+use softhca_control::plain;
+use std::sync::Arc;
+use zerocopy::{FromBytes, FromZeros, IntoBytes};
+
+pub struct Xrcd {
+    pub context: Arc<Context>,
+    pub id: u32,
+}
+
+impl Xrcd {
+    /// Processes that name the same file get the same domain.
+    pub fn open(
+        context: Arc<Context>,
+        file: Option<BorrowedFd>,
+        open_flags: i32,
+    ) -> Result<Arc<Xrcd>> {
+        let (found, _) =
+            context.node.peers.service.call_with_fds(&OpenXrcd { open_flags }, file.as_slice())?;
+        Ok(Arc::new(Xrcd { context, id: found.id }))
+    }
+}
+
+impl Drop for Xrcd {
+    fn drop(&mut self) {
+        let _ = self.context.node.peers.service.call(&CloseXrcd { id: self.id });
+    }
+}
+
+plain! {
+    /// What the service keeps for the holders.
+    struct Stored { state: u8, attributes: Attributes }
+}
+
+/// One holder's reference to an XRC receive QP.
+pub struct XrcQp {
+    pub qpn: Qpn,
+    pub events: Events,
+    domain: Arc<Xrcd>,
+    home: Arc<Peer>,
+    /// The door as we last saw or set it.
+    seen: Mutex<Door>,
+    object: ObjectId,
+    /// Held by the creator.
+    number: Option<Number>,
+    _share: Share,
+}
+
+impl XrcQp {
+    pub fn create(domain: Arc<Xrcd>) -> Result<Arc<XrcQp>> {
+        let number = domain.context.node.numbers.take()?;
+        XrcQp::hold(domain, number.qpn, Some(number))
+    }
+
+    pub fn open(domain: Arc<Xrcd>, qpn: Qpn) -> Result<Arc<XrcQp>> {
+        XrcQp::hold(domain, qpn, None)
+    }
+
+    fn hold(domain: Arc<Xrcd>, qpn: Qpn, number: Option<Number>) -> Result<Arc<XrcQp>> {
+        let node = domain.context.node.clone();
+        let (share, object) = (node.quotas.qps.take(MAX_QP)?, node.objects.reserve()?);
+        let home = node.peers.peer(qpn.node()).ok_or(Errno::INVAL)?;
+        let slot = home.segment().slots.get(usize::from(qpn.index())).ok_or(Errno::INVAL)?;
+        node.peers.service.call(&HoldQp {
+            qpn: qpn.0,
+            xrcd: domain.id,
+            create: number.is_some().into(),
+        })?;
+        if number.is_some() {
+            slot.set_door(Door::Closed);
+            let kind = QpType::XrcReceive as u8;
+            slot.record.write(&SlotRecord {
+                kind,
+                xrcd: domain.id,
+                object: object.number,
+                ..SlotRecord::new_zeroed()
+            });
+        }
+        let (events, seen) = (domain.context.events(), Mutex::new(slot.door()));
+        let qp = Arc::new(XrcQp { qpn, events, domain, home, seen, object, number, _share: share });
+        qp.object.open(&qp);
+        node.xrc_qps.lock().push(Arc::downgrade(&qp));
+        Ok(qp)
+    }
+
+    fn slot(&self) -> &Slot {
+        &self.home.segment().slots[usize::from(self.qpn.index())]
+    }
+
+    fn load(&self) -> Result<(State, Attributes)> {
+        let shared =
+            self.domain.context.node.peers.service.call(&QuerySharedQp { qpn: self.qpn.0 })?;
+        let (stored, _) = Stored::read_from_prefix(&shared.attributes).or(Err(Errno::PROTO))?;
+        let state =
+            State::from_verbs(stored.state.into()).filter(|_| !self.slot().door().has_failed());
+        Ok((state.unwrap_or(State::Error), stored.attributes))
+    }
+
+    pub fn modify(&self, attr: &ibv_qp_attr, mask: u32) -> Result<()> {
+        let (context, slot, mut seen) = (&self.domain.context, self.slot(), self.seen.lock());
+        let (from, attributes) = self.load()?;
+        let (to, attributes) =
+            attributes.modified(context, (QpType::XrcReceive, from), attr, mask)?;
+        require(to != State::Sqd, Errno::INVAL)?;
+        let (_, record) = slot.record.read::<SlotRecord>().or(Err(Errno::BUSY))?;
+        let mut shared = SharedQp { qpn: self.qpn.0, ..SharedQp::new_zeroed() };
+        Stored { state: to as u8, attributes }
+            .write_to_prefix(&mut shared.attributes)
+            .or(Err(Errno::PROTO))?;
+        context.node.peers.service.call(&shared)?;
+        slot.record.write(&attributes.publish(record));
+        match to {
+            State::Rtr => slot.set_door(Door::Listening),
+            State::Rts => _ = slot.move_door(Door::Listening, Door::Open),
+            _ => {
+                slot.set_door(Door::Closed);
+                context.node.peers.grace().wait();
+            }
+        }
+        *seen = if to == State::Rtr {
+            Door::Listening
+        } else if to == State::Rts {
+            Door::Open
+        } else {
+            Door::Closed
+        };
+        Ok(())
+    }
+
+    pub fn describe(&self) -> Result<ibv_qp_attr> {
+        self.load().map(|(state, attributes)| attributes.describe(state))
+    }
+
+    pub fn close(self: &Arc<XrcQp>) {
+        let node = &self.domain.context.node;
+        node.xrc_qps.lock().retain(|qp| qp.as_ptr() != Arc::as_ptr(self));
+        self.object.close(self, || {});
+    }
+}
+
+impl Drop for XrcQp {
+    fn drop(&mut self) {
+        // The service empties the slot when the last holder lets go.
+        let peers = &self.domain.context.node.peers;
+        if peers.service.call(&ReleaseQp { qpn: self.qpn.0 }).is_err() && self.number.is_some() {
+            self.slot().record.clear();
+        }
+        peers.grace().wait();
+    }
+}
+
+impl Attend for XrcQp {
+    fn attend(self: Arc<XrcQp>) {
+        let door = self.slot().door();
+        let event = match std::mem::replace(&mut *self.seen.lock(), door) {
+            Door::Listening if door == Door::Open => Some(IBV_EVENT_COMM_EST),
+            seen => event_for(door).filter(|_| seen != door),
+        };
+        event.into_iter().for_each(|event| self.events.raise(event));
+    }
+}
