@@ -6,15 +6,17 @@ use super::{guard, hooks, ops};
 use crate::sys::event_pipe::{self, EventPipe};
 use crate::sys::{Errno, Result, complain, last_errno, require};
 use crate::verbs::context::{Context, completion_vectors};
-use rustix::fd::{AsRawFd, FromRawFd, IntoRawFd, OwnedFd};
-use rustix::fs::{Mode, OFlags};
+use rustix::fd::{AsRawFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
+use rustix::io::DupFlags;
 use softhca_abi::{ibv_context, ibv_device};
 use softhca_control::fabric::DEVICE_PREFIX;
 use std::ffi::{CStr, OsStr, c_char, c_int, c_void};
+use std::mem::ManuallyDrop;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::ptr::null;
-use std::sync::OnceLock;
+use std::sync::atomic::Ordering::Acquire;
+use std::sync::{Arc, OnceLock};
 
 const NAME: &CStr = c"softhca";
 
@@ -141,22 +143,43 @@ unsafe extern "C" fn alloc_context(
     guard::pointer(|| unsafe { open(&mut *device, OwnedFd::from_raw_fd(cmd_fd)) })
 }
 
-unsafe fn open(device: &mut ibv_device, node: OwnedFd) -> Result<*mut u8> {
-    let library = library()?;
-    // A command that libibverbs writes here must fail, unless the preload has us answer it.
-    drop(node);
-    let commands = rustix::fs::open("/dev/null", OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?;
-    let events = event_pipe::create()?;
-    // SAFETY: libibverbs ends its strings with a zero.
-    let (index, path) =
-        unsafe { (device_index(&device.name), CStr::from_ptr(device.ibdev_path.as_ptr())) };
+/// Joins the fabric of `device`. The pipe `events` must stay open until the context is closed.
+unsafe fn join(device: &ibv_device, events: RawFd) -> Result<Arc<Context>> {
+    // SAFETY: libibverbs ends its strings with a zero, and the caller vouches for the pipe.
+    let (index, path, events) = unsafe {
+        (
+            device_index(&device.name),
+            CStr::from_ptr(device.ibdev_path.as_ptr()),
+            EventPipe::borrow(events),
+        )
+    };
     // The path is FABRIC/sys/class/infiniband/NAME.
     let fabric =
         Path::new(OsStr::from_bytes(path.to_bytes())).ancestors().nth(4).ok_or(Errno::NODEV)?;
+    Context::open(fabric, index.ok_or(Errno::NODEV)?, events)
+}
+
+/// Opens an inherited context afresh, so that a forked child can make objects of its own in it.
+///
+/// # Safety
+/// `public` must be an open context of ours.
+pub unsafe fn reopen(public: *mut ibv_context) -> Result<Box<Device>> {
+    // SAFETY: the caller's promise. The descriptor stays libibverbs' own.
+    unsafe {
+        // The parent must not read the child's events.
+        let mut events = ManuallyDrop::new(OwnedFd::from_raw_fd((*public).async_fd));
+        let fresh = event_pipe::create()?;
+        rustix::fs::fcntl_setfl(&fresh, rustix::fs::fcntl_getfl(&*events)?)?;
+        rustix::io::dup3(&fresh, &mut events, DupFlags::CLOEXEC)?;
+        Ok(Device::new(join(&*(*public).device, events.as_raw_fd())?, public))
+    }
+}
+
+unsafe fn open(device: &mut ibv_device, node: OwnedFd) -> Result<*mut u8> {
+    drop(node);
+    let (library, commands, events) = (library()?, hooks::open_commands()?, event_pipe::create()?);
     // SAFETY: the pipe is closed only after the context.
-    let context = Context::open(fabric, index.ok_or(Errno::NODEV)?, unsafe {
-        EventPipe::borrow(events.as_raw_fd())
-    })?;
+    let context = unsafe { join(device, events.as_raw_fd()) }?;
 
     // SAFETY: the block has room for this release's `verbs_context`, which ends in the `ibv_context`
     // and has its own size just before that. libibverbs takes over both descriptors.
@@ -172,9 +195,8 @@ unsafe fn open(device: &mut ibv_device, node: OwnedFd) -> Result<*mut u8> {
         }
         (*tail).public.async_fd = events.into_raw_fd();
         (*tail).public.num_comp_vectors = completion_vectors() as c_int;
-        (*tail).device = Box::into_raw(Device::new(context, tail.cast()));
+        (*tail).device = Box::into_raw(Device::new(context, tail.cast())).into();
         (library.set_ops)(block, ops::table(library.release).as_ptr());
-        hooks::watch_commands((*tail).public.cmd_fd, true);
         Ok(block)
     }
 }
@@ -183,11 +205,11 @@ pub unsafe extern "C" fn free_context(public: *mut ibv_context) {
     // SAFETY: C's pointers. The block and the device were allocated in `open`.
     guard::status(|| unsafe {
         let library = library()?;
-        hooks::watch_commands((*public).cmd_fd, false);
         // A forked child only closes its copies of the descriptors.
-        if let Ok(device) = Device::of(public) {
-            device.close();
-            drop(Box::from_raw((*public.cast::<ContextTail>()).device));
+        let device = (*public.cast::<ContextTail>()).device.load(Acquire);
+        if !(*device).is_inherited() {
+            (*device).close();
+            drop(Box::from_raw(device));
         }
         let block = public.cast::<u8>().sub(library.context_offset);
         (library.uninit_context)(block);

@@ -2,15 +2,14 @@
 
 use super::guard;
 use crate::memory::advice;
-use crate::sys::fork::PerProcess;
-use crate::sys::{Errno, event_pipe, global_symbol, require};
-use parking_lot::Mutex;
-use rustix::fd::IntoRawFd;
+use crate::sys::{Errno, Result, event_pipe, global_symbol, require};
+use rustix::fd::{BorrowedFd, IntoRawFd, OwnedFd};
+use rustix::fs::{Mode, OFlags};
 use softhca_control::hooks::{self, HasAdvised, Hooks, Register};
 use std::ffi::{c_int, c_void};
 
-/// The command descriptors of open contexts.
-static COMMAND_FDS: PerProcess<Mutex<Vec<c_int>>> = PerProcess::new();
+/// These make no sense for reading, and so tell our descriptors from any of the program's.
+const COMMAND_FLAGS: OFlags = OFlags::RDONLY.union(OFlags::APPEND).union(OFlags::SYNC);
 static HOOKS: Hooks = Hooks { version: softhca_control::VERSION, command, madvise };
 
 /// Returns false if another copy of this library has the preload.
@@ -37,10 +36,16 @@ pub fn install() -> bool {
     }
 }
 
-pub fn watch_commands(fd: c_int, open: bool) {
-    let mut fds = COMMAND_FDS.get().lock();
-    fds.retain(|&known| known != fd);
-    fds.extend(open.then_some(fd));
+/// A descriptor for libibverbs' commands. Writing to it fails, unless the preload has us answer.
+pub fn open_commands() -> Result<OwnedFd> {
+    rustix::fs::open("/dev/null", COMMAND_FLAGS | OFlags::CLOEXEC, Mode::empty())
+}
+
+fn is_for_commands(fd: c_int) -> bool {
+    // SAFETY: the calls report a descriptor that is not open.
+    let Some(fd) = (fd >= 0).then(|| unsafe { BorrowedFd::borrow_raw(fd) }) else { return false };
+    rustix::fs::fcntl_getfl(fd).is_ok_and(|flags| flags.contains(COMMAND_FLAGS))
+        && rustix::fs::fstat(fd).is_ok_and(|found| found.st_rdev == libc::makedev(1, 3))
 }
 
 /// The kernel's `ib_uverbs_cmd_hdr` and `ib_uverbs_create_comp_channel`.
@@ -54,15 +59,7 @@ struct CreateChannel {
 unsafe extern "C" fn command(fd: c_int, request: *const c_void, len: usize) -> isize {
     const CREATE_COMP_CHANNEL: u32 = 17;
     let answered = guard::run(|| {
-        // Any write may come here, even from a signal handler, so most must leave before the lock.
-        let is_null_device = || {
-            // SAFETY: `fstat` fills in plain data, and reports a bad descriptor.
-            unsafe {
-                let mut found: libc::stat = std::mem::zeroed();
-                libc::fstat(fd, &mut found) == 0 && found.st_rdev == libc::makedev(1, 3)
-            }
-        };
-        require(is_null_device() && COMMAND_FDS.get().lock().contains(&fd), Errno::BADF)?;
+        require(is_for_commands(fd), Errno::BADF)?;
         require(len == size_of::<CreateChannel>() && !request.is_null(), Errno::OPNOTSUPP)?;
         // SAFETY: C's pointers.
         unsafe {

@@ -195,11 +195,11 @@ unsafe extern "C" fn copy_to_dm(
     from: *const c_void,
     len: usize,
 ) -> c_int {
-    // SAFETY: C's pointers, and `locate` checks the range.
+    // SAFETY: C's pointers, and `locate_words` checks the range.
     status(|| unsafe {
         get::<DmHandle>(dm)?
             .0
-            .locate(offset, len)
+            .locate_words(offset, len)
             .map(|to| (to as *mut c_void).copy_from(from, len))
     })
 }
@@ -210,11 +210,11 @@ unsafe extern "C" fn copy_from_dm(
     offset: u64,
     len: usize,
 ) -> c_int {
-    // SAFETY: C's pointers, and `locate` checks the range.
+    // SAFETY: C's pointers, and `locate_words` checks the range.
     status(|| unsafe {
         get::<DmHandle>(dm)?
             .0
-            .locate(offset, len)
+            .locate_words(offset, len)
             .map(|from| to.copy_from(from as *const c_void, len))
     })
 }

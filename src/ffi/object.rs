@@ -10,6 +10,8 @@ use std::cell::UnsafeCell;
 use std::collections::BTreeMap;
 use std::ffi::c_int;
 use std::sync::Arc;
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::{Acquire, Release};
 
 /// What lies behind one kind of C struct.
 pub trait Behind: Sized {
@@ -47,10 +49,11 @@ pub struct Device {
 #[repr(C)]
 pub struct ContextTail {
     pub public: ibv_context,
-    pub device: *mut Device,
+    /// Acquire and release: a forked child replaces it.
+    pub device: AtomicPtr<Device>,
 }
 
-/// A forked child may not use what it inherited: the memory behind it is not there.
+/// A forked child may not use the objects that it inherited: the memory behind them is not there.
 #[inline]
 fn require_ours(born: u32) -> Result<()> {
     require(born == fork::generation(), Errno::IO)
@@ -65,9 +68,22 @@ impl Device {
     /// `public` must be null or an open context of ours.
     pub unsafe fn of<'a>(public: *mut ibv_context) -> Result<&'a Device> {
         require(!public.is_null(), Errno::INVAL)?;
-        // SAFETY: the caller's promise.
-        let device = unsafe { &*(*public.cast::<ContextTail>()).device };
-        require_ours(device.born).map(|()| device)
+        static REOPENING: fork::PerProcess<Mutex<()>> = fork::PerProcess::new();
+        // SAFETY: the caller's promise. An inherited device is never freed.
+        unsafe {
+            let device = &(*public.cast::<ContextTail>()).device;
+            if (*device.load(Acquire)).is_inherited() {
+                let _reopening = REOPENING.get().lock();
+                if (*device.load(Acquire)).is_inherited() {
+                    device.store(Box::into_raw(super::driver::reopen(public)?), Release);
+                }
+            }
+            Ok(&*device.load(Acquire))
+        }
+    }
+
+    pub fn is_inherited(&self) -> bool {
+        require_ours(self.born).is_err()
     }
 
     /// Hands an object to C.

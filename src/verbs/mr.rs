@@ -37,9 +37,8 @@ pub struct Registration {
 impl Registration {
     /// Checks the record's memory and finds its backing. Nothing is published yet.
     pub fn prepare(node: &Node, mut record: KeyRecord) -> Result<Registration> {
-        let end =
-            record.addr.checked_add(record.len).filter(|_| record.len > 0).ok_or(Errno::INVAL)?;
-        require(record.iova.checked_add(record.len - 1).is_some(), Errno::INVAL)?;
+        let end = record.addr.checked_add(record.len).ok_or(Errno::INVAL)?;
+        require(record.iova.checked_add(record.len.saturating_sub(1)).is_some(), Errno::INVAL)?;
         let backing = match record.access & (IBV_ACCESS_ON_DEMAND | kind::NULL) {
             0 => {
                 let writable = record.access & (WRITES | IBV_ACCESS_MW_BIND | kind::NOTIFY) != 0;
@@ -89,6 +88,7 @@ impl Mr {
 
     /// Address 0 and the greatest length, on demand, stand for the whole address space.
     pub fn new(pd: Arc<Pd>, addr: u64, len: u64, iova: u64, access: u32) -> Result<Mr> {
+        require(len > 0, Errno::INVAL)?;
         // Hardware translates whole pages.
         require(
             (addr ^ iova).is_multiple_of(page_size() as u64) || access & IBV_ACCESS_ZERO_BASED != 0,
@@ -230,8 +230,14 @@ impl DeviceMemory {
         Ok(Arc::new(DeviceMemory { context, backing, len }))
     }
 
+    /// The address for a copy, which hardware does in whole 32-bit words.
+    pub fn locate_words(&self, offset: u64, len: usize) -> Result<usize> {
+        require((offset | len as u64).is_multiple_of(4), Errno::INVAL)?;
+        self.locate(offset, len)
+    }
+
     /// The address of a range that is inside it.
-    pub fn locate(&self, offset: u64, len: usize) -> Result<usize> {
+    fn locate(&self, offset: u64, len: usize) -> Result<usize> {
         let inside = (offset as usize).checked_add(len).is_some_and(|end| end <= self.len);
         inside.then(|| self.backing.start + offset as usize).ok_or(Errno::FAULT)
     }
