@@ -1,0 +1,252 @@
+/* Which memory is adopted, and that the rest carries data all the same. */
+#include <fcntl.h>
+#include <linux/aio_abi.h>
+#include <linux/io_uring.h>
+#include <sched.h>
+#include <sys/mount.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+
+#include "support/pages.h"
+#include "support/remote.h"
+
+#define SIZE (64 * KIB)
+#define MAX_ADOPTIONS 1024
+
+static void check_left_alone(struct endpoint *ep, void *memory)
+{
+	struct ibv_mr *mr = register_memory(ep, memory, SIZE);
+
+	CHECK_EQ(count_adopted(memory, SIZE), 0);
+	CHECK_CARRIES_DATA(ep, mr);
+	CHECK_OK(ibv_dereg_mr(mr));
+}
+
+TEST(heap_is_adopted_and_given_back)
+{
+	struct endpoint *ep = with_remote(OPTIONS());
+	uint8_t *memory = MUST(aligned_alloc(PAGE, SIZE));
+	struct ibv_mr *mr;
+
+	fill_pattern(memory, SIZE, 1);
+	mr = ADOPT(ep, memory, SIZE);
+	CHECK_PATTERN(memory, SIZE, 1);
+	remote_call(ep, forbid_copies, NULL);
+	CHECK_CARRIES_DATA(ep, mr);
+
+	REMOTE_DOES(ep, IBV_WR_RDMA_WRITE, (uintptr_t)memory, mr->rkey, SIZE, 2);
+	CHECK_OK(ibv_dereg_mr(mr));
+	CHECK_EQ(count_adopted(memory, SIZE), 0);
+	CHECK_PATTERN(memory, SIZE, 2);
+}
+
+/* Run wherever the surroundings must rule adoption out. */
+TEST(nothing_is_adopted)
+{
+	check_left_alone(with_remote(OPTIONS()), map_pattern(SIZE, 1));
+}
+
+TEST(partial_pages_are_left_alone)
+{
+	struct endpoint *ep = with_remote(OPTIONS(.size = 4 * PAGE, .misalign = 100));
+	uint8_t *data = ep->buffer.data;
+
+	CHECK(!is_adopted(data));
+	CHECK(is_adopted(data + PAGE) && is_adopted(data + 3 * PAGE));
+	CHECK(!is_adopted(data + 4 * PAGE - 1));
+	CHECK_CARRIES_DATA(ep, ep->buffer.mr);
+	CHECK_GUARDS(&ep->buffer);
+}
+
+TEST(stack_is_left_alone)
+{
+	uint8_t frame[SIZE];
+
+	memset(frame, 1, SIZE);
+	check_left_alone(with_remote(OPTIONS()), frame);
+}
+
+TEST(locked_pages_are_left_alone)
+{
+	struct endpoint *ep = with_remote(OPTIONS());
+	uint8_t *memory = map_pattern(SIZE, 1);
+
+	CHECK_OK(mlock(memory, SIZE));
+	check_left_alone(ep, memory);
+	CHECK(has_vm_flag(memory, "lo"));
+}
+
+TEST(private_file_mapping_is_left_alone)
+{
+	struct endpoint *ep = with_remote(OPTIONS());
+	int file = open("file", O_RDWR | O_CREAT, 0600);
+	uint8_t *memory;
+
+	CHECK_EQ(write(file, map_pattern(SIZE, 1), SIZE), SIZE);
+	memory = mmap(NULL, SIZE, PROT_READ | PROT_WRITE, MAP_PRIVATE, file, 0);
+	check_left_alone(ep, memory);
+
+	/* Dropping the private copies shows the file again. */
+	CHECK_OK(madvise(memory, SIZE, MADV_DONTNEED));
+	CHECK_PATTERN(memory, SIZE, 1);
+}
+
+TEST(shared_anonymous_memory_stays_shared)
+{
+	struct endpoint *ep = with_remote(OPTIONS());
+	uint8_t *memory = mmap(NULL, SIZE, PROT_READ | PROT_WRITE,
+			       MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+	uint8_t *alias = mremap(memory, 0, SIZE, MREMAP_MAYMOVE);
+
+	CHECK(alias != MAP_FAILED);
+	check_left_alone(ep, memory);
+	CHECK_OK(memcmp(memory, alias, SIZE));
+}
+
+TEST(read_only_pages_stay_read_only)
+{
+	struct endpoint *ep = with_remote(OPTIONS());
+	uint8_t *memory = map_pattern(SIZE, 1);
+	struct ibv_mr *mr;
+
+	CHECK_OK(mprotect(memory, SIZE, PROT_READ));
+	mr = MUST(ibv_reg_mr(ep->pd, memory, SIZE, IBV_ACCESS_REMOTE_READ));
+	CHECK(!has_vm_flag(memory, "wr"));
+	REMOTE_DOES(ep, IBV_WR_RDMA_READ, (uintptr_t)memory, mr->rkey, SIZE, 1);
+	CHECK_OK(ibv_dereg_mr(mr));
+	CHECK(!has_vm_flag(memory, "wr"));
+	CHECK_PATTERN(memory, SIZE, 1);
+}
+
+TEST(nothing_is_adopted_beside_aio)
+{
+	struct endpoint *ep = with_remote(OPTIONS());
+	aio_context_t aio = 0;
+
+	if (syscall(SYS_io_setup, 1, &aio))
+		skip("the kernel refuses AIO");
+	check_left_alone(ep, map_pattern(SIZE, 1));
+}
+
+TEST(nothing_is_adopted_beside_io_uring)
+{
+	struct endpoint *ep = with_remote(OPTIONS());
+	struct iovec pinned = { map_pattern(SIZE, 1), SIZE };
+	int ring = syscall(SYS_io_uring_setup, 1, &(struct io_uring_params){});
+
+	if (ring < 0)
+		skip("the kernel refuses io_uring");
+	CHECK(mmap(NULL, PAGE, PROT_READ, MAP_SHARED, ring, IORING_OFF_SQ_RING) != MAP_FAILED);
+	CHECK_OK(syscall(SYS_io_uring_register, ring, IORING_REGISTER_BUFFERS, &pinned, 1));
+	check_left_alone(ep, pinned.iov_base);
+}
+
+/* A real provider maps its doorbells from its device node. A plain file stands in for that. */
+TEST(nothing_is_adopted_beside_a_real_device)
+{
+	struct endpoint *ep = with_remote(OPTIONS());
+	int node;
+
+	CHECK_OK(mkdir("dev", 0700) || mkdir("dev/infiniband", 0700));
+	node = open("dev/infiniband/uverbs1", O_RDWR | O_CREAT, 0600);
+	CHECK(mmap(NULL, PAGE, PROT_WRITE, MAP_SHARED, node, 0) != MAP_FAILED);
+	check_left_alone(ep, map_pattern(SIZE, 1));
+}
+
+static void write_id_map(const char *path, unsigned int id)
+{
+	int map = open(path, O_WRONLY);
+
+	CHECK_GE(dprintf(map, "%u %u 1", id, id), 0);
+	close(map);
+}
+
+/* Gives this process a /dev of its own, with the node that an administrator would make. */
+static void make_device_node(void)
+{
+	static const char *nodes[] = { "dev/null", "dev/infiniband/uverbs0" };
+	unsigned int uid = getuid(), gid = getgid();
+
+	if (unshare(CLONE_NEWUSER | CLONE_NEWNS))
+		skip("the kernel refuses user namespaces");
+	CHECK_GE(dprintf(open("/proc/self/setgroups", O_WRONLY | O_CLOEXEC), "deny"), 0);
+	write_id_map("/proc/self/uid_map", uid);
+	write_id_map("/proc/self/gid_map", gid);
+
+	CHECK_OK(mkdir("dev", 0700) || mkdir("dev/infiniband", 0700));
+	FOR_EACH(node, nodes) {
+		CHECK_OK(mknod(*node, S_IFREG | 0600, 0));
+		CHECK_OK(mount("/dev/null", *node, NULL, MS_BIND, NULL));
+	}
+	CHECK_OK(mount("dev", "/dev", NULL, MS_BIND | MS_REC, NULL));
+}
+
+TEST(nothing_is_adopted_without_the_preload)
+{
+	make_device_node();
+	CHECK_OK(unsetenv("LD_PRELOAD"));
+	CHECK_OK(execl("/proc/self/exe", "adoption_choice", "nothing_is_adopted", NULL));
+}
+
+TEST(adoptions_have_a_budget)
+{
+	struct endpoint *ep = with_remote(OPTIONS());
+	size_t regions = 2 * MAX_ADOPTIONS, size = regions * 2 * PAGE;
+	uint8_t *arena = map_pages(NULL, size);
+	struct ibv_mr *last = NULL;
+
+	for (size_t i = 0; i < regions; i++)
+		last = register_memory(ep, memset(arena + i * 2 * PAGE, 1, PAGE), PAGE);
+	CHECK_GE(count_adopted(arena, size), MAX_ADOPTIONS / 2);
+	CHECK_LE(count_adopted(arena, size), MAX_ADOPTIONS);
+	CHECK_CARRIES_DATA(ep, last);
+}
+
+/* Growing or writing a file past the limit would raise SIGXFSZ. */
+TEST(file_size_limit_is_respected)
+{
+	struct endpoint *ep = with_remote(OPTIONS());
+	uint8_t *memory = map_pattern(SIZE, 1);
+	struct ibv_mr *mr;
+
+	CHECK_OK(setrlimit(RLIMIT_FSIZE, &(struct rlimit){ SIZE / 2, SIZE / 2 }));
+	mr = register_memory(ep, memory, SIZE);
+	CHECK_PATTERN(memory, SIZE, 1);
+	CHECK_CARRIES_DATA(ep, mr);
+	CHECK_OK(ibv_dereg_mr(mr));
+}
+
+TEST(untouched_pages_cost_nothing)
+{
+	struct endpoint *ep = endpoint_open(OPTIONS());
+	size_t size = 256 * MIB, few = size / PAGE / 16;
+	uint8_t *memory = map_pages(NULL, size), *touched = memory + size / 2;
+	struct ibv_mr *mr;
+
+	fill_pattern(touched, PAGE, 1);
+	mr = ADOPT(ep, memory, size);
+	CHECK_LE(resident_pages(memory, size), few);
+	CHECK_OK(ibv_dereg_mr(mr));
+	CHECK_LE(resident_pages(memory, size), few);
+	CHECK_PATTERN(touched, PAGE, 1);
+	CHECK_FILLED(memory, PAGE, 0);
+}
+
+TEST(registering_per_message_ends_adoption)
+{
+	struct endpoint *ep = with_remote(OPTIONS());
+	uint8_t *memory = map_pattern(SIZE, 1);
+	int rounds = 1000, adoptions = 0;
+
+	for (int i = 0; i < rounds; i++) {
+		struct ibv_mr *mr = register_memory(ep, memory, SIZE);
+
+		adoptions += is_adopted(memory);
+		CHECK_OK(ibv_dereg_mr(mr));
+	}
+	CHECK_GE(adoptions, 1);
+	CHECK_LE(adoptions, rounds * 3 / 4);
+	CHECK_PATTERN(memory, SIZE, 1);
+	CHECK_CARRIES_DATA(ep, register_memory(ep, memory, SIZE));
+}
