@@ -9,14 +9,8 @@ use std::time::SystemTime;
 
 use super::source_dir;
 
-const PRODUCT_SOURCES: [&str; 6] = [
-    "Cargo.toml",
-    "Cargo.lock",
-    "build.rs",
-    "providers.map",
-    "src",
-    "crates",
-];
+const PRODUCT_SOURCES: [&str; 6] =
+    ["Cargo.toml", "Cargo.lock", "build.rs", "providers.map", "src", "crates"];
 
 const C_FLAGS: [&str; 8] = [
     "-std=gnu11",
@@ -64,11 +58,7 @@ pub fn c_program(name: &str, flags: &[&str]) -> PathBuf {
     let source = c_dir.join(name).with_extension("c");
     let support = support_library();
     let mut inputs = files_ending(source.parent().unwrap(), "h");
-    inputs.extend([
-        source.clone(),
-        support.clone(),
-        source_dir().join("include"),
-    ]);
+    inputs.extend([source.clone(), support.clone(), source_dir().join("include")]);
     refresh(&program, &inputs, || {
         run(compiler()
             .args([&source, &support])
@@ -91,14 +81,8 @@ fn support_library() -> PathBuf {
         let _ = fs::remove_dir_all(&objects);
         let _ = fs::remove_file(&archive);
         fs::create_dir(&objects).unwrap();
-        run(compiler()
-            .arg("-c")
-            .args(files_ending(&sources, "c"))
-            .current_dir(&objects));
-        run(Command::new("ar")
-            .arg("rcs")
-            .arg(&archive)
-            .args(files_ending(&objects, "o")));
+        run(compiler().arg("-c").args(files_ending(&sources, "c")).current_dir(&objects));
+        run(Command::new("ar").arg("rcs").arg(&archive).args(files_ending(&objects, "o")));
     });
     archive
 }
@@ -115,14 +99,8 @@ fn compiler() -> Command {
 /// Calls `make` if `output` is missing or `inputs` have changed since the last call. The lock
 /// works between threads (cargo test) and between processes (nextest).
 fn refresh(output: &Path, inputs: &[PathBuf], make: impl FnOnce()) {
-    let stamp = cache_dir()
-        .join(output.file_name().unwrap())
-        .with_extension("stamp");
-    let lock = File::options()
-        .create(true)
-        .append(true)
-        .open(&stamp)
-        .unwrap();
+    let stamp = cache_dir().join(output.file_name().unwrap()).with_extension("stamp");
+    let lock = File::options().create(true).append(true).open(&stamp).unwrap();
     lock.lock().unwrap();
 
     let newest = inputs.iter().map(|path| last_change(path)).max();
@@ -136,9 +114,7 @@ fn refresh(output: &Path, inputs: &[PathBuf], make: impl FnOnce()) {
 fn last_change(path: &Path) -> Option<SystemTime> {
     let own = fs::metadata(path).and_then(|meta| meta.modified()).ok();
     let entries = fs::read_dir(path).into_iter().flatten().flatten();
-    entries
-        .map(|entry| last_change(&entry.path()))
-        .fold(own, Option::max)
+    entries.map(|entry| last_change(&entry.path())).fold(own, Option::max)
 }
 
 fn files_ending(dir: &Path, extension: &str) -> Vec<PathBuf> {
@@ -151,9 +127,8 @@ fn files_ending(dir: &Path, extension: &str) -> Vec<PathBuf> {
 
 /// Runs a build tool as the test's own user.
 pub(super) fn run(command: &mut Command) {
-    let output = command
-        .output()
-        .unwrap_or_else(|error| panic!("cannot start {command:?}: {error}"));
+    let output =
+        command.output().unwrap_or_else(|error| panic!("cannot start {command:?}: {error}"));
     let stderr = String::from_utf8_lossy(&output.stderr);
     assert!(output.status.success(), "{command:?} failed:\n{stderr}");
 }

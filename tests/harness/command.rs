@@ -47,8 +47,7 @@ impl<'a> Cmd<'a> {
     }
 
     pub fn args(mut self, args: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
-        self.words
-            .extend(args.into_iter().map(|arg| arg.as_ref().into()));
+        self.words.extend(args.into_iter().map(|arg| arg.as_ref().into()));
         self
     }
 
@@ -75,8 +74,7 @@ impl<'a> Cmd<'a> {
         let mut path = prefix.join("bin").into_os_string();
         path.push(":");
         path.push(&self.env["PATH"]);
-        self.env("PATH", path)
-            .env("LD_LIBRARY_PATH", prefix.join("lib"))
+        self.env("PATH", path).env("LD_LIBRARY_PATH", prefix.join("lib"))
     }
 
     pub fn timeout(mut self, timeout: Duration) -> Self {
@@ -102,11 +100,7 @@ impl<'a> Cmd<'a> {
         words.extend(self.words);
 
         let mut command = Command::new(&words[0]);
-        command
-            .args(&words[1..])
-            .env_clear()
-            .envs(&self.env)
-            .current_dir(self.sandbox.dir());
+        command.args(&words[1..]).env_clear().envs(&self.env).current_dir(self.sandbox.dir());
         if is_root() && !self.keep_user {
             command.uid(NOBODY).gid(NOBODY);
         }

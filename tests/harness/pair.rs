@@ -65,9 +65,7 @@ pub fn run_pair(server: Cmd, client: Cmd) -> (Output, Output) {
     let client = client.args(&port_flag).arg("127.0.0.1").spawn();
 
     // Judge first the side that ends first: if it failed, the other may wait for ever.
-    holds_within(client.time_left(), || {
-        !server.is_running() || !client.is_running()
-    });
+    holds_within(client.time_left(), || !server.is_running() || !client.is_running());
     if server.is_running() {
         let client = client.wait().success();
         (server.wait().success(), client)
