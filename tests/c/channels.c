@@ -1,0 +1,176 @@
+/* Completion channels: when an armed CQ raises an event, and when it must not. */
+#include <fcntl.h>
+#include <signal.h>
+#include <sys/time.h>
+
+#include "support/test.h"
+
+/* Returns on both sides once the target's receive is complete. */
+static void deliver(struct endpoint *ep, uint64_t id, unsigned int flags)
+{
+	struct ibv_sge sge = buffer_sge(&ep->buffer, 0, 8);
+	struct ibv_send_wr wr = make_wr(ep, IBV_WR_SEND, id, &sge, 0);
+
+	if (!ep->initiator)
+		post_recv(ep, id, 0, KIB);
+	peer_sync(ep->peer);
+	if (ep->initiator) {
+		wr.send_flags |= flags;
+		CHECK_OK(post_wr(ep->qp, &wr));
+		EXPECT_SUCCESS(ep->send_cq, id);
+	}
+	peer_sync(ep->peer);
+}
+
+/* The CQ that deliver() completes on, on this side. */
+static struct ibv_cq *busy_cq(struct endpoint *ep)
+{
+	return ep->initiator ? ep->send_cq : ep->recv_cq;
+}
+
+TEST_EACH_API(one_event_per_arm)
+{
+	struct endpoint *ep = connect_pair(OPTIONS(.channel = true));
+
+	deliver(ep, 0, 0);
+	EXPECT_NO_CQ_EVENT(ep->channel);
+
+	for (int round = 0; round < 2; round++) {
+		/* The target's CQ already holds entries, and arming twice is arming once. */
+		CHECK_OK(ibv_req_notify_cq(busy_cq(ep), 0));
+		CHECK_OK(ibv_req_notify_cq(busy_cq(ep), 0));
+		EXPECT_NO_CQ_EVENT(ep->channel);
+		deliver(ep, 1, 0);
+		deliver(ep, 2, 0);
+		EXPECT_CQ_EVENT(busy_cq(ep));
+		deliver(ep, 3, 0);
+		EXPECT_NO_CQ_EVENT(ep->channel);
+	}
+}
+
+TEST_EACH_API(solicited_only)
+{
+	struct endpoint *ep = connect_pair(OPTIONS(.channel = true));
+
+	CHECK_OK(ibv_req_notify_cq(busy_cq(ep), 1));
+	deliver(ep, 1, 0);
+	EXPECT_NO_CQ_EVENT(ep->channel);
+	deliver(ep, 2, IBV_SEND_SOLICITED);
+	if (ep->initiator) {
+		EXPECT_NO_CQ_EVENT(ep->channel);
+		return;
+	}
+	EXPECT_CQ_EVENT(ep->recv_cq);
+
+	/* An error counts as solicited. */
+	CHECK_OK(ibv_req_notify_cq(ep->recv_cq, 1));
+	post_recv(ep, 3, 0, KIB);
+	move_qp(ep, IBV_QPS_ERR);
+	EXPECT_CQ_EVENT(ep->recv_cq);
+}
+
+TEST(arming_for_all_outranks_solicited)
+{
+	struct endpoint *ep = connect_pair(OPTIONS(.channel = true));
+
+	for (int solicited_first = 0; solicited_first < 2; solicited_first++) {
+		CHECK_OK(ibv_req_notify_cq(busy_cq(ep), solicited_first));
+		CHECK_OK(ibv_req_notify_cq(busy_cq(ep), !solicited_first));
+		deliver(ep, 1, 0);
+		EXPECT_CQ_EVENT(busy_cq(ep));
+	}
+}
+
+static void sleep_for_completion(struct ibv_cq *cq, uint64_t id)
+{
+	struct ibv_wc wc;
+
+	for (;;) {
+		CHECK_OK(ibv_req_notify_cq(cq, 0));
+		if (poll_wc(cq, &wc))
+			break;
+		EXPECT_CQ_EVENT(cq);
+	}
+	CHECK_EQ(wc.status, IBV_WC_SUCCESS);
+	CHECK_EQ(wc.wr_id, id);
+}
+
+/* Arming races with the peer's send in every round. One lost event would hang both sides. */
+TEST_EACH_API(no_wakeup_is_lost)
+{
+	struct endpoint *ep = connect_pair(OPTIONS(.channel = true));
+
+	for (int round = 0; round < 2000; round++) {
+		post_recv(ep, round, 0, KIB);
+		if (!ep->initiator)
+			sleep_for_completion(ep->recv_cq, round);
+		post_op(ep, IBV_WR_SEND, round, KIB, 8);
+		if (ep->initiator)
+			sleep_for_completion(ep->recv_cq, round);
+		EXPECT_SUCCESS(ep->send_cq, round);
+	}
+}
+
+TEST(descriptors_can_be_nonblocking)
+{
+	struct endpoint *ep = endpoint_open(OPTIONS(.channel = true));
+	struct ibv_async_event event;
+	struct ibv_cq *cq;
+	void *cq_context;
+
+	CHECK_OK(fcntl(ep->channel->fd, F_SETFL, O_NONBLOCK));
+	CHECK_EQ(ibv_get_cq_event(ep->channel, &cq, &cq_context), -1);
+	CHECK_EQ(errno, EAGAIN);
+	CHECK_OK(fcntl(ep->context->async_fd, F_SETFL, O_NONBLOCK));
+	CHECK_EQ(ibv_get_async_event(ep->context, &event), -1);
+	CHECK_EQ(errno, EAGAIN);
+}
+
+static void do_nothing(int signal)
+{
+}
+
+/* qperf ends its tests this way. */
+TEST(a_signal_interrupts_the_wait)
+{
+	struct endpoint *ep = endpoint_open(OPTIONS(.channel = true));
+	const struct itimerval every_10_ms = { { 0, 10000 }, { 0, 10000 } };
+	struct ibv_cq *cq;
+	void *cq_context;
+
+	CHECK_OK(sigaction(SIGALRM, &(struct sigaction){ .sa_handler = do_nothing }, NULL));
+	CHECK_OK(setitimer(ITIMER_REAL, &every_10_ms, NULL));
+	CHECK_EQ(ibv_get_cq_event(ep->channel, &cq, &cq_context), -1);
+	CHECK_EQ(errno, EINTR);
+}
+
+/* libibverbs would follow the pointer in an event of a CQ that is gone. */
+TEST_EACH_API(destroying_a_cq_drops_only_its_events)
+{
+	struct endpoint *ep = connect_pair(OPTIONS(.channel = true));
+
+	CHECK_OK(ibv_req_notify_cq(ep->send_cq, 0));
+	CHECK_OK(ibv_req_notify_cq(ep->recv_cq, 0));
+	post_recv(ep, 1, 0, KIB);
+	post_op(ep, IBV_WR_SEND, 2, KIB, 8);
+	EXPECT_SUCCESS(ep->recv_cq, 1);
+	EXPECT_SUCCESS(ep->send_cq, 2);
+	peer_sync(ep->peer);
+
+	CHECK_OK(ibv_destroy_qp(ep->qp));
+	CHECK_OK(ibv_destroy_cq(busy_cq(ep)));
+	EXPECT_CQ_EVENT(ep->initiator ? ep->recv_cq : ep->send_cq);
+	EXPECT_NO_CQ_EVENT(ep->channel);
+}
+
+/* fio and Valkey acknowledge each completion rather than each event. */
+TEST(too_many_acks_do_not_block_destroy)
+{
+	struct endpoint *ep = connect_pair(OPTIONS(.channel = true));
+
+	CHECK_OK(ibv_req_notify_cq(busy_cq(ep), 0));
+	deliver(ep, 1, 0);
+	EXPECT_CQ_EVENT(busy_cq(ep));
+	ibv_ack_cq_events(busy_cq(ep), 5);
+	endpoint_close(ep);
+}
