@@ -1,0 +1,177 @@
+//! `softhca run` and `softhca env`: exit status, signals, environment and usage.
+
+mod harness;
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::ExitStatusExt;
+
+use harness::{Cmd, Sandbox, skip};
+
+const USAGE_ERROR: i32 = 2;
+const OWN_FAILURE: i32 = 125;
+
+fn shell<'a>(sandbox: &'a Sandbox, script: &str) -> Cmd<'a> {
+    sandbox.command("sh").args(["-c", script])
+}
+
+#[test]
+fn help_and_version() {
+    let sandbox = Sandbox::new();
+    let softhca = |args: &[&str]| sandbox.command("softhca").args(args).succeeds();
+    softhca(&["--help"]).stdout_has("run").stdout_has("env");
+    softhca(&["run", "--help"]).stdout_has("--fabric").stdout_has("--adopt");
+    softhca(&["--version"]).stdout_has(env!("CARGO_PKG_VERSION"));
+    assert_eq!(sandbox.services(), []);
+}
+
+#[test]
+fn bad_usage_names_the_mistake() {
+    let sandbox = Sandbox::new();
+    for (line, word) in [
+        ("", "Usage"),
+        ("walk", "walk"),
+        ("run", "COMMAND"),
+        ("run --frobnicate -- true", "--frobnicate"),
+        ("run --adopt=always -- true", "never"),
+        ("run --fabric=../up -- true", "../up"),
+        ("run --fabric= -- true", "--fabric"),
+        ("env extra", "extra"),
+    ] {
+        let softhca = sandbox.command("softhca").args(line.split_whitespace());
+        let output = softhca.output().exits_with(USAGE_ERROR).stderr_has(word);
+        assert!(output.stdout.is_empty(), "{output}");
+    }
+    let softhca = sandbox.run("true").env("SOFTHCA_ADOPT", "maybe");
+    softhca.output().exits_with(USAGE_ERROR).stderr_has("maybe");
+    assert_eq!(sandbox.services(), []);
+}
+
+#[test]
+fn exit_status_is_the_commands() {
+    let sandbox = Sandbox::new();
+    for code in [0, 1, 42, 255] {
+        let exit = sandbox.run("sh").args(["-c", &format!("exit {code}")]);
+        let output = exit.output().exits_with(code);
+        assert_eq!(output.stdout + &output.stderr, "");
+    }
+}
+
+#[test]
+fn command_that_cannot_run_fails_as_in_a_shell() {
+    let sandbox = Sandbox::new();
+    for (program, code) in [("no-such-program", 127), ("/etc/passwd", 126)] {
+        let output = sandbox.run(program).output();
+        output.exits_with(code).stderr_has(program);
+    }
+}
+
+#[test]
+fn command_replaces_softhca_and_gets_its_signals() {
+    let sandbox = Sandbox::new();
+    let script = "echo $$; exec sleep 100";
+    let sleeper = sandbox.run("sh").args(["-c", script]).spawn();
+    sleeper.wait_until("it starts", |sleeper| sleeper.stdout().ends_with('\n'));
+    assert_eq!(sleeper.stdout().trim(), sleeper.pid().to_string());
+    sleeper.signal(libc::SIGTERM);
+    assert_eq!(sleeper.wait().status.signal(), Some(libc::SIGTERM));
+}
+
+#[test]
+fn command_inherits_what_it_would_without_softhca() {
+    let sandbox = Sandbox::new();
+    for set_up in [":", "trap '' PIPE HUP; umask 027; exec 7</dev/null"] {
+        for probe in [
+            "grep -E '^(Sig(Blk|Ign)|Umask)' /proc/self/status",
+            "ls /proc/self/fd",
+            "cat /proc/self/limits",
+            "pwd",
+        ] {
+            let [plain, wrapped] = ["env", "softhca run --"]
+                .map(|prefix| shell(&sandbox, &format!("{set_up}; {prefix} {probe}")).succeeds());
+            assert_eq!(wrapped.stdout, plain.stdout, "{wrapped}");
+        }
+    }
+}
+
+#[test]
+fn arguments_and_input_pass_through() {
+    let sandbox = Sandbox::new();
+    let printf = sandbox.run("printf").args(["[%s]", "", "a b", "--help", "--"]);
+    assert_eq!(printf.succeeds().stdout, "[][a b][--help][--]");
+    let cat = shell(&sandbox, "echo text | softhca run cat -n");
+    cat.succeeds().stdout_has("1\ttext");
+}
+
+#[test]
+fn callers_preloads_are_kept_and_nesting_adds_nothing() {
+    let sandbox = Sandbox::new();
+    let [once, twice] = ["softhca run --", "softhca run -- softhca run --"].map(|prefix| {
+        let script = format!("LD_PRELOAD=libm.so.6 {prefix} printenv LD_PRELOAD RDMAV_DRIVERS");
+        shell(&sandbox, &script).succeeds().stdout_has("libm.so.6:")
+    });
+    assert_eq!(once.stdout, twice.stdout);
+}
+
+#[test]
+fn flags_outrank_variables() {
+    let sandbox = Sandbox::new();
+    let print = (sandbox.run("printenv"))
+        .args(["SOFTHCA_FABRIC", "SOFTHCA_ADOPT"])
+        .env("SOFTHCA_FABRIC", "red")
+        .env("SOFTHCA_ADOPT", "never");
+    assert_eq!(print.clone().succeeds().stdout, "red\nnever\n");
+    let print = print.run_flags(&["--fabric", "blue", "--adopt=auto"]);
+    assert_eq!(print.succeeds().stdout, "blue\nauto\n");
+}
+
+#[test]
+fn env_output_works_in_a_shell() {
+    let sandbox = Sandbox::new();
+    shell(&sandbox, r#"eval "$(softhca env)" && ibv_devinfo"#)
+        .env("SOFTHCA_RUNTIME_DIR", sandbox.dir().join("it's$odd"))
+        .succeeds()
+        .stdout_has("PORT_ACTIVE");
+}
+
+#[test]
+fn runtime_folder_is_private_and_follows_xdg() {
+    let sandbox = Sandbox::new();
+    let xdg = sandbox.runtime_dir();
+    (sandbox.run("ibv_devinfo"))
+        .env_remove("SOFTHCA_RUNTIME_DIR")
+        .env("XDG_RUNTIME_DIR", &xdg)
+        .succeeds();
+    let mode = fs::metadata(xdg.join("softhca")).unwrap().permissions();
+    assert_eq!(mode.mode() & 0o777, 0o700);
+}
+
+/// The sandbox is mounted over /tmp, to keep clear of the user's real fabrics.
+#[test]
+fn works_with_an_empty_environment() {
+    let sandbox = Sandbox::new();
+    let with_own_tmp = |line: &str| {
+        let script = format!("mount --bind . /tmp && {line}");
+        let unshare = sandbox.command("unshare");
+        unshare.args(["--map-root-user", "--mount", "sh", "-c", &script])
+    };
+    if !with_own_tmp("true").output().status.success() {
+        return skip("user namespaces are not available");
+    }
+    with_own_tmp("env -i /tmp/bin/softhca run -- ibv_devinfo").succeeds().stdout_has("PORT_ACTIVE");
+    assert!(sandbox.dir().join("softhca-0").is_dir());
+}
+
+#[test]
+fn unusable_runtime_folder_is_named() {
+    let sandbox = Sandbox::new();
+    let open_to_all = sandbox.make_dir("open");
+    fs::set_permissions(&open_to_all, Permissions::from_mode(0o777)).unwrap();
+    let file = sandbox.dir().join("file");
+    fs::write(&file, "").unwrap();
+
+    for dir in [open_to_all, file] {
+        let output = sandbox.run("true").env("SOFTHCA_RUNTIME_DIR", &dir).output();
+        output.exits_with(OWN_FAILURE).stderr_has(dir.to_str().unwrap());
+    }
+}
