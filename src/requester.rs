@@ -85,6 +85,25 @@ pub struct Buffers {
 }
 
 impl Buffers {
+    #[inline(always)]
+    fn right(request: Request) -> u32 {
+        if request.wqe.opcode.fetches() { IBV_ACCESS_LOCAL_WRITE } else { kind::LOCAL_READ }
+    }
+
+    /// A request's data, if it is one valid run of ordinary memory.
+    #[inline(always)]
+    pub fn mapped(&mut self, request: Request) -> Option<*mut u8> {
+        match request.list() {
+            [sge] => self.regions.mapped(
+                &self.node.space,
+                sge,
+                (self.pd, Buffers::right(request)),
+                request.wqe.len,
+            ),
+            _ => request.inline().map(|bytes| bytes.as_ptr().cast_mut()),
+        }
+    }
+
     /// Appends the places of one part of a request's data. Use them only while holding a mark.
     #[inline]
     pub fn locate(
@@ -97,11 +116,16 @@ impl Buffers {
             pieces.push_source(&bytes[part.start as usize..part.end as usize]);
             return Ok(());
         }
-        let right =
-            if request.wqe.opcode.fetches() { IBV_ACCESS_LOCAL_WRITE } else { kind::LOCAL_READ };
+
         let part = (part.start, part.end - part.start);
         self.regions
-            .locate_list(&self.node.space, request.list(), (self.pd, right), part, pieces)
+            .locate_list(
+                &self.node.space,
+                request.list(),
+                (self.pd, Buffers::right(request)),
+                part,
+                pieces,
+            )
             .ok_or(IBV_WC_LOC_PROT_ERR)
     }
 }

@@ -39,7 +39,7 @@ pub unsafe fn binding(
     })
 }
 
-#[inline]
+#[inline(always)]
 unsafe fn header(wr: &ibv_send_wr) -> Result<Wqe> {
     use Opcode::*;
     const NUMBERED: [Opcode; 10] =
@@ -60,7 +60,7 @@ unsafe fn header(wr: &ibv_send_wr) -> Result<Wqe> {
     Ok(wqe)
 }
 
-#[inline]
+#[inline(always)]
 unsafe fn complete_draft(draft: &mut Draft, kind: QpType, wr: &ibv_send_wr) -> Result<()> {
     // SAFETY: C's pointers. The opcode and the QP's type say which forms of the unions are in use.
     unsafe {

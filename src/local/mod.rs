@@ -38,6 +38,8 @@ pub struct Engine {
     directory: Arc<dyn Directory>,
     current: Option<Box<Responder>>,
     others: FxHashMap<Qpn, Box<Responder>>,
+    /// Whether `current` is the QP's one partner, and no WQE is half done.
+    is_straight: bool,
     // The rest is about the oldest WQE.
     transfer: Transfer,
     /// Why it is being refused, and since when.
@@ -49,7 +51,15 @@ pub struct Engine {
 impl Engine {
     pub fn new(directory: Arc<dyn Directory>) -> Engine {
         let (others, transfer) = Default::default();
-        Engine { directory, current: None, others, transfer, refused: None, audience: None }
+        Engine {
+            directory,
+            current: None,
+            others,
+            is_straight: false,
+            transfer,
+            refused: None,
+            audience: None,
+        }
     }
 
     /// Abandons the oldest WQE, and lets go of every destination.
@@ -95,7 +105,7 @@ impl Engine {
     }
 
     /// Runs WQEs until one cannot go on.
-    #[inline]
+    #[inline(always)]
     pub fn advance(&mut self, requester: &mut Requester) -> Stop {
         let Requester { queue, buffers, path, hold_at } = requester;
         let mut moved = 0;
@@ -107,16 +117,14 @@ impl Engine {
                 break Stop::Yield;
             }
             moved += request.wqe.len;
-            let outcome = match path.kind {
-                _ if request.wqe.opcode.is_local() => Err(Stop::Local),
-                QpType::Ud => self.send_datagram(path, buffers, request),
-                QpType::XrcSend => self.send(path, buffers, request, request.wqe.destination),
-                _ => self.send(path, buffers, request, path.partner),
+            let outcome = match self.send_mapped(path, buffers, request) {
+                Some(()) => Ok(()),
+                None => self.send_any(path, buffers, request),
             };
             match outcome {
-                Ok(()) => queue.retire(IBV_WC_SUCCESS),
+                Ok(()) => queue.succeed(request.wqe.has(IBV_SEND_SIGNALED)),
                 Err(stop) => break stop,
-            };
+            }
         };
         if let Some(responder) = &mut self.current {
             responder.leave();
@@ -124,8 +132,32 @@ impl Engine {
         stop
     }
 
-    /// Sends to one destination. An unreliable request also succeeds by being dropped.
+    /// The short way for a connected QP's usual request. `send_any` does whatever this gives up on.
     #[inline(always)]
+    fn send_mapped(&mut self, path: &Path, buffers: &mut Buffers, request: Request) -> Option<()> {
+        let responder = self.current.as_mut().filter(|_| self.is_straight)?;
+        responder.enter(&path.origin).ok()?;
+        transfer::run_mapped(path, buffers, request, responder)
+    }
+
+    #[inline(never)]
+    fn send_any(
+        &mut self,
+        path: &Path,
+        buffers: &mut Buffers,
+        request: Request,
+    ) -> Result<(), Stop> {
+        let outcome = match path.kind {
+            _ if request.wqe.opcode.is_local() => Err(Stop::Local),
+            QpType::Ud => self.send_datagram(path, buffers, request),
+            QpType::XrcSend => self.send(path, buffers, request, request.wqe.destination),
+            _ => self.send(path, buffers, request, path.partner),
+        };
+        self.is_straight = matches!(path.kind, QpType::Rc | QpType::Uc) && !self.has_started();
+        outcome
+    }
+
+    /// Sends to one destination. An unreliable request also succeeds by being dropped.
     fn send(
         &mut self,
         path: &Path,
@@ -150,7 +182,6 @@ impl Engine {
         }
     }
 
-    #[inline(never)]
     fn send_datagram(
         &mut self,
         path: &Path,

@@ -2,7 +2,7 @@
 
 use super::SHARE;
 use super::mailbox::Errand;
-use crate::memory::copy::{Pieces, copy};
+use crate::memory::copy::{Pieces, copy, copy_here};
 use crate::queue::completion::Completion;
 use crate::queue::send::Request;
 use crate::queue::wqe::{Address, Notify, Opcode, Wqe};
@@ -57,8 +57,53 @@ fn copy_failed(errno: Errno, fault: Refusal) -> Halt {
     }
 }
 
+#[inline(always)]
 fn received(path: &Path, wqe: &Wqe, len: u64) -> Completion {
     Completion::of_message(wqe.opcode, len, wqe.imm, wqe.has(IBV_SEND_SOLICITED), path.origin.qpn)
+}
+
+/// The usual case of a connected QP: one mapped buffer on each side, and nothing wrong. It makes the same checks as
+/// `Transfer::run`, which starts afresh and finds the reason if this gives up.
+#[inline(always)]
+pub fn run_mapped(
+    path: &Path,
+    buffers: &mut Buffers,
+    request: Request,
+    responder: &mut Responder,
+) -> Option<()> {
+    let wqe = request.wqe;
+    let (remote, len) = ((wqe.rkey, wqe.remote_addr, wqe.len), wqe.len as usize);
+    let ours = buffers.mapped(request).filter(|_| wqe.len <= SHARE)?;
+    // SAFETY: every place has been checked for its length, under the mark that we hold.
+    unsafe {
+        match wqe.opcode {
+            Opcode::Write => {
+                copy_here(responder.mapped_remote(IBV_ACCESS_REMOTE_WRITE, remote)?, ours, len)
+            }
+            Opcode::Read => {
+                copy_here(ours, responder.mapped_remote(IBV_ACCESS_REMOTE_READ, remote)?, len)
+            }
+            Opcode::WriteNotify => {
+                let (word, value) =
+                    (responder.mapped_notify(Notify(wqe.imm))?, Notify(wqe.imm).value());
+                copy_here(responder.mapped_remote(IBV_ACCESS_REMOTE_WRITE, remote)?, ours, len);
+                copy_here(word, value.as_ptr(), value.len());
+            }
+            Opcode::WriteImm => {
+                let theirs = responder.mapped_remote(IBV_ACCESS_REMOTE_WRITE, remote)?;
+                responder.take_receive().ok()?;
+                copy_here(theirs, ours, len);
+                responder.deliver(received(path, wqe, wqe.len)).ok()?;
+            }
+            Opcode::Send | Opcode::SendImm => {
+                responder.take_receive().ok()?;
+                copy_here(responder.mapped_receive(wqe.len)?, ours, len);
+                responder.deliver(received(path, wqe, wqe.len)).ok()?;
+            }
+            _ => return None,
+        }
+    }
+    Some(())
 }
 
 /// How far a WQE has come.
@@ -75,7 +120,6 @@ impl Transfer {
         self.done > 0 || self.errand.is_some()
     }
 
-    #[inline(always)]
     pub fn run(
         &mut self,
         path: &Path,

@@ -69,12 +69,12 @@ impl Pieces {
 ///
 /// # Safety
 /// Both ranges must be valid. They may overlap.
-#[inline]
+#[inline(always)]
 pub unsafe fn copy_here(to: *mut u8, from: *const u8, len: usize) {
     #[repr(C, packed)]
     struct Unaligned<T>(T);
 
-    #[inline]
+    #[inline(always)]
     unsafe fn ending_in<T: Copy>(to: *mut u8, from: *const u8, len: usize) {
         let body = len - size_of::<T>();
         // SAFETY: the caller's promise, and `len` is at least the size of `T`.

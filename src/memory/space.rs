@@ -60,7 +60,6 @@ impl Space {
         Some(attachment)
     }
 
-    #[cold]
     fn look_up(&self, key: u32) -> Option<Region> {
         let index = self
             .own_keys
@@ -119,8 +118,13 @@ impl Region {
         }
     }
 
+    #[cold]
+    fn replace(&mut self, space: &Space, key: u32) -> Option<()> {
+        space.look_up(key).map(|found| *self = found)
+    }
+
     /// The owner's address of `iova`, if the domain, every right and the range are as the key allows.
-    #[inline]
+    #[inline(always)]
     pub fn check(&self, pd: u32, rights: u32, iova: u64, len: u64) -> Option<u64> {
         let record = &self.record;
         record.address_of(iova, len).filter(|_| record.pd == pd && record.access & rights == rights)
@@ -181,13 +185,26 @@ impl Default for Regions {
 }
 
 impl Regions {
-    #[inline]
+    #[inline(always)]
     pub fn get(&mut self, space: &Space, key: u32) -> Option<&Region> {
         let region = &mut self.0[(key >> 8) as usize % 4];
-        if region.record.key != key || space.segment.keys[region.index].seal() != region.seal {
-            *region = space.look_up(key)?;
+        if region.record.key != key || space.segment.keys.get(region.index)?.seal() != region.seal {
+            region.replace(space, key)?;
         }
         Some(region)
+    }
+
+    /// The first `len` bytes of an element, if they are valid and mapped.
+    #[inline(always)]
+    pub fn mapped(
+        &mut self,
+        space: &Space,
+        sge: &ibv_sge,
+        (pd, rights): (u32, u32),
+        len: u64,
+    ) -> Option<*mut u8> {
+        let region = self.get(space, sge.lkey)?;
+        region.mapped(region.check(pd, rights, sge.addr, len)?, len)
     }
 
     /// Appends the places of `len` bytes that start `skip` bytes into a scatter/gather list.

@@ -97,7 +97,7 @@ impl Cursor {
         self.index = if self.index + 1 == self.lines.len() { 1 } else { self.index + 1 };
     }
 
-    #[inline]
+    #[inline(always)]
     fn take(&mut self) -> Option<Completion> {
         let words = self.entry()?.words.each_ref().map(|word| word.load(Relaxed));
         self.step();
@@ -158,7 +158,7 @@ impl Writer {
     }
 
     /// Whether fewer than `limit` entries wait. If not, the owner is told, once.
-    #[inline]
+    #[inline(always)]
     fn is_below(&self, state: &mut WriterState, limit: u64) -> bool {
         if state.cursor.count.wrapping_sub(state.taken) < limit {
             return true;
@@ -172,14 +172,14 @@ impl Writer {
         below
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn has_room(&self) -> bool {
         let state = &mut *self.state.lock();
         self.is_below(state, state.cursor.capacity())
     }
 
     /// Returns false if the lane is full.
-    #[inline]
+    #[inline(always)]
     pub fn push(&self, mut completion: Completion) -> bool {
         let (porch, state) = (&*self.porch, &mut *self.state.lock());
         if !self.is_below(state, state.cursor.capacity()) {
@@ -276,7 +276,7 @@ impl Lanes {
     }
 
     /// The oldest entry of any lane.
-    #[inline]
+    #[inline(always)]
     pub fn take(&mut self) -> Option<Completion> {
         match &mut self.first {
             Some(first) if self.porch.watched.is_empty() => first.take(),

@@ -92,7 +92,7 @@ impl Ring {
     }
 
     /// Copies out entry `number` if it is waiting; otherwise returns its state.
-    #[inline]
+    #[inline(always)]
     fn read(&self, number: u32, receive: &mut Receive) -> std::result::Result<(), u64> {
         let entry = self.entry(number);
         // Acquire: pairs with `post`.
@@ -115,11 +115,16 @@ impl Ring {
     }
 
     /// Takes the oldest receive for the QP or SRQ in slot `claimant`. Returns false if there is none.
-    #[inline]
+    #[inline(always)]
     pub fn take(&self, segment: &Segment, claimant: u16, receive: &mut Receive) -> bool {
         if self.info.shared == 0 {
             return self.read(self.words[HEAD].load(Relaxed) as u32, receive).is_ok();
         }
+        self.take_shared(segment, claimant, receive)
+    }
+
+    #[inline(never)]
+    fn take_shared(&self, segment: &Segment, claimant: u16, receive: &mut Receive) -> bool {
         // Every turn but the last means that another sender took an entry.
         for _ in 0..1 << 16 {
             let head = self.words[HEAD].load(Acquire);
@@ -216,7 +221,7 @@ impl ReceiveQueue {
         Ok(ReceiveQueue { ring, credits: Credits::new(shared), depth, posted, _block: block })
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn post(&self, wr_id: u64, list: &[ibv_sge]) -> Result<()> {
         let Posted { next, pending } = &mut *self.posted.lock();
         let number = *next;
@@ -246,7 +251,7 @@ impl ReceiveQueue {
     }
 
     /// The `wr_id` of a receive that has completed, if the ticket is genuine.
-    #[inline]
+    #[inline(always)]
     pub fn redeem(&self, ticket: Ticket) -> Option<u64> {
         let pending = &mut self.posted.lock().pending;
         (pending.get(ticket.place())?.number == ticket.number())

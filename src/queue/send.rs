@@ -18,6 +18,14 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 /// Every entry has room for this many bytes of data, whatever was asked for.
 pub const MIN_INLINE: u32 = 64;
 
+/// Reads an element field by field. The program has just written it so, and one wide load would
+/// have to wait for those stores to reach the cache.
+#[inline(always)]
+fn load_sge(sge: &ibv_sge) -> ibv_sge {
+    // SAFETY: it is a reference.
+    ibv_sge { addr: unsafe { std::ptr::read_volatile(&sge.addr) }, ..*sge }
+}
+
 struct Ring {
     buffer: Buffer,
     stride: usize,
@@ -76,7 +84,7 @@ pub fn queue(
         flags,
         staged: 0,
     };
-    Ok((poster, Worker { ring, sink, source, qpn, reported: 0 }))
+    Ok((poster, Worker { ring, oldest: 0, sink, source, qpn, reported: 0 }))
 }
 
 /// The end where WQEs are staged, and then published or dropped.
@@ -103,7 +111,7 @@ impl Poster {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn stage(&mut self, wqe: Wqe) -> Result<Draft<'_>> {
         require(self.opcodes & wqe.opcode.bit() != 0, Errno::INVAL)?;
         require(
@@ -139,7 +147,7 @@ impl Poster {
     pub fn reset(&mut self, worker: &mut Worker) {
         self.staged = self.ring.head.load(Relaxed);
         self.ring.done.store(self.staged, Relaxed);
-        worker.reported = self.staged;
+        (worker.oldest, worker.reported) = (self.staged, self.staged);
         self.credits.reset(self.staged);
     }
 }
@@ -162,7 +170,7 @@ impl Draft<'_> {
         self.entry.wrapping_add(self.poster.ring.data_offset).cast()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn set_list(&mut self, list: &[ibv_sge]) -> Result<()> {
         require(
             list.len() <= self.poster.cap.max_send_sge as usize && self.wqe().opcode.has_buffers(),
@@ -171,12 +179,11 @@ impl Draft<'_> {
         let mut len = 0;
         for (at, sge) in list.iter().enumerate() {
             // SAFETY: an entry has room for `max_send_sge` elements.
-            unsafe { self.data::<ibv_sge>().add(at).write(*sge) };
+            unsafe { self.data::<ibv_sge>().add(at).write(load_sge(sge)) };
             len += u64::from(sge.length);
         }
         let wqe = self.wqe();
-        (wqe.len, wqe.sges, wqe.flags) =
-            (len, list.len() as u8, wqe.flags & !IBV_SEND_INLINE as u8);
+        (wqe.len, wqe.sges, wqe.is_inline) = (len, list.len() as u8, false);
         Ok(())
     }
 
@@ -203,7 +210,7 @@ impl Draft<'_> {
             at += part;
         }
         let wqe = self.wqe();
-        (wqe.len, wqe.sges, wqe.flags) = (len as u64, 0, wqe.flags | IBV_SEND_INLINE as u8);
+        (wqe.len, wqe.sges, wqe.is_inline) = (len as u64, 0, true);
         Ok(())
     }
 
@@ -230,12 +237,11 @@ impl Draft<'_> {
     }
 }
 
-/// A published WQE.
+/// A published WQE. Two words, so that it is passed in registers.
 #[derive(Clone, Copy)]
 pub struct Request<'a> {
     pub wqe: &'a Wqe,
-    ring: &'a Ring,
-    entry: *const u8,
+    data: *const u8,
 }
 
 impl<'a> Request<'a> {
@@ -243,7 +249,7 @@ impl<'a> Request<'a> {
     fn data<T>(self, len: usize) -> &'a [T] {
         // SAFETY: callers ask only for plain data that lies inside the entry, which is zeroed or
         // written, and which the poster leaves alone until it is retired.
-        unsafe { std::slice::from_raw_parts(self.entry.add(self.ring.data_offset).cast(), len) }
+        unsafe { std::slice::from_raw_parts(self.data.cast(), len) }
     }
 
     #[inline]
@@ -253,7 +259,7 @@ impl<'a> Request<'a> {
 
     #[inline]
     pub fn inline(self) -> Option<&'a [u8]> {
-        self.wqe.has(IBV_SEND_INLINE).then(|| self.data(self.wqe.len as usize))
+        self.wqe.is_inline.then(|| self.data(self.wqe.len as usize))
     }
 
     pub fn record<T: Plain>(self) -> T {
@@ -264,15 +270,17 @@ impl<'a> Request<'a> {
     /// A datagram's address.
     #[inline]
     pub fn address(self) -> Option<&'a Address> {
+        let gap = self.data.addr() - (&raw const *self.wqe).addr() - size_of::<Wqe>();
         // SAFETY: as for `data`, and only UD entries have this gap.
-        (self.ring.data_offset > size_of::<Wqe>())
-            .then(|| unsafe { &*self.entry.add(size_of::<Wqe>()).cast() })
+        (gap > 0).then(|| unsafe { &*self.data.sub(gap).cast() })
     }
 }
 
 /// The end where WQEs are carried out and completed, in order.
 pub struct Worker {
     ring: Arc<Ring>,
+    /// Our copy of the ring's `done`.
+    oldest: u32,
     sink: Arc<dyn Sink>,
     source: u32,
     qpn: Qpn,
@@ -284,34 +292,51 @@ impl Worker {
     /// The number of the oldest WQE that has not been retired.
     #[inline]
     pub fn oldest(&self) -> u32 {
-        self.ring.done.load(Relaxed)
+        self.oldest
     }
 
     /// WQE `number`, if it has been published and not retired.
-    #[inline]
+    #[inline(always)]
     pub fn get(&self, number: u32) -> Option<Request<'_>> {
+        let ring = &*self.ring;
         // Acquire: pairs with `publish`.
-        let waiting = self.ring.head.load(Acquire).wrapping_sub(self.oldest());
-        (number.wrapping_sub(self.oldest()) < waiting).then(|| {
-            let entry = self.ring.entry(number);
+        let waiting = ring.head.load(Acquire).wrapping_sub(self.oldest);
+        (number.wrapping_sub(self.oldest) < waiting).then(|| {
+            let entry = ring.entry(number);
             // SAFETY: it is published, and `retire` cannot be called while it is borrowed.
-            Request { wqe: unsafe { &*entry.cast() }, ring: &self.ring, entry }
+            Request { wqe: unsafe { &*entry.cast() }, data: entry.wrapping_add(ring.data_offset) }
         })
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn current(&self) -> Option<Request<'_>> {
-        self.get(self.oldest())
+        self.get(self.oldest)
+    }
+
+    #[inline(always)]
+    fn release_oldest(&mut self) {
+        self.oldest = self.oldest.wrapping_add(1);
+        // Release: the poster may reuse the entry.
+        self.ring.done.store(self.oldest, Release);
+    }
+
+    /// Ends the oldest WQE, which the caller has just read and carried out.
+    #[inline(always)]
+    pub fn succeed(&mut self, signaled: bool) {
+        if signaled {
+            self.retire(IBV_WC_SUCCESS);
+        } else {
+            self.release_oldest();
+        }
     }
 
     /// Ends the oldest WQE. Returns false if there is none.
-    #[inline]
+    #[inline(never)]
     pub fn retire(&mut self, status: ibv_wc_status) -> bool {
         let Some(Request { wqe, .. }) = self.current() else { return false };
-        let next = self.oldest().wrapping_add(1);
+        let next = self.oldest.wrapping_add(1);
         if status == IBV_WC_SUCCESS && !wqe.has(IBV_SEND_SIGNALED) {
-            // Release: the poster may reuse the entry.
-            self.ring.done.store(next, Release);
+            self.release_oldest();
             return true;
         }
         let completion = Completion {
@@ -329,8 +354,8 @@ impl Worker {
             },
             ..Completion::BLANK
         };
-        // Release: as above. This comes first, because polling the completion frees the place.
-        self.ring.done.store(next, Release);
+        // This comes first, because polling the completion frees the place.
+        self.release_oldest();
         self.reported = next;
         self.sink.complete(&completion);
         true

@@ -127,12 +127,13 @@ pub struct Wqe {
     /// `ibv_send_flags`.
     pub flags: u8,
     pub sges: u8,
+    pub is_inline: bool,
 }
 
 impl Wqe {
     #[inline]
     pub fn new(opcode: Opcode, wr_id: u64, flags: u32) -> Wqe {
-        let flags = (flags & (IBV_SEND_FENCE | IBV_SEND_SIGNALED | IBV_SEND_SOLICITED)) as u8;
+        let flags = flags as u8;
         let destination = Qpn(0);
         Wqe {
             wr_id,
@@ -146,6 +147,7 @@ impl Wqe {
             opcode,
             flags,
             sges: 0,
+            is_inline: false,
         }
     }
 

@@ -24,7 +24,7 @@ pub fn apply_atomic(opcode: Opcode, word: &AtomicU64, [first, second]: [u64; 2])
 
 impl Responder {
     /// Checks that the QP allows an operation.
-    #[inline]
+    #[inline(always)]
     fn allow(&self, right: u32) -> Result<()> {
         let qp = &self.qp().record;
         let answers = right & (IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC) == 0
@@ -33,7 +33,7 @@ impl Responder {
     }
 
     /// The region that `rkey` names for requests through QP `qpn`, and the owner's address of `iova`.
-    #[inline]
+    #[inline(always)]
     fn region(
         &mut self,
         qpn: Qpn,
@@ -75,6 +75,18 @@ impl Responder {
             .ok_or(Refusal::AccessViolation)
     }
 
+    /// As `locate_remote`, for a request that is valid and wholly mapped.
+    #[inline(always)]
+    pub fn mapped_remote(
+        &mut self,
+        right: u32,
+        (rkey, iova, len): (u32, u64, u64),
+    ) -> Option<*mut u8> {
+        self.allow(right).ok()?;
+        let (region, addr) = self.region(self.qp().number, right, rkey, iova, len).ok()?;
+        region.mapped(addr, len)
+    }
+
     fn right_for(opcode: Opcode) -> u32 {
         if opcode == Opcode::AtomicWrite {
             IBV_ACCESS_REMOTE_WRITE
@@ -111,20 +123,25 @@ impl Responder {
         Ok(addr)
     }
 
-    /// Checks the notify of a WRITE, and appends the place of its word if `pieces` is given.
-    #[inline]
-    pub fn locate_notify(&mut self, notify: Notify, pieces: Option<&mut Pieces>) -> Result<()> {
+    #[inline(always)]
+    fn notify_word(&mut self, notify: Notify) -> Option<(&Region, u64)> {
         let cq = &self.inbox.record.cq;
-        let region = self
-            .regions
-            .get(&self.inbox.peer.space, cq.notify_key)
-            .ok_or(Refusal::InvalidRequest)?;
-        let addr = region
-            .check(0, kind::NOTIFY, (notify.0 & cq.notify_mask).into(), 4)
-            .ok_or(Refusal::InvalidRequest)?;
+        let region = self.regions.get(&self.inbox.peer.space, cq.notify_key)?;
+        Some((region, region.check(0, kind::NOTIFY, (notify.0 & cq.notify_mask).into(), 4)?))
+    }
+
+    /// Checks the notify of a WRITE, and appends the place of its word if `pieces` is given.
+    pub fn locate_notify(&mut self, notify: Notify, pieces: Option<&mut Pieces>) -> Result<()> {
+        let (region, addr) = self.notify_word(notify).ok_or(Refusal::InvalidRequest)?;
         pieces
             .map_or(Some(()), |pieces| region.locate(addr, 4, true, pieces))
             .ok_or(Refusal::InvalidRequest)
+    }
+
+    /// As `locate_notify`, for a word that is valid and mapped.
+    #[inline(always)]
+    pub fn mapped_notify(&mut self, notify: Notify) -> Option<*mut u8> {
+        self.notify_word(notify).and_then(|(region, addr)| region.mapped(addr, 4))
     }
 
     /// Carries out a flush of `range`, or of the whole region. Earlier writes are already in memory.

@@ -85,7 +85,7 @@ impl Published {
         self.peer.segment().slots.get(usize::from(self.number.index())).ok_or(Refusal::Silent)
     }
 
-    #[inline]
+    #[inline(always)]
     fn is_current(&self) -> bool {
         self.slot().is_ok_and(|slot| slot.record.seal() == self.seal)
     }
@@ -101,7 +101,7 @@ impl Published {
     }
 
     /// Checks that the QP takes requests from `origin`.
-    #[inline]
+    #[inline(always)]
     fn admit(&self, origin: &Origin) -> Result<()> {
         let (record, slot) = (&self.record, self.slot()?);
         require(record.kind == origin.kind as u8, Refusal::Silent)?;
@@ -191,7 +191,7 @@ impl Responder {
     }
 
     /// Sets our mark, and brings our copy of the inbox up to date.
-    #[inline]
+    #[inline(always)]
     fn set_mark(&mut self, hint: Qpn) -> Result<()> {
         let peer = &self.inbox.peer;
         // SAFETY: we keep the peer for as long as the mark.
@@ -210,7 +210,7 @@ impl Responder {
     }
 
     /// Gains the right to touch the destination's memory, for any number of requests.
-    #[inline]
+    #[inline(always)]
     pub fn enter(&mut self, origin: &Origin) -> Result<()> {
         if self.mark.is_some() {
             return Ok(());

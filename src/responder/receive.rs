@@ -58,7 +58,7 @@ impl Responder {
     }
 
     /// Takes a receive, unless one is still held for this message or for one that was given up.
-    #[inline]
+    #[inline(always)]
     pub fn take_receive(&mut self) -> Result<()> {
         if self.queues.is_none() {
             self.open_queues()?;
@@ -91,8 +91,16 @@ impl Responder {
             .ok_or(Refusal::ReceiveFault)
     }
 
+    /// As `locate_receive`, for a message that fits in a valid and mapped first element.
+    #[inline(always)]
+    pub fn mapped_receive(&mut self, len: u64) -> Option<*mut u8> {
+        let first = self.receive.list.first().filter(|sge| len <= sge.length.into())?;
+        let rights = (self.inbox.record.receive_pd, IBV_ACCESS_LOCAL_WRITE);
+        self.regions.mapped(&self.inbox.peer.space, first, rights, len)
+    }
+
     /// Completes the receive that is held.
-    #[inline]
+    #[inline(always)]
     pub fn deliver(&mut self, completion: Completion) -> Result<()> {
         let (ring, lane) =
             self.queues.as_ref().filter(|_| self.holds_receive).ok_or(Refusal::Silent)?;

@@ -31,12 +31,13 @@ impl Mark {
     /// The row must stay mapped until the mark is dropped.
     #[inline]
     pub unsafe fn set(row: &Row, hint: usize) -> Option<Mark> {
-        (hint..hint + MARKS).find_map(|at| {
+        let attempt = |at: usize| {
             let word = &row.marks[at % MARKS].0;
             let clear = word.load(Relaxed) & !1;
             word.compare_exchange(clear, clear + 1, SeqCst, Relaxed).ok()?;
             Some(Mark { word: word.into(), cleared: clear.wrapping_add(2) })
-        })
+        };
+        attempt(hint).or_else(|| (hint + 1..hint + MARKS).find_map(attempt))
     }
 }
 

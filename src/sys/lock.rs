@@ -74,7 +74,7 @@ pub struct Biased {
 }
 
 impl Biased {
-    #[inline]
+    #[inline(always)]
     fn enter_at_home(&self) -> bool {
         let me = this_thread();
         if self.privileged.load(Relaxed) != me || self.inside.load(Relaxed) {
@@ -168,7 +168,7 @@ unsafe impl RawMutex for Biased {
 
     type GuardMarker = GuardNoSend;
 
-    #[inline]
+    #[inline(always)]
     fn lock(&self) {
         if !self.enter_at_home() && !self.skip {
             self.lock_away();
@@ -180,7 +180,7 @@ unsafe impl RawMutex for Biased {
         self.enter_at_home() || self.skip || self.try_lock_away()
     }
 
-    #[inline]
+    #[inline(always)]
     unsafe fn unlock(&self) {
         if self.inside.load(Relaxed) && self.home.load(Relaxed) == this_thread() {
             // Release: hands the data to whoever waits for `inside` to clear.

@@ -108,7 +108,7 @@ impl Cq {
         self.overrun.load(Relaxed)
     }
 
-    #[inline]
+    #[inline(always)]
     fn add(&self, state: &mut State, completion: &Completion) {
         if self.has_overrun() || !state.ring.push(completion) && !self.overflow(state, completion) {
             return;
@@ -141,14 +141,14 @@ impl Cq {
     }
 
     /// Locks the CQ, and moves what has arrived into its ring.
-    #[inline]
+    #[inline(always)]
     fn absorb(&self) -> parking_lot::lock_api::MutexGuard<'_, crate::sys::lock::Biased, State> {
         let mut state = self.state.lock();
         self.absorb_into(&mut state);
         state
     }
 
-    #[inline]
+    #[inline(always)]
     fn absorb_into(&self, state: &mut State) {
         while let Some(arrived) = state.lanes.take() {
             let receives = state
@@ -164,7 +164,7 @@ impl Cq {
     }
 
     /// Hands up to `most` entries to `take`, and counts them.
-    #[inline]
+    #[inline(always)]
     pub fn poll(&self, most: usize, mut take: impl FnMut(usize, &Completion)) -> usize {
         self.context.node.waiting.help();
         let mut state = self.absorb();

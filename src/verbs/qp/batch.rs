@@ -31,7 +31,7 @@ impl Batch {
         self.error.get_or_insert(errno);
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn add(&mut self, wqe: Wqe) {
         if self.unaddressed || wqe.opcode == Opcode::WriteNotify && !self.may_notify {
             return self.fail(Errno::INVAL);
@@ -44,7 +44,7 @@ impl Batch {
 
     /// Changes the WQE that was added last. After an error that may be the wrong one, which does
     /// no harm, as the batch is dropped.
-    #[inline]
+    #[inline(always)]
     pub fn amend(&mut self, change: impl FnOnce(&mut Draft) -> Result<()>) {
         if let Err(errno) = self.poster.last().and_then(|mut draft| change(&mut draft)) {
             self.fail(errno);
