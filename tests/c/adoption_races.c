@@ -16,9 +16,18 @@ static uint8_t *memory;
 static atomic_ulong sweeps;
 static atomic_bool stopping;
 
+/* Pages of zeros are not copied, which would make a swap too short to race with. */
 static void map_counters(void)
 {
-	memory = memset(map_pages(NULL, SIZE), 0, SIZE);
+	memory = memset(map_pages(NULL, SIZE), BLANK, SIZE);
+	for (size_t offset = 0; offset < SIZE; offset += STRIDE)
+		*(uint64_t *)(memory + offset) = 0;
+}
+
+/* A writer that sleeps often gets a turn in the middle of a swap, even on one core. */
+static void nap(void)
+{
+	usleep(50);
 }
 
 static void sweep(void)
@@ -34,8 +43,10 @@ static void sweep(void)
 
 static void *keep_sweeping(void *unused)
 {
-	while (!stopping)
+	while (!stopping) {
 		sweep();
+		nap();
+	}
 	return NULL;
 }
 
@@ -152,6 +163,7 @@ static uint64_t sweep_from_afar(struct endpoint *ep, const struct request *reque
 			access_counter(ep, IBV_WR_RDMA_WRITE, offset, sweeps + 1);
 		}
 		sweeps++;
+		nap();
 	} while (!is_readable(ep->peer->socket, 0));
 	peer_sync(ep->peer);
 	return sweeps;
