@@ -11,6 +11,7 @@ c_cases! {
         heap_is_adopted_and_given_back,
         partial_pages_are_left_alone,
         stack_is_left_alone,
+        coroutine_stack_is_left_alone,
         locked_pages_are_left_alone,
         private_file_mapping_is_left_alone,
         shared_anonymous_memory_stays_shared,
@@ -99,6 +100,17 @@ fn nothing_is_adopted_under_address_sanitizer() {
         .run(sandbox.compile("adoption_choice", &["-fsanitize=address"]))
         .env("ASAN_OPTIONS", "detect_leaks=0:verify_asan_link_order=0")
         .arg(LEFT_ALONE)
+        .succeeds();
+}
+
+#[test]
+fn file_size_limit_from_the_start_is_respected() {
+    let sandbox = Sandbox::new();
+    sandbox
+        .command("prlimit")
+        .args(["--fsize=67108864", "softhca", "run", "--"])
+        .arg(sandbox.compile("adoption_choice", &[]))
+        .arg("file_size_limit_is_respected")
         .succeeds();
 }
 

@@ -7,6 +7,7 @@
 #include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
+#include <ucontext.h>
 
 #include "support/pages.h"
 #include "support/remote.h"
@@ -59,12 +60,29 @@ TEST(partial_pages_are_left_alone)
 	CHECK_GUARDS(&ep->buffer);
 }
 
-TEST(stack_is_left_alone)
+static void register_own_frame(void)
 {
 	uint8_t frame[SIZE];
 
 	memset(frame, 1, SIZE);
 	check_left_alone(with_remote(OPTIONS()), frame);
+}
+
+TEST(stack_is_left_alone)
+{
+	register_own_frame();
+}
+
+/* Unlike the main stack, this one is ordinary anonymous memory. */
+TEST(coroutine_stack_is_left_alone)
+{
+	ucontext_t caller, coroutine;
+
+	CHECK_OK(getcontext(&coroutine));
+	coroutine.uc_stack = (stack_t){ .ss_sp = map_pages(NULL, MIB), .ss_size = MIB };
+	coroutine.uc_link = &caller;
+	makecontext(&coroutine, register_own_frame, 0);
+	CHECK_OK(swapcontext(&caller, &coroutine));
 }
 
 TEST(locked_pages_are_left_alone)
