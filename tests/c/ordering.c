@@ -280,6 +280,11 @@ TEST(order_holds_at_the_advertised_size)
 	endpoint_connect(ep, peer);
 	ep->remote.addr = peer_swap(peer, (uintptr_t)target);
 	ep->remote.rkey = peer_swap(peer, register_memory(ep, target, size)->rkey);
+
+	/* Getting this much memory can take longer than a completion may. */
+	for (size_t offset = 0; !ep->initiator && offset < size; offset += 4 * KIB)
+		target[offset] = BLANK;
+	peer_sync(peer);
 	if (ep->initiator)
 		overtake_largest(ep, size, piece);
 	peer_sync(peer);
