@@ -22,10 +22,7 @@ fn main() {
         rerun_if_sources_change(&library);
     }
     println!("cargo::rustc-env=SOFTHCA_BUNDLE_DIR={}", folder.display());
-    println!(
-        "cargo::rustc-env=SOFTHCA_BUNDLE_DIGEST={:016x}",
-        digest.finish()
-    );
+    println!("cargo::rustc-env=SOFTHCA_BUNDLE_DIGEST={:016x}", digest.finish());
 }
 
 /// Builds the provider and the preload, and returns the folder that holds them.

@@ -1,5 +1,6 @@
 //! The `softhca` command.
 
+mod doctor;
 mod environment;
 mod libraries;
 mod options;
@@ -38,6 +39,10 @@ enum Action {
     },
     /// Print shell commands that make softhca0 visible: eval "$(softhca env)"
     Env(Options),
+    /// Check that softhca works here, and say how to fix what does not
+    Doctor(Options),
+    #[command(hide = true)]
+    Probe { probe: doctor::probe::Probe, provider: PathBuf },
     #[command(hide = true)]
     Service { dir: PathBuf },
 }
@@ -89,6 +94,8 @@ fn main() -> ExitCode {
     let outcome = match Arguments::parse().action {
         Action::Run { options, command } => run(&options, &command),
         Action::Env(options) => print_environment(&options),
+        Action::Doctor(options) => Ok(doctor::run(&options)),
+        Action::Probe { probe, provider } => Ok(probe.run(&provider)),
         Action::Service { dir } => service::start(&dir).map(|()| ExitCode::SUCCESS),
     };
     outcome.unwrap_or_else(|error| {
