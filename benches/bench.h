@@ -1,0 +1,37 @@
+/*
+ * What the benchmark's C programs share. Each is run as
+ *
+ *	PROGRAM TEST SIZE ITERATIONS CLIENT_CPU SERVER_CPU
+ *
+ * forks its own peer, and prints one number: for a timed test, nanoseconds per message.
+ */
+#ifndef BENCH_H
+#define BENCH_H
+
+#include <stddef.h>
+
+#define PAGE 4096
+
+struct run {
+	size_t size;
+	long iterations;
+	int client_cpu;
+	int server_cpu;
+};
+
+struct test {
+	const char *name;
+	void (*run)(const struct run *run);
+};
+
+/* Runs the test that the command line names. The table ends with a NULL name. */
+int bench_main(int argc, char **argv, const struct test *tests);
+
+void pin_to(int cpu);
+
+double now_ns(void);
+
+/* Whole pages of ordinary memory, zeroed and already faulted in. */
+void *alloc_pages(size_t size);
+
+#endif
