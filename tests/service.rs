@@ -121,7 +121,7 @@ fn traffic_does_not_cross_fabrics() {
         pingpong.args(["-p", &port.number.to_string()])
     };
     let server = side("red").spawn();
-    server.wait_until("the server listens", |_| port.is_listening());
+    server.wait_until("the server listens", |server| port.is_listening(server));
     let client = side("blue").arg("127.0.0.1").output();
     client.exits_with(1).stderr_has("retry counter exceeded");
     assert!(server.is_running());

@@ -7,8 +7,12 @@ use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
+use rustix::thread::{Gid, Uid, set_thread_gid, set_thread_groups, set_thread_uid};
+
 use super::sandbox::NOBODY;
 use super::{Output, Process, Sandbox, TIMEOUT, is_root};
+
+pub(super) const SYSTEM_PATH: &str = "/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin";
 
 #[derive(Clone)]
 #[must_use]
@@ -29,7 +33,6 @@ impl<'a> Cmd<'a> {
         run_flags: Option<Vec<String>>,
     ) -> Self {
         let bin = sandbox.bin_dir();
-        let system = "/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin";
         Self {
             sandbox,
             run_flags,
@@ -38,7 +41,7 @@ impl<'a> Cmd<'a> {
             timeout: TIMEOUT,
             keep_user: false,
         }
-        .env("PATH", format!("{}:{system}", bin.display()))
+        .env("PATH", format!("{}:{SYSTEM_PATH}", bin.display()))
         .env("SOFTHCA_RUNTIME_DIR", sandbox.runtime_dir())
     }
 
@@ -101,8 +104,12 @@ impl<'a> Cmd<'a> {
 
         let mut command = Command::new(&words[0]);
         command.args(&words[1..]).env_clear().envs(&self.env).current_dir(self.sandbox.dir());
+        if let Some(namespace) = self.sandbox.namespace() {
+            namespace.enter(&mut command, self.keep_user);
+        }
         if is_root() && !self.keep_user {
-            command.uid(NOBODY).gid(NOBODY);
+            // SAFETY: the function only makes system calls.
+            unsafe { command.pre_exec(become_nobody) };
         }
         let line = words.join(OsStr::new(" ")).to_string_lossy().into_owned();
         Process::start(self.sandbox, command, line, self.timeout)
@@ -119,4 +126,11 @@ impl<'a> Cmd<'a> {
     pub fn succeeds(self) -> Output {
         self.output().success()
     }
+}
+
+/// Not `Command::uid`, which would act before the namespace is entered.
+fn become_nobody() -> std::io::Result<()> {
+    set_thread_groups(&[])?;
+    set_thread_gid(Gid::from_raw(NOBODY))?;
+    Ok(set_thread_uid(Uid::from_raw(NOBODY))?)
 }

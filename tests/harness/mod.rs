@@ -8,6 +8,8 @@ mod build;
 #[macro_use]
 mod cases;
 mod command;
+mod namespace;
+mod network;
 mod pair;
 mod process;
 mod sandbox;
@@ -18,7 +20,8 @@ use std::time::{Duration, Instant};
 pub use build::{cache_dir, release_dir};
 pub use cases::{check_case_list, run_case};
 pub use command::Cmd;
-pub use pair::{Port, run_pair};
+pub use network::{INTERFACE, IPV4, IPV6, Network};
+pub use pair::{Port, run_pair, run_pair_at};
 pub use process::{Output, Process, is_alive};
 pub use sandbox::Sandbox;
 

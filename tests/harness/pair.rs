@@ -5,7 +5,7 @@ use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 
 use super::sandbox::next_id;
-use super::{Cmd, Output, holds_within};
+use super::{Cmd, Output, Process, holds_within};
 
 /// Below the range from which the kernel numbers outgoing connections.
 const PORTS: std::ops::Range<u32> = 20_000..32_000;
@@ -31,18 +31,19 @@ impl Port {
         let name = SocketAddr::from_abstract_name(format!("softhca-test-port-{number}")).ok()?;
         let _claim = UnixDatagram::bind_addr(&name).ok()?;
         let port = Self { number, _claim };
-        port.socket_states().is_empty().then_some(port)
+        port.socket_states(std::process::id()).is_empty().then_some(port)
     }
 
     /// Asks the kernel, since these servers would take a trial connection for their client.
-    pub fn is_listening(&self) -> bool {
-        self.socket_states().iter().any(|state| state == LISTENING)
+    pub fn is_listening(&self, server: &Process) -> bool {
+        self.socket_states(server.pid()).iter().any(|state| state == LISTENING)
     }
 
-    fn socket_states(&self) -> Vec<String> {
+    /// In the network namespace of process `pid`.
+    fn socket_states(&self, pid: u32) -> Vec<String> {
         let suffix = format!(":{:04X}", self.number);
-        let tables = ["/proc/net/tcp", "/proc/net/tcp6"]
-            .map(|table| fs::read_to_string(table).unwrap_or_default())
+        let tables = ["tcp", "tcp6"]
+            .map(|table| fs::read_to_string(format!("/proc/{pid}/net/{table}")).unwrap_or_default())
             .concat();
         tables
             .lines()
@@ -57,12 +58,18 @@ impl Port {
 /// Both must succeed. Returns the server's output and the client's.
 #[track_caller]
 pub fn run_pair(server: Cmd, client: Cmd) -> (Output, Output) {
+    run_pair_at(server, client, "127.0.0.1")
+}
+
+/// The same for a server at another address.
+#[track_caller]
+pub fn run_pair_at(server: Cmd, client: Cmd, address: &str) -> (Output, Output) {
     let port = Port::reserve();
     let port_flag = ["-p".to_owned(), port.number.to_string()];
 
     let server = server.args(&port_flag).spawn();
-    server.wait_until("the server listens", |_| port.is_listening());
-    let client = client.args(&port_flag).arg("127.0.0.1").spawn();
+    server.wait_until("the server listens", |server| port.is_listening(server));
+    let client = client.args(&port_flag).arg(address).spawn();
 
     // Judge first the side that ends first: if it failed, the other may wait for ever.
     holds_within(client.time_left(), || !server.is_running() || !client.is_running());

@@ -7,8 +7,9 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::atomic::{AtomicU32, Ordering};
 
+use super::namespace::Namespace;
 use super::process::{is_alive, send_signal};
-use super::{Cmd, TIMEOUT, build, holds_within, is_root};
+use super::{Cmd, TIMEOUT, build, holds_within, is_root, skip};
 
 /// The user and group that commands run as when the tests run as root.
 pub(super) const NOBODY: u32 = 65534;
@@ -18,6 +19,7 @@ const PRODUCT: [&str; 3] = ["softhca", "libsofthca.so", "libsofthca_preload.so"]
 pub struct Sandbox {
     dir: PathBuf,
     run_flags: Vec<String>,
+    namespace: Option<Namespace>,
 }
 
 impl Sandbox {
@@ -31,6 +33,7 @@ impl Sandbox {
         let sandbox = Self {
             dir: make_unique_dir(),
             run_flags: run_flags.iter().map(|flag| flag.to_string()).collect(),
+            namespace: None,
         };
         hand_over(&sandbox.dir, 0o755);
         sandbox.make_dir("bin");
@@ -40,6 +43,21 @@ impl Sandbox {
         }
         symlink("libsofthca.so", sandbox.bin_dir().join("libsofthca.so.1")).unwrap();
         sandbox
+    }
+
+    /// The same in a network namespace of its own, which has only a loopback interface. `None`,
+    /// after a call to [`skip`], where namespaces are not to be had.
+    pub fn isolated(run_flags: &[&str]) -> Option<Self> {
+        let refused = |error: &_| skip(&format!("cannot make a network namespace: {error}"));
+        let namespace = Namespace::new().inspect_err(refused).ok()?;
+        let mut sandbox = Self::with_flags(run_flags);
+        sandbox.namespace = Some(namespace);
+        sandbox.configure("ip link set lo up");
+        Some(sandbox)
+    }
+
+    pub(super) fn namespace(&self) -> Option<&Namespace> {
+        self.namespace.as_ref()
     }
 
     /// The working folder of commands, which may write there.
@@ -82,6 +100,12 @@ impl Sandbox {
     /// `softhca run -- PROGRAM`.
     pub fn run(&self, program: impl AsRef<OsStr>) -> Cmd<'_> {
         Cmd::new(self, program.as_ref(), Some(self.run_flags.clone()))
+    }
+
+    /// The same for a program and its arguments, separated by spaces.
+    pub fn run_line(&self, line: &str) -> Cmd<'_> {
+        let mut words = line.split_whitespace();
+        self.run(words.next().unwrap()).args(words)
     }
 
     /// `PROGRAM` alone, with no device. Use it for `softhca` itself too.
