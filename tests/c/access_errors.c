@@ -250,7 +250,8 @@ TEST_EACH_API(message_above_the_maximum)
 	const size_t gib = 1024 * MIB;
 	struct endpoint *ep = connect_pair(OPTIONS(.max_sge = 8));
 	void *zeros = mmap(NULL, gib, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-	struct ibv_sge whole = { (uintptr_t)zeros, gib, MUST(ibv_reg_mr(ep->pd, zeros, gib, 0))->lkey };
+	struct ibv_mr *mr = MUST(ibv_reg_mr(ep->pd, zeros, gib, 0));
+	struct ibv_sge whole = { (uintptr_t)zeros, gib, mr->lkey };
 	struct ibv_sge sges[] = { whole, whole, whole, whole };
 	struct ibv_port_attr port;
 

@@ -24,7 +24,8 @@ static uint64_t atomic(struct endpoint *ep, enum ibv_wr_opcode opcode, size_t of
 	wr.wr.atomic.swap = swap;
 	CHECK_OK(post_wr(ep->qp, &wr));
 	wc = EXPECT_SUCCESS(ep->send_cq, 1);
-	CHECK_EQ(wc.opcode, opcode == IBV_WR_ATOMIC_CMP_AND_SWP ? IBV_WC_COMP_SWAP : IBV_WC_FETCH_ADD);
+	CHECK_EQ(wc.opcode,
+		 opcode == IBV_WR_ATOMIC_CMP_AND_SWP ? IBV_WC_COMP_SWAP : IBV_WC_FETCH_ADD);
 	CHECK_EQ(wc.byte_len, WORD);
 	return *word_at(ep, offset);
 }
@@ -124,7 +125,7 @@ TEST(no_update_is_lost)
 		for (uint64_t start = now_ns(); !is_readable((*client)->socket, 0);) {
 			for (int i = 0; i < 2000; i++, own++)
 				FOR_EACH(offset, offsets)
-					__atomic_fetch_add(word_at(ep, *offset), 1, __ATOMIC_RELAXED);
+					__sync_fetch_and_add(word_at(ep, *offset), 1);
 			keep_waiting(HERE, "a client", start);
 		}
 		peer_sync(*client);

@@ -3,9 +3,10 @@
 
 #include "support/test.h"
 
-static uint8_t *map_pages(size_t count, int protection)
+static uint8_t *map_pages(size_t count)
 {
-	void *pages = mmap(NULL, count * getpagesize(), protection, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+	size_t size = count * getpagesize();
+	void *pages = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
 
 	CHECK(pages != MAP_FAILED);
 	return pages;
@@ -59,7 +60,7 @@ TEST(registration_needs_accessible_memory)
 {
 	struct ibv_pd *pd = MUST(ibv_alloc_pd(open_device()));
 	size_t page = getpagesize();
-	uint8_t *pages = map_pages(3, PROT_READ | PROT_WRITE);
+	uint8_t *pages = map_pages(3);
 
 	CHECK_OK(mprotect(pages + page, page, PROT_READ));
 	CHECK_REFUSED(ibv_reg_mr(pd, pages, 3 * page, IBV_ACCESS_LOCAL_WRITE), EFAULT);
@@ -80,7 +81,7 @@ TEST(registration_needs_accessible_memory)
 TEST(registration_checks_its_arguments)
 {
 	struct ibv_pd *pd = MUST(ibv_alloc_pd(open_device()));
-	uint8_t *page = map_pages(1, PROT_READ | PROT_WRITE);
+	uint8_t *page = map_pages(1);
 
 	CHECK_REFUSED(ibv_reg_mr(pd, page, 8, IBV_ACCESS_REMOTE_WRITE), EINVAL);
 	CHECK_REFUSED(ibv_reg_mr(pd, page, 8, IBV_ACCESS_REMOTE_ATOMIC), EINVAL);
@@ -93,7 +94,7 @@ TEST_EACH_API(read_only_memory_can_be_sent_and_read)
 {
 	struct endpoint *ep = connect_pair(OPTIONS());
 	size_t size = 3 * getpagesize();
-	uint8_t *pages = map_pages(3, PROT_READ | PROT_WRITE);
+	uint8_t *pages = map_pages(3);
 	struct buffer constant = { .data = pages, .size = size };
 	struct ibv_send_wr wr;
 	struct ibv_sge sge;

@@ -3,7 +3,8 @@
 
 #include "support/test.h"
 
-#define TIMESTAMPS (IBV_WC_EX_WITH_COMPLETION_TIMESTAMP | IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK)
+#define TIMESTAMPS \
+	(IBV_WC_EX_WITH_COMPLETION_TIMESTAMP | IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK)
 #define CQ_EX(context, ...) ibv_create_cq_ex(context, &(struct ibv_cq_init_attr_ex){ __VA_ARGS__ })
 
 static struct ibv_poll_cq_attr no_options;

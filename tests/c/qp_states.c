@@ -192,10 +192,10 @@ TEST(empty_gid_index_is_refused)
 
 TEST(query_returns_what_was_set)
 {
-	struct endpoint *ep = connect_pair(OPTIONS(.mtu = IBV_MTU_512, .timeout = 19, .retry_cnt = 5,
-						   .rnr_retry = 4, .min_rnr_timer = 12, .depth = 33,
-						   .qp_access = IBV_ACCESS_REMOTE_READ,
-						   .signal_all = true));
+	struct endpoint *ep = connect_pair(
+		OPTIONS(.mtu = IBV_MTU_512, .timeout = 19, .retry_cnt = 5, .rnr_retry = 4,
+			.min_rnr_timer = 12, .depth = 33, .qp_access = IBV_ACCESS_REMOTE_READ,
+			.signal_all = true));
 	struct ibv_qp_attr set, got;
 	struct ibv_qp_init_attr init;
 	int mask = IBV_QP_CAP;

@@ -128,7 +128,8 @@ TEST_EACH_API(several_mib)
 TEST(unaligned_region)
 {
 	size_t page = sysconf(_SC_PAGESIZE), size = 4 * page + 50, head = page - 13;
-	const size_t edges[] = { 0, 1, head - 1, head, head + 1, size - 64, size - 63, size - 62, size };
+	const size_t edges[] = { 0, 1, head - 1, head, head + 1,
+				 size - 64, size - 63, size - 62, size };
 	struct endpoint *ep = connect_pair(OPTIONS(.size = size, .misalign = 13));
 
 	FOR_EACH(from, edges)
@@ -221,7 +222,8 @@ TEST_EACH_API(region_with_iova)
 		note("iova %#llx", (long long)*iova);
 		CHECK_OK(ibv_dereg_mr(buffer->mr));
 		memset(buffer->data, BLANK, buffer->size);
-		buffer->mr = MUST(ibv_reg_mr_iova(ep->pd, buffer->data, buffer->size, *iova, ACCESS_ALL));
+		buffer->mr = MUST(ibv_reg_mr_iova(ep->pd, buffer->data, buffer->size, *iova,
+						  ACCESS_ALL));
 		out.lkey = back.lkey = buffer->mr->lkey;
 		ep->remote.rkey = peer_swap(ep->peer, buffer->mr->rkey);
 		ep->remote.addr = *iova;

@@ -5,7 +5,8 @@
 
 #define UD_MTU 4096
 
-static void send_pattern(struct endpoint *ep, enum ibv_wr_opcode opcode, size_t length, uint64_t seed)
+static void send_pattern(struct endpoint *ep, enum ibv_wr_opcode opcode, size_t length,
+			 uint64_t seed)
 {
 	fill_pattern(ep->buffer.data, length, seed);
 	post_op(ep, opcode, seed, 0, length);
@@ -38,7 +39,8 @@ static void datagram_sizes(const struct options *options)
 			post_recv(ep, *length, 0, GRH_SIZE + *length);
 		peer_sync(ep->peer);
 		if (ep->initiator) {
-			send_pattern(ep, immediate ? IBV_WR_SEND_WITH_IMM : IBV_WR_SEND, *length, *length);
+			send_pattern(ep, immediate ? IBV_WR_SEND_WITH_IMM : IBV_WR_SEND, *length,
+				     *length);
 			continue;
 		}
 		wc = expect_pattern(ep, *length, *length);

@@ -147,7 +147,9 @@ struct ibv_ah_attr path_to_remote(const struct endpoint *ep)
 	if (ep->options.no_grh)
 		return (struct ibv_ah_attr){ .dlid = ep->remote.lid, .port_num = PORT };
 	return (struct ibv_ah_attr){
-		.grh = { .dgid = ep->remote.gid, .sgid_index = ep->options.gid_index, .hop_limit = 64 },
+		.grh.dgid = ep->remote.gid,
+		.grh.sgid_index = ep->options.gid_index,
+		.grh.hop_limit = 64,
 		.is_global = 1,
 		.port_num = PORT,
 	};
@@ -160,7 +162,8 @@ static int required_mask(enum ibv_qp_type type, enum ibv_qp_state state)
 	int mask = IBV_QP_STATE;
 
 	if (state == IBV_QPS_INIT)
-		mask |= IBV_QP_PKEY_INDEX | IBV_QP_PORT | (connected ? IBV_QP_ACCESS_FLAGS : IBV_QP_QKEY);
+		mask |= IBV_QP_PKEY_INDEX | IBV_QP_PORT |
+			(connected ? IBV_QP_ACCESS_FLAGS : IBV_QP_QKEY);
 	if (state == IBV_QPS_RTR && connected)
 		mask |= IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN;
 	if (state == IBV_QPS_RTR && reliable)
@@ -168,7 +171,8 @@ static int required_mask(enum ibv_qp_type type, enum ibv_qp_state state)
 	if (state == IBV_QPS_RTS)
 		mask |= IBV_QP_SQ_PSN;
 	if (state == IBV_QPS_RTS && reliable)
-		mask |= IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC;
+		mask |= IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY |
+			IBV_QP_MAX_QP_RD_ATOMIC;
 	return mask;
 }
 

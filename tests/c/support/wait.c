@@ -92,8 +92,8 @@ struct ibv_wc expect_wc(const char *where, struct ibv_cq *cq, uint64_t wr_id,
 	struct ibv_wc wc = wait_wc(where, cq);
 
 	if (wc.wr_id != wr_id || wc.status != status)
-		fail_at(where, "request %" PRIu64 " gave \"%s\", wanted \"%s\" for %" PRIu64, wc.wr_id,
-			ibv_wc_status_str(wc.status), ibv_wc_status_str(status), wr_id);
+		fail_at(where, "request %" PRIu64 " gave \"%s\", wanted \"%s\" for %" PRIu64,
+			wc.wr_id, ibv_wc_status_str(wc.status), ibv_wc_status_str(status), wr_id);
 	return wc;
 }
 
