@@ -18,6 +18,7 @@ from pathlib import Path
 PACKAGED = Path("/usr/share/doc/rdma-core/tests")
 MUST_PASS = Path(__file__).with_name("must_pass.txt")
 NEEDS_HARDWARE = ("mlx5", "efa", "cuda")
+TESTS_IN_RELEASE_44 = 170
 SECONDS_PER_TEST = 60
 EXIT_SKIPPED = 77
 
@@ -83,20 +84,25 @@ def main():
     def is_chosen(name):
         return not args.words or any(word in name for word in args.words)
 
+    listed = set(MUST_PASS.read_text().split())
     faulthandler.enable()
     with tempfile.TemporaryDirectory() as folder:
         package = Path(folder, "tests")
         unpack(args.source, package)
-        tests = [test for test in load(package) if is_chosen(test.id())]
+        tests, required = load(package), listed
+        if len(tests) != TESTS_IN_RELEASE_44:
+            print(f"This is not rdma-core 44: running only the tests in {MUST_PASS.name}.")
+            tests = [test for test in tests if test.id() in listed]
+            required = {test.id() for test in tests}
+        tests = [test for test in tests if is_chosen(test.id())]
         runner = unittest.TextTestRunner(verbosity=2, resultclass=Result)
         result = runner.run(unittest.TestSuite(tests))
 
-    required = set(MUST_PASS.read_text().split())
     lost = sorted(filter(is_chosen, required - result.passed))
     for name in lost:
         print(f"must pass, but did not: {name}")
     if args.record:
-        MUST_PASS.write_text("".join(f"{name}\n" for name in sorted(required | result.passed)))
+        MUST_PASS.write_text("".join(f"{name}\n" for name in sorted(listed | result.passed)))
     else:
         for name in sorted(result.passed - required):
             print(f"passes, but is not in {MUST_PASS.name}: {name}")
