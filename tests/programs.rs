@@ -25,6 +25,13 @@ fn run_both_sides(mode: &[&str], line: &str) -> (Output, Output) {
     run_pair(command.clone(), command)
 }
 
+/// XRC programs leave files with fixed names in /tmp, which would lock the next user out.
+fn remove_xrc_domain_files(names: &[&str]) {
+    for name in names {
+        let _ = fs::remove_file(format!("/tmp/{name}"));
+    }
+}
+
 #[test]
 fn ibv_devices_lists_the_device() {
     let output = Sandbox::new().run("ibv_devices").succeeds();
@@ -81,8 +88,7 @@ mod pingpong {
 
     fn check_xrc(mode: &[&str], line: &str) {
         let (server, client) = run_both_sides(mode, line);
-        // The program chooses this name and leaves the file behind.
-        let _ = fs::remove_file("/tmp/xrc_domain");
+        remove_xrc_domain_files(&["xrc_domain"]);
         server.stdout_has("success");
         client.stdout_has("success");
     }
@@ -125,6 +131,9 @@ mod perftest {
     fn check(mode: &[&str], line: &str) {
         let iterations = if line.contains("_lat") { 20 } else { 400 };
         let sizes = reported_sizes(mode, &format!("{line} -n {iterations}"));
+        if line.contains("XRC") {
+            remove_xrc_domain_files(&["xrc_domain_client", "xrc_domain_server"]);
+        }
         assert_eq!(sizes.len(), 1, "{line}: {sizes:?}");
     }
 
