@@ -8,6 +8,7 @@ mod build;
 #[macro_use]
 mod cases;
 mod command;
+mod guest;
 mod namespace;
 mod network;
 mod pair;
@@ -20,8 +21,9 @@ use std::time::{Duration, Instant};
 pub use build::{cache_dir, release_dir};
 pub use cases::{check_case_list, run_case};
 pub use command::Cmd;
+pub use guest::{Guest, with_guest};
 pub use network::{INTERFACE, IPV4, IPV6, Network};
-pub use pair::{Port, run_pair, run_pair_at};
+pub use pair::{Port, both_succeed, run_pair, run_pair_at};
 pub use process::{Output, Process, is_alive};
 pub use sandbox::Sandbox;
 

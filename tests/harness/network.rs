@@ -12,7 +12,7 @@ pub const IPV4: [&str; 2] = ["192.0.2.1", "192.0.2.2"];
 pub const IPV6: [&str; 2] = ["2001:db8::1", "2001:db8::2"];
 
 /// Room for a path MTU of 4096.
-const MTU: u32 = 4200;
+pub(super) const MTU: u32 = 4200;
 
 pub struct Network {
     /// In each, `run` gives a device on [`INTERFACE`].
@@ -31,19 +31,9 @@ impl Network {
         hosts[0].namespace().unwrap().enter(&mut ip, true);
         build::run(ip.env("PATH", super::command::SYSTEM_PATH));
 
-        for ((host, ipv4), ipv6) in hosts.iter().zip(IPV4).zip(IPV6) {
-            // No link-local address and no duplicate detection: both would change GIDs later.
-            host.configure(&format!(
-                "ip link set {INTERFACE} mtu {MTU} addrgenmode none
-                 ip address add {ipv4}/24 dev {INTERFACE}
-                 ip address add {ipv6}/64 dev {INTERFACE} nodad
-                 ip link set {INTERFACE} up"
-            ));
-        }
-        for host in &hosts {
-            let link = || host.configure(&format!("ip link show {INTERFACE}")).stdout;
-            wait_until("the link is up", || link().contains("state UP"));
-        }
+        hosts[0].address_interface(0);
+        hosts[1].address_interface(1);
+        hosts.iter().for_each(Sandbox::wait_for_carrier);
         Some(Self { hosts })
     }
 
@@ -70,6 +60,23 @@ impl Sandbox {
     pub fn configure(&self, script: &str) -> Output {
         assert!(self.namespace().is_some(), "this would change the machine's own network");
         self.command("sh").args(["-ec", script]).keep_user().succeeds()
+    }
+
+    /// Brings [`INTERFACE`] up with the addresses of host `index`.
+    pub(super) fn address_interface(&self, index: usize) {
+        let (ipv4, ipv6) = (IPV4[index], IPV6[index]);
+        // No link-local address and no duplicate detection: both would change GIDs later.
+        self.configure(&format!(
+            "ip link set {INTERFACE} mtu {MTU} addrgenmode none
+             ip address add {ipv4}/24 dev {INTERFACE}
+             ip address add {ipv6}/64 dev {INTERFACE} nodad
+             ip link set {INTERFACE} up"
+        ));
+    }
+
+    pub(super) fn wait_for_carrier(&self) {
+        let link = || self.configure(&format!("ip link show {INTERFACE}")).stdout;
+        wait_until("the link is up", || link().contains("state UP"));
     }
 
     /// Adds an nftables rule for incoming packets.

@@ -70,7 +70,12 @@ pub fn run_pair_at(server: Cmd, client: Cmd, address: &str) -> (Output, Output) 
     let server = server.args(&port_flag).spawn();
     server.wait_until("the server listens", |server| port.is_listening(server));
     let client = client.args(&port_flag).arg(address).spawn();
+    both_succeed(server, client)
+}
 
+/// Waits for two commands that depend on each other.
+#[track_caller]
+pub fn both_succeed(server: Process, client: Process) -> (Output, Output) {
     // Judge first the side that ends first: if it failed, the other may wait for ever.
     holds_within(client.time_left(), || !server.is_running() || !client.is_running());
     if server.is_running() {

@@ -1,0 +1,85 @@
+//! A Linux guest with Soft-RoCE under QEMU's emulation, as the second host of a two-host network.
+
+use std::path::Path;
+use std::time::Duration;
+
+use super::network::MTU;
+use super::{Cmd, INTERFACE, IPV4, IPV6, Output, Port, Process, Sandbox};
+use super::{TIMEOUT, both_succeed, cache_dir, holds_within, skip, source_dir};
+
+const LIFETIME: Duration = Duration::from_secs(900);
+
+pub struct Guest<'a> {
+    /// The first host. Its `run` gives a device on the interface that leads to the guest.
+    pub host: &'a Sandbox,
+    qemu: Process<'a>,
+}
+
+/// Boots a guest for `test`, or skips.
+pub fn with_guest(test: impl FnOnce(&Guest)) {
+    let files = cache_dir().with_file_name("soft-roce");
+    if !files.join("initramfs").exists() {
+        return skip("QEMU and its kernel are missing: run scripts/get-soft-roce");
+    }
+    let Some(host) = Sandbox::isolated(&["--netdev", INTERFACE]) else { return };
+    host.stage(&source_dir().join("tests/soft_roce/in-guest"), "in-guest");
+    host.configure(&format!("ip tuntap add {INTERFACE} mode tap"));
+    host.address_interface(0);
+
+    let guest = Guest { host: &host, qemu: qemu(&host, &files).spawn() };
+    let ready = || guest.qemu.stdout().contains("rxe0 is ready");
+    holds_within(TIMEOUT, || ready() || !guest.qemu.is_running());
+    assert!(ready(), "the guest did not boot");
+    host.wait_for_carrier();
+    test(&guest);
+}
+
+impl Guest<'_> {
+    /// Soft-RoCE's GID indexes for its IPv4 and its IPv6 address.
+    pub const GIDS: [u32; 2] = [1, 2];
+
+    /// A command in the guest, which has this machine's programs. All its output goes to stdout.
+    pub fn run(&self, program: &str) -> Cmd<'_> {
+        self.host.command("in-guest").args([IPV4[1], program])
+    }
+
+    /// The same for a program and its arguments, separated by spaces.
+    pub fn run_line(&self, line: &str) -> Cmd<'_> {
+        let mut words = line.split_whitespace();
+        self.run(words.next().unwrap()).args(words)
+    }
+
+    /// Like [`super::run_pair`], for a server in the guest.
+    #[track_caller]
+    pub fn serve(&self, server: Cmd, client: Cmd) -> (Output, Output) {
+        let port = Port::reserve();
+        let port_flag = ["-p".to_owned(), port.number.to_string()];
+        let listening = format!("grep -q ':{:04X} 0*:0000 0A' /proc/net/tcp*", port.number);
+
+        let server = server.args(&port_flag).spawn();
+        self.run("sh").args(["-c", &format!("until {listening}; do sleep 0.05; done")]).succeeds();
+        both_succeed(server, client.args(&port_flag).arg(IPV4[1]).spawn())
+    }
+}
+
+fn qemu<'a>(host: &'a Sandbox, files: &Path) -> Cmd<'a> {
+    let file = |name: &str| files.join(name).display().to_string();
+    let libraries = ["lib", "usr/lib"].map(|lib| file(&format!("qemu/{lib}/x86_64-linux-gnu")));
+    let settings = format!("IPV4={} IPV6={} MTU={MTU}", IPV4[1], IPV6[1]);
+    // With no offloads, so that the guest gets the packets that a wire would carry.
+    let tap = format!("tap,id=wire,ifname={INTERFACE},script=no,downscript=no,vnet_hdr=off");
+    let root = "local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap";
+
+    host.command(file("qemu/usr/bin/qemu-system-x86_64"))
+        .env("LD_LIBRARY_PATH", libraries.join(":"))
+        .env("QEMU_MODULE_DIR", format!("{}/qemu", libraries[1]))
+        .args(["-L", &file("qemu/usr/share/qemu"), "-L", &file("qemu/usr/share/seabios")])
+        .args(["-accel", "tcg", "-m", "512", "-nodefaults", "-no-reboot", "-display", "none"])
+        .args(["-kernel", &file("vmlinuz"), "-initrd", &file("initramfs"), "-serial", "stdio"])
+        .args(["-append", &format!("console=ttyS0 quiet panic=-1 mitigations=off {settings}")])
+        .args(["-netdev", &tap, "-device", "virtio-net-pci,netdev=wire,romfile="])
+        .args(["-virtfs", root])
+        .timeout(LIFETIME)
+        // The files under target/ may be closed to other users.
+        .keep_user()
+}
