@@ -32,10 +32,7 @@ struct Bundle {
 const BUNDLE: Option<Bundle> = Some(Bundle {
     digest: env!("SOFTHCA_BUNDLE_DIGEST"),
     provider: include_bytes!(concat!(env!("SOFTHCA_BUNDLE_DIR"), "/libsofthca.so")),
-    preload: include_bytes!(concat!(
-        env!("SOFTHCA_BUNDLE_DIR"),
-        "/libsofthca_preload.so"
-    )),
+    preload: include_bytes!(concat!(env!("SOFTHCA_BUNDLE_DIR"), "/libsofthca_preload.so")),
 });
 #[cfg(not(feature = "bundled"))]
 const BUNDLE: Option<Bundle> = None;
@@ -50,10 +47,7 @@ pub fn find(runtime_dir: &Path) -> Result<Libraries> {
     if let Some(libraries) = folders.iter().find_map(|folder| in_folder(folder)) {
         return Ok(libraries);
     }
-    let searched: Vec<_> = folders
-        .iter()
-        .map(|folder| folder.to_string_lossy())
-        .collect();
+    let searched: Vec<_> = folders.iter().map(|folder| folder.to_string_lossy()).collect();
     bail!(
         "cannot find {PROVIDER} and {PRELOAD} (looked in {}).\n\
          To fix this, do one of:\n  \
@@ -92,10 +86,8 @@ impl Bundle {
     fn unpack(&self, runtime_dir: &Path) -> Result<Libraries> {
         // The digest keeps two versions of the command from sharing files.
         let folder = std::path::absolute(runtime_dir)?.join(format!(".bundle-{}", self.digest));
-        let libraries = Libraries {
-            provider: folder.join(PROVIDER),
-            preload: folder.join(PRELOAD),
-        };
+        let libraries =
+            Libraries { provider: folder.join(PROVIDER), preload: folder.join(PRELOAD) };
         fs::create_dir_all(&folder)
             .and_then(|()| refuse_noexec(&folder))
             .and_then(|()| write_once(&libraries.provider, self.provider))
