@@ -6,6 +6,7 @@
 //! |---|---|
 //! | `ffi` | the C boundary |
 //! | `verbs` | objects and their rules |
+//! | `roce` | the RoCEv2 engine |
 //! | `local` | the same-host engine |
 //! | `requester`, `responder` | the two sides of a QP, apart from any engine |
 //! | `queue` | WQEs, completions and their rings |
@@ -19,6 +20,7 @@ mod memory;
 mod queue;
 mod requester;
 mod responder;
+mod roce;
 mod shm;
 mod sys;
 mod verbs;

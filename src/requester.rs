@@ -24,6 +24,8 @@ pub enum Stop {
     Wait,
     /// The oldest WQE never leaves the node, and is the QP's to carry out.
     Local,
+    /// The destination can only be reached with packets.
+    Wire,
     /// The oldest WQE has failed.
     Failed(ibv_wc_status),
 }
@@ -39,6 +41,10 @@ pub struct Path {
     pub timeout: u8,
     pub retry_count: u8,
     pub rnr_retry: u8,
+    /// How many READs and atomics may await their responses.
+    pub max_fetches: u8,
+    /// Whether its partner is outside the fabric.
+    pub is_remote: bool,
     pub skips_own_multicast: bool,
 }
 

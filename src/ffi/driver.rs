@@ -75,6 +75,14 @@ pub fn library() -> Result<&'static Library> {
 #[unsafe(link_section = ".init_array")]
 static CONSTRUCTOR: extern "C" fn() = register;
 
+#[used]
+#[unsafe(link_section = ".fini_array")]
+static DESTRUCTOR: extern "C" fn() = before_exit;
+
+extern "C" fn before_exit() {
+    let _ = std::panic::catch_unwind(crate::verbs::node::Node::before_exit);
+}
+
 extern "C" fn register() {
     let _ = std::panic::catch_unwind(|| {
         let Some(handle) = library::handle() else { return };

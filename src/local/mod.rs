@@ -12,11 +12,12 @@ use crate::requester::{Buffers, Path, Requester, Stop, rnr_delay};
 use crate::responder::peer::Peer;
 use crate::responder::{Refusal, Responder};
 use crate::shm::Qpn;
-use crate::sys::now;
+use crate::sys::{now, require};
 use rustc_hash::FxHashMap;
 use softhca_abi::*;
 use softhca_control::command::Gid;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use transfer::{Halt, Transfer};
 
 /// About how many bytes one call moves.
@@ -32,6 +33,14 @@ pub trait Directory: Send + Sync {
     fn members(&self, group: &Gid) -> Arc<[Qpn]>;
     /// Tells the holders of an XRC QP that it has failed.
     fn report_failure(&self, qpn: Qpn);
+    /// Sends a datagram that this engine cannot deliver.
+    fn send_packet(
+        &self,
+        path: &Path,
+        buffers: &mut Buffers,
+        request: Request,
+        to: Qpn,
+    ) -> Result<(), Stop>;
 }
 
 pub struct Engine {
@@ -74,9 +83,15 @@ impl Engine {
 
     /// Finds a connected QP's partner ahead of its first request.
     pub fn connect(&mut self, path: &Path) {
-        if matches!(path.kind, QpType::Rc | QpType::Uc) {
+        if matches!(path.kind, QpType::Rc | QpType::Uc) && !path.is_remote {
             self.select(path, path.partner);
         }
+    }
+
+    /// Lets go of the segments of nodes that have exited.
+    pub fn forget_the_dead(&mut self) {
+        self.others.retain(|_, responder| responder.peer().segment().is_alive());
+        self.current.take_if(|responder| !responder.peer().segment().is_alive());
     }
 
     /// Makes `destination` the current responder, or leaves none if its node is not there.
@@ -149,11 +164,14 @@ impl Engine {
     ) -> Result<(), Stop> {
         let outcome = match path.kind {
             _ if request.wqe.opcode.is_local() => Err(Stop::Local),
+            _ if path.is_remote => Err(Stop::Wire),
             QpType::Ud => self.send_datagram(path, buffers, request),
             QpType::XrcSend => self.send(path, buffers, request, request.wqe.destination),
             _ => self.send(path, buffers, request, path.partner),
         };
-        self.is_straight = matches!(path.kind, QpType::Rc | QpType::Uc) && !self.has_started();
+        self.is_straight = matches!(path.kind, QpType::Rc | QpType::Uc)
+            && !self.has_started()
+            && outcome != Err(Stop::Wire);
         outcome
     }
 
@@ -170,6 +188,9 @@ impl Engine {
             self.select(path, to);
         }
         let outcome = match &mut self.current {
+            Some(responder) if responder.peer().needs_packets.load(Relaxed) => {
+                Err(Halt::Stop(Stop::Wire))
+            }
             Some(responder) => self.transfer.run(path, buffers, request, responder),
             None => Err(Halt::Refused(Refusal::Silent)),
         };
@@ -177,6 +198,19 @@ impl Engine {
             Ok(()) => {
                 self.refused = None;
                 Ok(())
+            }
+            Err(Halt::Stop(Stop::Wire)) => {
+                if let Some(responder) = &mut self.current {
+                    responder.leave();
+                    responder.peer().needs_packets.store(true, Relaxed);
+                    // Its node id may come back as another process.
+                    if !responder.peer().segment().is_alive() {
+                        self.current = None;
+                        return self.halted(Refusal::Silent.into(), path, buffers, request);
+                    }
+                }
+                require(path.kind == QpType::Ud, Stop::Wire)?;
+                self.directory.send_packet(path, buffers, request, to)
             }
             Err(halt) => self.halted(halt, path, buffers, request),
         }
@@ -188,6 +222,10 @@ impl Engine {
         buffers: &mut Buffers,
         request: Request,
     ) -> Result<(), Stop> {
+        if request.address().is_some_and(|address| address.is_remote != 0) {
+            path.check_length(request.wqe).map_err(Stop::Failed)?;
+            return self.directory.send_packet(path, buffers, request, request.wqe.destination);
+        }
         let Some(group) =
             request.address().map(|address| &address.dgid).filter(|gid| is_multicast(gid))
         else {
@@ -265,6 +303,9 @@ impl Engine {
             return Err(Stop::Wait);
         }
         (self.refused, self.transfer) = Default::default();
+        self.current
+            .iter_mut()
+            .for_each(|responder| responder.is_clogged |= refusal == Refusal::Busy);
         if path.kind.is_reliable() { Err(Stop::Failed(refusal.status())) } else { Ok(()) }
     }
 }

@@ -9,9 +9,9 @@ use crate::queue::wqe::{Address, Notify, Opcode, Wqe};
 use crate::requester::{Buffers, Path, Stop};
 use crate::responder::datagram::{GRH_LEN, grh};
 use crate::responder::{Refusal, Responder, apply_atomic};
-use crate::sys::{Errno, complain};
+use crate::sys::Errno;
 use softhca_abi::*;
-use std::sync::Once;
+use std::sync::atomic::{Ordering::SeqCst, fence};
 
 /// Why a WQE has not succeeded.
 pub enum Halt {
@@ -44,16 +44,11 @@ fn move_bytes(
 
 #[cold]
 fn copy_failed(errno: Errno, fault: Refusal) -> Halt {
-    static EXPLAINED: Once = Once::new();
     match errno {
         Errno::FAULT => fault.into(),
-        Errno::PERM | Errno::NOSYS | Errno::ACCESS => {
-            EXPLAINED.call_once(|| {
-                complain("may not copy to or from a peer's memory; `softhca doctor` says why")
-            });
-            IBV_WC_REM_OP_ERR.into()
-        }
-        _ => Refusal::Silent.into(),
+        Errno::SRCH | Errno::NOMEM => Refusal::Silent.into(),
+        // Something has begun to deny the call since we tried it.
+        _ => Halt::Stop(Stop::Wire),
     }
 }
 
@@ -81,6 +76,8 @@ pub fn run_mapped(
                 copy_here(responder.mapped_remote(IBV_ACCESS_REMOTE_WRITE, remote)?, ours, len)
             }
             Opcode::Read => {
+                // A READ must not pass an earlier WRITE that is still in the store buffer.
+                fence(SeqCst);
                 copy_here(ours, responder.mapped_remote(IBV_ACCESS_REMOTE_READ, remote)?, len)
             }
             Opcode::WriteNotify => {
@@ -159,7 +156,7 @@ impl Transfer {
                     return send_datagram(path, buffers, request, address, responder);
                 }
                 buffers.locate(request, part.clone(), &mut ours)?;
-                if wqe.opcode == Opcode::SendInv && !responder.holds_receive() {
+                if wqe.opcode == Opcode::SendInv && self.done == 0 {
                     responder.check_invalidate(wqe.imm)?;
                 }
                 responder.take_receive()?;
@@ -174,6 +171,8 @@ impl Transfer {
                     &mut theirs,
                 )?;
                 buffers.locate(request, part.clone(), &mut ours)?;
+                // As in `run_mapped`.
+                fence(SeqCst);
                 move_bytes(&ours, &theirs, responder, Refusal::AccessViolation)?;
             }
             Opcode::Flush => {
@@ -250,13 +249,9 @@ fn send_datagram(
 ) -> Result<(), Halt> {
     let (wqe, [mut ours, mut theirs]) = (request.wqe, <[Pieces; 2]>::default());
     let (header, len) = (grh(address, wqe.len, wqe.opcode == Opcode::SendImm), GRH_LEN + wqe.len);
-    // Without a GRH, its room in the receive is left as it is.
-    let skipped = if address.is_global == 0 { GRH_LEN } else { 0 };
-    ours.push_source(&header[skipped as usize..]);
+    ours.push_source(&header[address.skipped_grh() as usize..]);
     buffers.locate(request, 0..wqe.len, &mut ours)?;
-    responder.check_qkey(path.qkey_for(wqe))?;
-    responder.take_receive()?;
-    responder.locate_receive(len, skipped..len, &mut theirs)?;
+    responder.locate_datagram(path.qkey_for(wqe), address, wqe.len, &mut theirs)?;
     move_bytes(&theirs, &ours, responder, Refusal::ReceiveFault)?;
     Ok(responder.deliver(received(path, wqe, len).with_path(address))?)
 }

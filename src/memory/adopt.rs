@@ -6,7 +6,7 @@
 use super::advice::{self, Flags};
 use super::give_back;
 use super::page_file::PageFile;
-use crate::shm::marks::Pause;
+use crate::shm::marks::{Grace, Pause};
 use crate::shm::segment::Segment;
 use crate::sys::lock::StaticLock;
 use crate::sys::maps::{self, Area};
@@ -60,6 +60,14 @@ fn under_checker() -> bool {
     let sanitizers = [c"__asan_init", c"__tsan_init", c"__msan_init", c"__hwasan_init"];
     preloaded.contains("vgpreload_")
         || sanitizers.into_iter().any(|name| global_symbol(name).is_some())
+}
+
+/// Keeps signal handlers, peers and perhaps our own thread away from the program's pages. If a peer
+/// is stopped inside a copy, this holds nothing and returns what there is to wait for.
+fn quiet(segment: &Arc<Segment>, own_thread: bool) -> std::result::Result<impl Sized, Grace> {
+    let (signals, own_thread) = (signals::block(), own_thread.then(|| OWN_THREAD.lock()));
+    let (pause, mut inside) = Pause::begin(segment);
+    if inside.wait_until(now() + PATIENCE) { Ok((pause, own_thread, signals)) } else { Err(inside) }
 }
 
 /// Pages that have been adopted.
@@ -124,12 +132,7 @@ impl Adopter {
         let offset = place(room)?;
         let copy = file.map(offset, area.len()).ok()?;
 
-        let _signals = signals::block();
-        let _own_thread = OWN_THREAD.lock();
-        let (_pause, mut inside) = Pause::begin(segment);
-        if !inside.wait_until(now() + PATIENCE) {
-            return None;
-        }
+        let _quiet = quiet(segment, true).ok()?;
         // SAFETY: nothing else can write to the pages now.
         if unsafe { swap_in(area, copy) }.is_err() {
             file.punch(offset..offset + room);
@@ -144,11 +147,13 @@ impl Adopter {
     /// Makes adopted pages private again, wherever the program has moved them.
     pub fn give_back(&self, segment: &Arc<Segment>, file: PageFile, adoption: &Adoption) {
         let alone = caller_is_alone() && !has_pinned_io();
-        let _signals = signals::block();
-        let _own_thread = alone.then(|| OWN_THREAD.lock());
         // Peers may still reach the pages through another region.
-        let (_pause, inside) = Pause::begin(segment);
-        inside.wait();
+        let _quiet = loop {
+            match quiet(segment, alone) {
+                Ok(quiet) => break quiet,
+                Err(stragglers) => stragglers.wait(),
+            }
+        };
         // Pages that cannot be given back stay shared, and forks go on copying them.
         if give_back::restore(file, adoption.offsets.clone(), alone).is_ok() {
             file.remove_user();

@@ -89,6 +89,8 @@ pub unsafe fn copy_here(to: *mut u8, from: *const u8, len: usize) {
         }
     }
 
+    // Nothing of this copy may be seen before the end of the last one.
+    fence(Ordering::Release);
     // SAFETY: the caller's promise.
     unsafe {
         match len {

@@ -9,8 +9,9 @@ use super::give_back;
 use super::page_file::{PageFile, SWAPPING};
 use crate::sys::lock::StaticLock;
 use crate::sys::maps::{self, Area};
-use crate::sys::{Result, page_size};
+use crate::sys::{Result, global_symbol, page_size};
 use rustix::mm::{self, MremapFlags};
+use softhca_control::hooks::{AT_FORK, AtFork};
 use softhca_control::mapping::Mapping;
 use softhca_control::signals::{self, Blocked};
 use std::cell::UnsafeCell;
@@ -73,12 +74,19 @@ extern "C" fn prepare() {
     let _swapping = SWAPPING.lock();
     let Some(file) = PageFile::in_use() else { return };
     let mut pending = Pending { first: std::ptr::null_mut(), _signals: signals::block() };
-    let _ = maps::each_area(|area, _| {
+    let mut copied = true;
+    let listed = maps::each_area(|area, _| {
         if file.backs(&area) && !advice::is_unforked(area) {
-            pending.first = snapshot(file, area, pending.first).unwrap_or(pending.first);
+            copied &=
+                snapshot(file, area, pending.first).map(|first| pending.first = first).is_ok();
         }
         true
     });
+    if listed.is_err() || !copied {
+        let warning = b"softhca: out of descriptors or memory: the forked child will lack registered memory\n";
+        // SAFETY: a closed stderr only makes the write fail.
+        let _ = rustix::io::write(unsafe { rustix::fd::BorrowedFd::borrow_raw(2) }, warning);
+    }
     // SAFETY: we hold `FORKING`.
     unsafe { *PENDING.0.get() = Some(pending) };
 }
@@ -113,6 +121,14 @@ extern "C" fn in_child() {
 
 /// Installs the fork handlers. Call it once.
 pub fn watch() {
-    // SAFETY: the library is never unloaded.
-    unsafe { libc::pthread_atfork(Some(prepare), Some(in_parent), Some(in_child)) };
+    // SAFETY: the preload defines that symbol with that type, and this library is never unloaded.
+    unsafe {
+        match global_symbol(AT_FORK) {
+            // The program's own handlers may touch the pages, so ours must be the innermost.
+            Some(at_fork) => std::mem::transmute::<*mut libc::c_void, AtFork>(at_fork)(
+                prepare, in_parent, in_child,
+            ),
+            None => _ = libc::pthread_atfork(Some(prepare), Some(in_parent), Some(in_child)),
+        }
+    }
 }

@@ -69,6 +69,11 @@ pub unsafe fn dress(area: Area, flags: Flags) -> Result<()> {
     }
 }
 
+fn area_at(address: usize) -> Option<Area> {
+    let mut found = None;
+    maps::each_area_in(address..address + 1, |area, _| found = Some(area)).ok().and(found)
+}
+
 /// Maps anonymous memory over the area and fills it. This merges with its neighbours again.
 ///
 /// # Safety
@@ -78,9 +83,20 @@ unsafe fn replace_with_anonymous(file: PageFile, area: Area) -> Result<()> {
     let (start, len) = (area.start as *mut _, area.len());
     // SAFETY: the program finds the same bytes afterwards, even if reading fails.
     unsafe {
-        let filled =
-            mm::mmap_anonymous(start, len, READ_WRITE, MapFlags::PRIVATE | MapFlags::FIXED)
-                .and_then(|_| read_into(file, area, start.cast()));
+        // It merges only with memory of its own kind, and allocators often use MAP_NORESERVE.
+        let mut mapped = Ok(start);
+        for kind in [MapFlags::empty(), MapFlags::NORESERVE, MapFlags::empty()] {
+            mapped = mm::mmap_anonymous(
+                start,
+                len,
+                READ_WRITE,
+                kind | MapFlags::PRIVATE | MapFlags::FIXED,
+            );
+            if mapped.is_err() || area_at(area.start).is_none_or(|whole| whole.len() > len) {
+                break;
+            }
+        }
+        let filled = mapped.and_then(|_| read_into(file, area, start.cast()));
         if filled.is_err() {
             mm::mmap(
                 start,
@@ -123,7 +139,7 @@ pub fn restore(file: PageFile, offsets: Range<u64>, alone: bool) -> Result<()> {
     let _forking = FORKING.lock();
     let _swapping = SWAPPING.lock();
     require(file.is_open(), Errno::BADF)?;
-    let mut copied = true;
+    let (mut copied, mut changed_at) = (true, None);
     loop {
         let mut found = None;
         maps::each_area(|area, _| {
@@ -132,6 +148,15 @@ pub fn restore(file: PageFile, offsets: Range<u64>, alone: bool) -> Result<()> {
         })?;
         let Some(area) = found else { break };
         let flags = Flags::of_adopted(area);
+        // Another thread may have unmapped it while we read all that.
+        if !alone
+            && area_at(area.start).is_none_or(|now| {
+                (now.end, now.offset, now.file) != (area.end, area.offset, area.file)
+            })
+        {
+            require(std::mem::replace(&mut changed_at, Some(area)) != Some(area), Errno::AGAIN)?;
+            continue;
+        }
         let (start, len) = (area.start as *mut _, area.len());
         // SAFETY: the area is still ours, and the caller vouches for `alone`.
         unsafe {

@@ -5,6 +5,7 @@
 
 use crate::shm::Qpn;
 use crate::shm::segment::{KeyEntry, Segment, View};
+use crate::sys::scramble::Scramble;
 use crate::sys::{Errno, Result, random, require};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
@@ -52,27 +53,25 @@ impl KeyRecord {
     }
 }
 
-/// Maps table indexes to the upper 24 bits of keys. Each node has its own, so that one process's
-/// key is unlikely to work in another.
+/// Maps table indexes to the upper 24 bits of keys. Each node has its own, so that keys are hard to
+/// guess, and one process's is unlikely to work in another.
 #[derive(Clone, Copy)]
-pub struct Salt(u32);
+pub struct Salt(Scramble<12>);
 
 impl Salt {
-    const FACTOR: u32 = 0x9e_3779;
-    const INVERSE: u32 = 0xb3_82c9;
     const MASK: u32 = 0xff_ffff;
 
     pub fn of(segment: &Segment) -> Salt {
         // Relaxed: it is set before the node's first QP is published.
-        Salt(segment.header().gate.key_salt.load(Relaxed) as u32)
+        Salt(Scramble(segment.header().gate.key_salt.load(Relaxed)))
     }
 
     fn key(self, index: u32, variant: u8) -> u32 {
-        (index.wrapping_mul(Salt::FACTOR) ^ self.0) << 8 | u32::from(variant)
+        self.0.apply(index) << 8 | u32::from(variant)
     }
 
     pub fn index(self, key: u32) -> usize {
-        ((key >> 8 ^ self.0).wrapping_mul(Salt::INVERSE) & Salt::MASK) as usize
+        self.0.undo(key >> 8) as usize
     }
 }
 
@@ -83,6 +82,8 @@ pub struct Keys {
     pub(super) segment: Arc<Segment>,
     pub(super) private: View<KeyEntry>,
     pub(super) salt: Salt,
+    /// Chooses the low byte of each new key.
+    secret: u64,
     pub(super) state: Mutex<State>,
 }
 
@@ -100,7 +101,13 @@ impl Keys {
     pub fn new(segment: Arc<Segment>) -> Result<Keys> {
         segment.header().gate.key_salt.store(random(), Relaxed);
         let private = View::whole(Mapping::anonymous(size_of_val(&*segment.keys))?.hidden()?)?;
-        Ok(Keys { salt: Salt::of(&segment), segment, private, state: Mutex::default() })
+        Ok(Keys {
+            salt: Salt::of(&segment),
+            secret: random(),
+            segment,
+            private,
+            state: Mutex::default(),
+        })
     }
 
     /// A new key, which names nothing yet.
@@ -112,7 +119,8 @@ impl Keys {
                 let old = state.freed.pop_front().ok_or(Errno::NOMEM)?;
                 return Ok(next_variant(old));
             }
-            let key = self.salt.key(state.used, random() as u8);
+            let key =
+                self.salt.key(state.used, Scramble::<12>(self.secret).apply(state.used) as u8);
             state.used += 1;
             // Programs use 0 and -1 to mean "no key".
             if !matches!(key >> 8, 0 | Salt::MASK) {
@@ -172,10 +180,10 @@ mod tests {
         #![proptest_config(crate::testing::seeded())]
 
         #[test]
-        fn a_key_leads_back_to_its_index(salt: u32, index in 0..=Salt::MASK, variant: u8) {
-            let key = Salt(salt).key(index, variant);
-            prop_assert_eq!(Salt(salt).index(key), index as usize);
-            prop_assert_eq!(Salt(salt).index(next_variant(key)), index as usize);
+        fn a_key_leads_back_to_its_index(salt: u64, index in 0..=Salt::MASK, variant: u8) {
+            let key = Salt(Scramble(salt)).key(index, variant);
+            prop_assert_eq!(Salt(Scramble(salt)).index(key), index as usize);
+            prop_assert_eq!(Salt(Scramble(salt)).index(next_variant(key)), index as usize);
         }
     }
 }

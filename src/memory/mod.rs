@@ -9,6 +9,7 @@ mod give_back;
 pub mod keys;
 mod page_file;
 pub mod pages;
+pub mod reach;
 pub mod space;
 mod windows;
 

@@ -185,6 +185,10 @@ impl Pages {
                 .chain(self.consider(area, name, &range))
                 .max_by_key(|choice| choice.0);
         })?;
+        if let Some((_, Choice::Describe(_))) = best {
+            // A page that its file cannot supply must fail here, and not as SIGBUS in a peer.
+            fault_in(range, writing)?;
+        }
         let block = || self.heap.allocate(size_of::<BackingEntry>()).ok();
         Ok(best.and_then(|(_, choice)| match choice {
             Choice::Share(backing) => Some(backing),

@@ -18,6 +18,7 @@ const WORTH_SPLITTING: u64 = 16 << 10;
 /// The memory of one node: a peer's, or our own.
 pub struct Space {
     pub segment: Arc<Segment>,
+    /// The thread by which the kernel finds a peer's memory. Its main thread may have exited.
     pub pid: i32,
     own_keys: Option<Arc<Keys>>,
     attachments: Mutex<Attachments>,
@@ -118,11 +119,6 @@ impl Region {
         }
     }
 
-    #[cold]
-    fn replace(&mut self, space: &Space, key: u32) -> Option<()> {
-        space.look_up(key).map(|found| *self = found)
-    }
-
     /// The owner's address of `iova`, if the domain, every right and the range are as the key allows.
     #[inline(always)]
     pub fn check(&self, pd: u32, rights: u32, iova: u64, len: u64) -> Option<u64> {
@@ -176,21 +172,40 @@ impl Region {
 }
 
 /// The regions of one space that one queue used last. Use it only while holding a mark.
-pub struct Regions([Region; 4]);
+pub struct Regions {
+    regions: [Region; 4],
+    /// The one to replace next.
+    victim: usize,
+}
 
 impl Default for Regions {
     fn default() -> Regions {
-        Regions(std::array::from_fn(|_| Region::none()))
+        Regions { regions: std::array::from_fn(|_| Region::none()), victim: 0 }
     }
 }
 
 impl Regions {
     #[inline(always)]
     pub fn get(&mut self, space: &Space, key: u32) -> Option<&Region> {
-        let region = &mut self.0[(key >> 8) as usize % 4];
-        if region.record.key != key || space.segment.keys.get(region.index)?.seal() != region.seal {
-            region.replace(space, key)?;
+        let is_current = |region: &Region| {
+            region.record.key == key
+                && space
+                    .segment
+                    .keys
+                    .get(region.index)
+                    .is_some_and(|entry| entry.seal() == region.seal)
+        };
+        match self.regions.iter().position(is_current) {
+            Some(at) => Some(&self.regions[at]),
+            None => self.fetch(space, key),
         }
+    }
+
+    #[cold]
+    fn fetch(&mut self, space: &Space, key: u32) -> Option<&Region> {
+        let region = &mut self.regions[self.victim];
+        *region = space.look_up(key)?;
+        self.victim = (self.victim + 1) % 4;
         Some(region)
     }
 

@@ -46,6 +46,8 @@ struct Porch {
     /// Nonzero once there is a second. Entries are then stamped, and taken in the order of their stamps.
     crowded: AtomicU32,
     has_channel: AtomicU32,
+    /// An `Arming` in the low two bits, and a count of armings above. Only the owner writes it, so a
+    /// sender that dies before its call hides nothing from the others.
     arming: AtomicU32,
     depth: AtomicU32,
     object: AtomicU32,
@@ -124,6 +126,8 @@ struct WriterState {
     taken: u64,
     /// The value of `taken` at which we last woke the owner.
     complained_at: Option<u64>,
+    /// The last arming that we called the owner for.
+    answered: u32,
 }
 
 impl Writer {
@@ -144,7 +148,7 @@ impl Writer {
         let is_first = first.is_ok() || first == Err(sender.into());
         porch.crowded.fetch_or((!is_first).into(), SeqCst);
         let taken = cursor.lines[0].number.load(Acquire);
-        let state = Lock::new(WriterState { cursor, taken, complained_at: None });
+        let state = Lock::new(WriterState { cursor, taken, complained_at: None, answered: 0 });
         let has_channel = porch.has_channel.load(Relaxed) != 0;
         Ok(Writer {
             segment,
@@ -203,8 +207,10 @@ impl Writer {
             if !self.is_first && !porch.watched.contains(self.sender) {
                 porch.watched.insert(self.sender);
             }
-            if porch.arming.load(SeqCst) >= Arming::needed_for(&completion) as u32 {
-                porch.arming.store(Arming::Off as u32, SeqCst);
+            let arming = porch.arming.load(SeqCst);
+            if arming % 4 >= Arming::needed_for(&completion) as u32
+                && std::mem::replace(&mut state.answered, arming) != arming
+            {
                 self.segment.call_attention(porch.object.load(Relaxed));
             }
         }
@@ -271,7 +277,8 @@ impl Lanes {
 
     /// Has senders call for attention. Look at the lanes again afterwards.
     pub fn arm(&self, arming: Arming) {
-        self.porch.arming.store(arming as u32, SeqCst);
+        let count = (self.porch.arming.load(Relaxed) | 3).wrapping_add(1);
+        self.porch.arming.store(count | arming as u32, SeqCst);
         fence(SeqCst);
     }
 

@@ -24,9 +24,10 @@ const LINE: usize = 8;
 const HEAD: usize = 0;
 const LIMIT: usize = 1;
 const OWNER: usize = 2;
-// An entry's first word holds its number, these bits, and the claiming slot's index.
+// An entry's first word holds its number, these bits, the claiming node and the slot it sent to.
 const POSTED: u64 = 1 << 32;
 const CLAIMED: u64 = 1 << 33;
+const SENDER_SHIFT: u32 = 40;
 const CLAIMANT_SHIFT: u32 = 48;
 
 /// Names a posted receive: its number, and its place in the owner's table.
@@ -114,9 +115,9 @@ impl Ring {
         Ok(())
     }
 
-    /// Takes the oldest receive for the QP or SRQ in slot `claimant`. Returns false if there is none.
+    /// Takes the oldest receive, unless there is none. `claimant` is our node and the slot we send to.
     #[inline(always)]
-    pub fn take(&self, segment: &Segment, claimant: u16, receive: &mut Receive) -> bool {
+    pub fn take(&self, segment: &Segment, claimant: (u8, u16), receive: &mut Receive) -> bool {
         if self.info.shared == 0 {
             return self.read(self.words[HEAD].load(Relaxed) as u32, receive).is_ok();
         }
@@ -124,14 +125,17 @@ impl Ring {
     }
 
     #[inline(never)]
-    fn take_shared(&self, segment: &Segment, claimant: u16, receive: &mut Receive) -> bool {
+    fn take_shared(&self, segment: &Segment, claimant: (u8, u16), receive: &mut Receive) -> bool {
         // Every turn but the last means that another sender took an entry.
         for _ in 0..1 << 16 {
             let head = self.words[HEAD].load(Acquire);
             let (number, posted) = (head as u32, POSTED | u64::from(head as u32));
             let won = match self.read(number, receive) {
                 Ok(()) => {
-                    let claimed = posted | CLAIMED | u64::from(claimant) << CLAIMANT_SHIFT;
+                    let claimed = posted
+                        | CLAIMED
+                        | u64::from(claimant.0) << SENDER_SHIFT
+                        | u64::from(claimant.1) << CLAIMANT_SHIFT;
                     // Release: our copy is complete before the owner may reuse the entry.
                     self.entry(number)[0].compare_exchange(posted, claimed, AcqRel, Relaxed).is_ok()
                 }
@@ -188,11 +192,14 @@ struct Pending {
     number: u32,
     /// The state that its entry had when that was reused, or 0.
     last_state: u64,
+    sges: u32,
 }
 
 struct Posted {
     next: u32,
     pending: Slab<Pending>,
+    /// In a shared ring, the elements of each pending receive, `max_sge` to a place.
+    lists: Vec<ibv_sge>,
 }
 
 /// The owner's end.
@@ -217,13 +224,26 @@ impl ReceiveQueue {
         let info = RingInfo { offset: 0, entries, max_sge: max_sge as u16, shared: shared.into() };
         let block = heap.allocate(8 * Ring::words(&info))?;
         let ring = Ring::open(segment, RingInfo { offset: block.offset, ..info })?;
-        let posted = Lock::new(Posted { next: 0, pending: Slab::with_capacity(depth as usize) });
+        let posted = Lock::new(Posted {
+            next: 0,
+            pending: Slab::with_capacity(depth as usize),
+            lists: Vec::with_capacity(if shared { (depth * max_sge) as usize } else { 0 }),
+        });
         Ok(ReceiveQueue { ring, credits: Credits::new(shared), depth, posted, _block: block })
     }
 
     #[inline(always)]
     pub fn post(&self, wr_id: u64, list: &[ibv_sge]) -> Result<()> {
-        let Posted { next, pending } = &mut *self.posted.lock();
+        self.post_locked(&mut self.posted.lock(), wr_id, list)
+    }
+
+    #[inline(always)]
+    fn post_locked(
+        &self,
+        Posted { next, pending, lists }: &mut Posted,
+        wr_id: u64,
+        list: &[ibv_sge],
+    ) -> Result<()> {
         let number = *next;
         require(number.wrapping_sub(self.credits.returned()) < self.depth, Errno::NOMEM)?;
         require(list.len() <= self.ring.info.max_sge.into(), Errno::INVAL)?;
@@ -236,8 +256,12 @@ impl ReceiveQueue {
                 .filter(|old| old.number == state as u32)
                 .into_iter()
                 .for_each(|old| old.last_state = state);
+            let start = pending.vacant_key() * usize::from(self.ring.info.max_sge);
+            lists.resize(lists.len().max(start + list.len()), ibv_sge::default());
+            lists[start..][..list.len()].copy_from_slice(list);
         }
-        let place = pending.insert(Pending { wr_id, number, last_state: 0 });
+        let place =
+            pending.insert(Pending { wr_id, number, last_state: 0, sges: list.len() as u32 });
         entry[1].store((list.len() as u64) << 32 | place as u64, Relaxed);
         for (words, sge) in entry[2..].chunks_exact(2).zip(list) {
             words[0].store(sge.addr, Relaxed);
@@ -258,18 +282,55 @@ impl ReceiveQueue {
             .then(|| pending.remove(ticket.place()).wr_id)
     }
 
+    /// Which node has claimed a receive, and for which slot.
+    fn claim(&self, receive: &Pending) -> Option<(u8, u16)> {
+        let state = match receive.last_state {
+            0 => self.ring.entry(receive.number)[0].load(Relaxed),
+            state => state,
+        };
+        (state & CLAIMED != 0)
+            .then_some(((state >> SENDER_SHIFT) as u8, (state >> CLAIMANT_SHIFT) as u16))
+    }
+
+    /// Posts again the receives that senders claimed for slot `slot` and then died with.
+    /// `catch_up` must have the CQ empty its lanes.
+    pub fn recover(&self, slot: u16, segment: &Segment, catch_up: impl FnOnce()) {
+        let is_orphan = |receive: &Pending| {
+            self.claim(receive)
+                .is_some_and(|claim| claim.1 == slot && !segment.header().senders.contains(claim.0))
+        };
+        let find = |posted: &Posted| -> Vec<_> {
+            posted
+                .pending
+                .iter()
+                .filter(|entry| is_orphan(entry.1))
+                .map(|(place, receive)| (place, receive.number))
+                .collect()
+        };
+        // Those that were completed before the death drop out here.
+        let suspects = find(&self.posted.lock());
+        catch_up();
+        let posted = &mut *self.posted.lock();
+        for (place, number) in suspects {
+            if posted.pending.get(place).is_some_and(|receive| receive.number == number) {
+                let Pending { wr_id, sges, .. } = posted.pending.remove(place);
+                let list = posted.lists[place * usize::from(self.ring.info.max_sge)..]
+                    [..sges as usize]
+                    .to_vec();
+                self.credits.give(1);
+                let _ = self.post_locked(posted, wr_id, &list);
+            }
+        }
+    }
+
     /// Takes back every receive, or only those that slot `claimant` took, oldest first. No sender may
     /// be at work on them, and the CQ must have emptied its lanes.
     pub fn recall(&self, claimant: Option<u16>) -> Vec<u64> {
-        let Posted { next, pending } = &mut *self.posted.lock();
+        let Posted { next, pending, .. } = &mut *self.posted.lock();
         let mut recalled = Vec::new();
         pending.retain(|_, receive| {
-            let state = match receive.last_state {
-                0 => self.ring.entry(receive.number)[0].load(Relaxed),
-                state => state,
-            };
             let wanted = claimant
-                .is_none_or(|slot| state & CLAIMED != 0 && state >> CLAIMANT_SHIFT == slot.into());
+                .is_none_or(|slot| self.claim(receive).is_some_and(|claim| claim.1 == slot));
             recalled.extend(wanted.then_some((receive.number.wrapping_sub(*next), receive.wr_id)));
             !wanted
         });

@@ -189,7 +189,9 @@ plain! {
         static_rate: u8,
         src_path_bits: u8,
         port_num: u8,
-        padding: [u8; 2],
+        /// Nonzero if it leads out of the fabric.
+        is_remote: u8,
+        padding: u8,
     }
 }
 

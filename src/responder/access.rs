@@ -167,10 +167,10 @@ impl Responder {
         )
     }
 
-    /// Invalidates a key that `check_invalidate` has passed. Only this sender could be using it.
+    /// Invalidates a key, if `check_invalidate` passes it. Only this sender could be using it.
     pub fn invalidate(&mut self, rkey: u32) {
-        let space = &self.inbox.peer.space;
-        if let Some(region) = self.regions.get(space, rkey) {
+        let (allowed, space) = (self.check_invalidate(rkey).is_ok(), &self.inbox.peer.space);
+        if let Some(region) = self.regions.get(space, rkey).filter(|_| allowed) {
             space.invalidate(region);
         }
     }

@@ -1,23 +1,39 @@
 //! What is special about receiving a datagram: its Q_Key, and the 40 bytes before its payload.
 
 use super::{Refusal, Responder, Result};
+use crate::memory::copy::Pieces;
 use crate::queue::completion::Completion;
 use crate::queue::wqe::Address;
 use softhca_abi::IBV_WC_GRH;
 use softhca_control::limits::LID;
+use softhca_control::segment::Counter;
 use std::net::Ipv6Addr;
-use std::sync::atomic::Ordering::Relaxed;
 
 pub const GRH_LEN: u64 = 40;
 const UDP: u8 = 17;
 
+impl Address {
+    /// Without a GRH, its room in the receive is left as it is.
+    pub fn skipped_grh(&self) -> u64 {
+        if self.is_global == 0 { GRH_LEN } else { 0 }
+    }
+}
+
 impl Responder {
-    pub fn check_qkey(&self, qkey: u32) -> Result<()> {
-        if qkey == self.inbox.record.qkey {
-            return Ok(());
+    /// Takes a receive for a datagram of `len` bytes, and appends the places of its GRH and payload.
+    pub fn locate_datagram(
+        &mut self,
+        qkey: u32,
+        address: &Address,
+        len: u64,
+        pieces: &mut Pieces,
+    ) -> Result<()> {
+        if qkey != self.inbox.record.qkey {
+            self.peer().segment().header().count(Counter::QkeyViolations, 1);
+            return Err(Refusal::Silent);
         }
-        self.peer().segment().header().qkey_violations.fetch_add(1, Relaxed);
-        Err(Refusal::Silent)
+        self.take_receive()?;
+        self.locate_receive(GRH_LEN + len, address.skipped_grh()..GRH_LEN + len, pieces)
     }
 }
 

@@ -22,8 +22,9 @@ use crate::sys::require;
 use peer::Peer;
 use softhca_abi::*;
 use softhca_control::limits::PKEYS;
+use softhca_control::segment::Counter;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
 use zerocopy::FromZeros;
 
 pub type Result<T> = std::result::Result<T, Refusal>;
@@ -120,7 +121,7 @@ impl Published {
         require(matches!(slot.door(), Door::Listening | Door::Open), Refusal::Silent)?;
         let own = PKEYS[usize::from(self.record.pkey_index) % PKEYS.len()];
         if (own ^ origin.pkey) & !FULL_MEMBER != 0 || (own | origin.pkey) & FULL_MEMBER == 0 {
-            segment.header().pkey_violations.fetch_add(1, Relaxed);
+            segment.header().count(Counter::PkeyViolations, 1);
             return Err(Refusal::Silent);
         }
         if slot.move_door(Door::Listening, Door::Open) {
@@ -143,6 +144,8 @@ pub struct Responder {
     queues: Option<(Ring, Arc<Writer>)>,
     receive: Receive,
     holds_receive: bool,
+    /// Whether an unreliable sender has given up waiting for room in its lane.
+    pub is_clogged: bool,
 }
 
 impl Responder {
@@ -155,6 +158,7 @@ impl Responder {
             queues: None,
             receive: Receive { ticket: Ticket(0), list: Default::default() },
             holds_receive: false,
+            is_clogged: false,
         }
     }
 
@@ -184,6 +188,10 @@ impl Responder {
     #[inline]
     fn qp(&self) -> &Published {
         self.xrc_qp.as_ref().unwrap_or(&self.inbox)
+    }
+
+    pub fn is_xrc(&self) -> bool {
+        self.xrc_qp.is_some()
     }
 
     pub fn min_rnr_timer(&self) -> u8 {
@@ -228,17 +236,19 @@ impl Responder {
             qp.refresh()?;
         }
         qp.admit(origin)?;
-        let domain = qp.record.xrcd;
-        match self.set_mark(origin.qpn) {
+        let (domain, entered) = (qp.record.xrcd, self.set_mark(origin.qpn));
+        let outcome = match entered {
+            Err(Refusal::Busy) => Err(Refusal::Busy),
+            // The QP may have been closed before our mark was there to be waited for.
+            _ if !self.qp().is_current() || !self.qp().slot().is_ok_and(Slot::is_open) => {
+                Err(Refusal::Busy)
+            }
             Ok(()) if self.inbox.record.kind == XRC_SRQ && self.inbox.record.xrcd == domain => {
                 Ok(())
             }
-            Err(Refusal::Busy) => Err(Refusal::Busy),
-            _ => {
-                self.leave();
-                Err(Refusal::InvalidRequest)
-            }
-        }
+            _ => Err(Refusal::InvalidRequest),
+        };
+        outcome.inspect_err(|_| self.leave())
     }
 
     /// Enters for a request that was admitted earlier, in the inbox's life `life`.

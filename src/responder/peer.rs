@@ -8,7 +8,7 @@ use crate::sys::Result;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use softhca_control::segment::Row;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
 /// There is at most one for each node, which makes us the only writer of our lanes.
@@ -16,13 +16,16 @@ pub struct Peer {
     pub space: Space,
     /// Our own node id.
     pub sender: u8,
+    /// Whether requests must go to it as packets. Relaxed: a copy that is denied finds out again.
+    pub needs_packets: AtomicBool,
     /// By the offset of the CQ's porch, with the CQ's serial.
     lanes: Mutex<FxHashMap<u64, (u64, Weak<Writer>)>>,
 }
 
 impl Peer {
-    pub fn new(space: Space, sender: u8) -> Arc<Peer> {
-        let peer = Peer { space, sender, lanes: Mutex::default() };
+    pub fn new(space: Space, sender: u8, needs_packets: bool) -> Arc<Peer> {
+        let peer =
+            Peer { space, sender, needs_packets: needs_packets.into(), lanes: Mutex::default() };
         peer.row().pid.store(std::process::id(), Relaxed);
         peer.segment().header().senders.insert(sender);
         Arc::new(peer)

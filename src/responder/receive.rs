@@ -52,11 +52,6 @@ impl Responder {
         self.queues.as_ref().is_some_and(|(_, lane)| lane.has_room())
     }
 
-    #[inline]
-    pub fn holds_receive(&self) -> bool {
-        self.holds_receive
-    }
-
     /// Takes a receive, unless one is still held for this message or for one that was given up.
     #[inline(always)]
     pub fn take_receive(&mut self) -> Result<()> {
@@ -64,9 +59,16 @@ impl Responder {
             self.open_queues()?;
         }
         if let (Some((ring, lane)), false) = (&self.queues, self.holds_receive) {
-            require(lane.has_room(), Refusal::Busy)?;
-            self.holds_receive =
-                ring.take(self.inbox.peer.segment(), self.inbox.number.index(), &mut self.receive);
+            require(
+                lane.has_room(),
+                if self.is_clogged { Refusal::NotReady } else { Refusal::Busy },
+            )?;
+            self.is_clogged = false;
+            self.holds_receive = ring.take(
+                self.inbox.peer.segment(),
+                (self.inbox.peer.sender, self.inbox.number.index()),
+                &mut self.receive,
+            );
         }
         require(self.holds_receive, Refusal::NotReady)
     }

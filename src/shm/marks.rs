@@ -58,7 +58,11 @@ struct Seen {
 
 /// The marks that were set at one moment.
 #[derive(Default)]
-pub struct Grace(Vec<Seen>);
+pub struct Grace {
+    seen: Vec<Seen>,
+    /// When to ask next whether their holders still exist.
+    ask_at: Option<u64>,
+}
 
 impl Grace {
     /// Adds the marks of one sender in one segment.
@@ -66,7 +70,7 @@ impl Grace {
         for (at, mark) in segment.header().rows[usize::from(sender)].marks.iter().enumerate() {
             let value = mark.0.load(SeqCst);
             if value & 1 != 0 {
-                self.0.push(Seen { segment: segment.clone(), sender, at, value });
+                self.seen.push(Seen { segment: segment.clone(), sender, at, value });
             }
         }
     }
@@ -81,8 +85,15 @@ impl Grace {
     }
 
     pub fn is_over(&mut self) -> bool {
-        self.0.retain(|seen| seen.row().marks[seen.at].0.load(SeqCst) == seen.value);
-        self.0.is_empty()
+        self.seen.retain(|seen| seen.row().marks[seen.at].0.load(SeqCst) == seen.value);
+        // The service clears a dead sender's marks, unless it has died too.
+        if !self.seen.is_empty()
+            && now() > *self.ask_at.get_or_insert_with(|| now() + 1_000_000_000)
+        {
+            self.ask_at = None;
+            self.seen.retain(|seen| !has_exited(seen.row().pid.load(Relaxed)));
+        }
+        self.seen.is_empty()
     }
 
     /// Gives up at `deadline`, and says whether it is over.
@@ -99,10 +110,7 @@ impl Grace {
 
     /// Waits for as long as a sender is stopped inside a copy.
     pub fn wait(mut self) {
-        while !self.is_over() && !self.wait_until(now() + 1_000_000_000) {
-            // The service clears a dead sender's marks, unless it has died too.
-            self.0.retain(|seen| !has_exited(seen.row().pid.load(Relaxed)));
-        }
+        self.wait_until(u64::MAX);
     }
 }
 

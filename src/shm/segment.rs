@@ -92,14 +92,15 @@ pub struct Segment {
     size: u64,
     file: Uninherited<OwnedFd>,
     wake: Uninherited<OwnedFd>,
+    packets: Uninherited<OwnedFd>,
     windows: Mutex<FxHashMap<u64, Arc<Mapping>>>,
 }
 
 impl Segment {
     /// Takes the descriptors that the service sends for a node.
     pub fn open(node: u8, fds: Vec<OwnedFd>) -> Result<Segment> {
-        let [file, wake] =
-            <[OwnedFd; 2]>::try_from(fds).or(Err(Errno::PROTO))?.map(Uninherited::new);
+        let [file, wake, packets] =
+            <[OwnedFd; 3]>::try_from(fds).or(Err(Errno::PROTO))?.map(Uninherited::new);
         let size = rustix::fs::fstat(&file)?.st_size as u64;
         require(size >= segment::MIN_SIZE, Errno::PROTO)?;
         let header = MappedHeader::new(&file)?;
@@ -114,6 +115,7 @@ impl Segment {
             size,
             file,
             wake,
+            packets,
             windows: Mutex::default(),
         })
     }
@@ -134,6 +136,11 @@ impl Segment {
 
     pub fn wake_fd(&self) -> BorrowedFd<'_> {
         self.wake.as_fd()
+    }
+
+    /// The way into the node's inbox of packets.
+    pub fn packet_fd(&self) -> BorrowedFd<'_> {
+        self.packets.as_fd()
     }
 
     pub fn heap_area(&self) -> Range<u64> {

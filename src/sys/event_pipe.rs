@@ -58,13 +58,22 @@ impl EventPipe {
             return Ok(0);
         }
         // The program may be reading too, and it decides whether its descriptor blocks.
-        let pipe = reopen(self.0.as_raw_fd(), OFlags::NONBLOCK)?;
-        let len = read(&pipe, &mut unread).unwrap_or(0);
+        let len = match reopen(self.0.as_raw_fd(), OFlags::NONBLOCK) {
+            Ok(pipe) => read(&pipe, &mut unread),
+            // Out of descriptors. A destroy must not fail for that.
+            Err(_) => {
+                let flags = rustix::fs::fcntl_getfl(self.0)?;
+                rustix::fs::fcntl_setfl(self.0, flags | OFlags::NONBLOCK)?;
+                let len = read(self.0, &mut unread);
+                rustix::fs::fcntl_setfl(self.0, flags).and(len)
+            }
+        };
+        let len = len.unwrap_or(0);
         let kept: Vec<_> = unread[..len]
             .chunks(record_len)
             .filter(|record| !record.starts_with(&object.to_ne_bytes()))
             .collect();
-        write(&pipe, &kept.concat())?;
+        retry_on_intr(|| write(self.0, &kept.concat()))?;
         Ok((len / record_len - kept.len()) as u32)
     }
 }

@@ -5,9 +5,15 @@ use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 
 const THREAD_ID: u32 = 0x3fff_ffff;
 
+/// The thread that holds a word, or 0.
+#[inline]
+pub fn thread_id(word: u32) -> i32 {
+    (word & THREAD_ID) as i32
+}
+
 #[inline]
 pub fn is_alive(word: &AtomicU32) -> bool {
-    word.load(SeqCst) & THREAD_ID != 0
+    thread_id(word.load(SeqCst)) != 0
 }
 
 /// The kernel's `robust_list_head`, and our one entry.

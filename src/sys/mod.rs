@@ -9,6 +9,7 @@ pub mod fork;
 pub mod life;
 pub mod lock;
 pub mod maps;
+pub mod scramble;
 
 use rustix::time::{ClockId, clock_gettime};
 use std::ffi::{CStr, c_void};

@@ -16,25 +16,31 @@ pub fn gid_bytes(gid: &ibv_gid) -> Gid {
     unsafe { gid.raw }
 }
 
+/// Whether traffic from `sgid` to `dgid` leaves by the network.
+fn is_remote(context: &Context, sgid: Gid, dgid: Gid) -> Result<bool> {
+    let [from, to] = [sgid, dgid].map(|gid| Ipv6Addr::from(gid).to_canonical());
+    let (networked, same_family) = (context.node.is_networked, from.is_ipv4() == to.is_ipv4());
+    if to.is_multicast() {
+        return Ok(networked && same_family);
+    }
+    require(same_family && !to.is_unspecified(), Errno::INVAL)?;
+    let is_ours =
+        !networked && to.is_loopback() || context.gid_tables()?.as_flattened().contains(&dgid);
+    require(is_ours || networked, Errno::NETUNREACH).map(|()| !is_ours)
+}
+
 impl Address {
     pub fn resolve(context: &Context, attr: &ibv_ah_attr) -> Result<Address> {
         require(attr.port_num == PORT, Errno::INVAL)?;
-        let (gids, route) = (context.gids()?, &attr.grh);
-        let (sgid, dgid) = if attr.is_global == 0 {
+        let route = &attr.grh;
+        let (sgid, dgid, is_remote) = if attr.is_global == 0 {
             // RoCE has no such addresses, but many programs use them unless told otherwise.
             require(attr.dlid == LID, Errno::INVAL)?;
-            (gids[0], gids[0])
+            let own = context.gid(0)?;
+            (own, own, false)
         } else {
-            let sgid = *gids.get(usize::from(route.sgid_index)).ok_or(Errno::INVAL)?;
-            let dgid = gid_bytes(&route.dgid);
-            let [from, to] = [sgid, dgid].map(|gid| Ipv6Addr::from(gid).to_canonical());
-            require(!from.is_unspecified() && !to.is_unspecified(), Errno::INVAL)?;
-            require(to.is_multicast() || from.is_ipv4() == to.is_ipv4(), Errno::INVAL)?;
-            require(
-                to.is_multicast() || to.is_loopback() || gids.contains(&dgid),
-                Errno::NETUNREACH,
-            )?;
-            (sgid, dgid)
+            let (sgid, dgid) = (context.gid(route.sgid_index)?, gid_bytes(&route.dgid));
+            (sgid, dgid, is_remote(context, sgid, dgid)?)
         };
         Ok(Address {
             dgid,
@@ -49,7 +55,8 @@ impl Address {
             static_rate: attr.static_rate,
             src_path_bits: attr.src_path_bits,
             port_num: attr.port_num,
-            padding: [0; 2],
+            is_remote: is_remote.into(),
+            padding: 0,
         })
     }
 

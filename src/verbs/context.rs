@@ -8,7 +8,7 @@ use crate::sys::event_pipe::EventPipe;
 use crate::sys::{Errno, Result, require};
 use parking_lot::Mutex;
 use softhca_abi::*;
-use softhca_control::command::{Gid, PortReply, QueryDevice, QueryGids, QueryPort};
+use softhca_control::command::{History, PortReply, QueryDevice, QueryPort};
 use softhca_control::limits::*;
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -21,7 +21,9 @@ const PART_ID: u32 = 0x5348;
 pub struct Context {
     pub node: Arc<Node>,
     pub notify: NotifyTable,
-    device: u32,
+    pub device: u32,
+    /// How much of the port's history has been reported.
+    pub(super) history: Mutex<History>,
     async_pipe: EventPipe,
     /// From `allocate`, by address.
     allocations: Mutex<BTreeMap<usize, Arc<Backing>>>,
@@ -42,9 +44,18 @@ impl Context {
     pub fn open(fabric: &Path, device: u32, async_pipe: EventPipe) -> Result<Arc<Context>> {
         let node = Node::enter(fabric)?;
         let (notify, allocations) = Default::default();
-        let context = Arc::new(Context { node, notify, device, async_pipe, allocations });
-        context.node.contexts.lock().push(Arc::downgrade(&context));
-        Ok(context)
+        let context = Arc::new(Context {
+            node,
+            notify,
+            device,
+            history: Mutex::new(zerocopy::FromZeros::new_zeroed()),
+            async_pipe,
+            allocations,
+        });
+        let mut contexts = context.node.contexts.lock();
+        let opened = context.open_port().map(|()| contexts.push(Arc::downgrade(&context)));
+        drop(contexts);
+        opened.inspect_err(|_| Node::leave()).map(|()| context)
     }
 
     /// Call it when the context's objects are gone.
@@ -69,12 +80,8 @@ impl Context {
         self.node.peers.service.call(&QueryPort { device: self.device, port: port.into() })
     }
 
-    pub fn gids(&self) -> Result<[Gid; GID_TABLE_LEN]> {
-        Ok(self.node.peers.service.call(&QueryGids { device: self.device })?.gids)
-    }
-
     pub fn describe_port(&self, port: u8) -> Result<ibv_port_attr> {
-        let PortReply { config, lid } = self.port(port)?;
+        let PortReply { config, lid, .. } = self.port(port)?;
         Ok(ibv_port_attr {
             state: config.state,
             max_mtu: config.max_mtu,

@@ -111,7 +111,12 @@ impl Cq {
     #[inline(always)]
     fn add(&self, state: &mut State, completion: &Completion) {
         if self.has_overrun() || !state.ring.push(completion) && !self.overflow(state, completion) {
-            return;
+            // An SRQ goes on serving the QPs of other CQs.
+            let receives = state
+                .sources
+                .get(completion.source as usize)
+                .filter(|source| source.receives.is_some());
+            return receives.into_iter().for_each(|source| source.credits.give(completion.credits));
         }
         if state.arming >= Arming::needed_for(completion) {
             self.raise_event(state);
@@ -166,8 +171,12 @@ impl Cq {
     /// Hands up to `most` entries to `take`, and counts them.
     #[inline(always)]
     pub fn poll(&self, most: usize, mut take: impl FnMut(usize, &Completion)) -> usize {
-        self.context.node.waiting.help();
         let mut state = self.absorb();
+        if state.ring.len() == 0 && self.context.node.needs_help() {
+            drop(state);
+            self.context.node.help();
+            state = self.absorb();
+        }
         (0..most)
             .take_while(|&at| state.pop().map(|completion| take(at, completion)).is_some())
             .count()
@@ -179,15 +188,11 @@ impl Cq {
             let mut state = self.absorb();
             state.arming =
                 state.arming.max(if solicited_only { Arming::Solicited } else { Arming::All });
-            self.rearm(&mut state);
+            state.lanes.arm(state.arming);
+            self.absorb_into(&mut state);
             drop(state);
-            self.context.node.waiting.hand_over();
+            self.context.node.hand_over();
         }
-    }
-
-    fn rearm(&self, state: &mut State) {
-        state.lanes.arm(state.arming);
-        self.absorb_into(state);
     }
 
     pub fn resize(&self, depth: u32) -> Result<()> {
@@ -253,8 +258,7 @@ impl Sink for Cq {
 
 impl Attend for Cq {
     fn attend(self: Arc<Cq>) {
-        // The sender that called may have cleared an arming that came after its entry.
-        self.rearm(&mut self.absorb());
+        drop(self.absorb());
     }
 }
 

@@ -1,7 +1,9 @@
 //! This process's place in its fabric, shared by all of its open contexts.
 
 use super::context::Context;
+use super::links::Links;
 use super::peers::{Peers, Service};
+use super::port::GidTable;
 use super::progress::Progress;
 use super::table::{Numbers, Objects, Quota};
 use super::waiting::Waiting;
@@ -14,10 +16,10 @@ use crate::shm::segment::Segment;
 use crate::sys::fork::PerProcess;
 use crate::sys::{Errno, Result, complain, lock, require};
 use parking_lot::Mutex;
-use rustix::process::{PTracer, set_ptracer};
+
 use softhca_control::client::Client;
 use softhca_control::command::Join;
-use softhca_control::fabric::{ADOPT_VARIABLE, COMMAND_VARIABLE};
+use softhca_control::fabric::{ADOPT_VARIABLE, COMMAND_VARIABLE, WIRE_VARIABLE};
 use softhca_control::limits::MAX_PROCESSES;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
@@ -36,7 +38,12 @@ pub struct Quotas {
 
 pub struct Node {
     pub waiting: Waiting,
+    pub links: Links,
     pub segment: Arc<Segment>,
+    pub devices: u32,
+    pub is_networked: bool,
+    /// As of one value of the header's counter of changes.
+    pub gid_tables: Mutex<Option<(u32, Arc<[GidTable]>)>>,
     pub peers: Arc<Peers>,
     pub keys: Arc<Keys>,
     pub pages: Arc<Pages>,
@@ -85,24 +92,29 @@ impl Node {
     fn join(fabric: &Path) -> Result<Arc<Node>> {
         let adopt = adoption_wanted()?;
         let service = connect(fabric)?;
-        let (info, fds) = service.call_with_fds(&Join {}, &[]).inspect_err(|&errno| {
+        let (info, mut fds) = service.call_with_fds(&Join {}, &[]).inspect_err(|&errno| {
             if errno == Errno::USERS {
                 complain(format_args!("the fabric already has its {MAX_PROCESSES} processes"));
             }
         })?;
+        let inbox = fds.pop().ok_or(Errno::PROTO)?;
         let segment = Arc::new(Segment::open(info.node as u8, fds)?);
         let keys = Arc::new(Keys::new(segment.clone())?);
         let heap = Heap::new(segment.heap_area(), Some(segment.clone()));
-        // Under Yama, only this lets processes other than our ancestors copy to and from us.
-        let _ = set_ptracer(PTracer::Any);
+        let (objects, is_networked) = (Arc::<Objects>::default(), info.networked != 0);
+        let wire = std::env::var_os(WIRE_VARIABLE).is_some_and(|value| value == "1");
         lock::enable_bias();
         Ok(Arc::new(Node {
             waiting: Waiting::new(segment.clone()),
-            peers: Peers::new(service, Space::own(keys.clone())),
+            links: Links::new(inbox, segment.clone(), objects.clone())?,
+            devices: info.devices,
+            is_networked,
+            gid_tables: Mutex::default(),
+            peers: Peers::new(service, Space::own(keys.clone()), wire),
             pages: Pages::new(segment.clone(), heap.clone(), adopt)?,
             lane_heap: Heap::new(0..segment.lane_area(1).start - segment.lane_area(0).start, None),
-            numbers: Numbers::new(segment.clone()),
-            objects: Arc::default(),
+            numbers: Numbers::new(segment.clone(), is_networked),
+            objects,
             quotas: Quotas::default(),
             contexts: Mutex::default(),
             xrc_qps: Mutex::default(),
@@ -146,6 +158,38 @@ impl Node {
             // A forked child may still have the socket.
             let _ = rustix::net::shutdown(node.peers.service.socket(), rustix::net::Shutdown::Both);
         }
+    }
+
+    /// Whether a poll that finds nothing could make something happen.
+    #[inline]
+    pub fn needs_help(&self) -> bool {
+        self.waiting.any() || self.links.any_in_use()
+    }
+
+    #[inline(never)]
+    pub fn help(&self) {
+        self.waiting.help();
+        if self.links.any_in_use() {
+            self.links.poll();
+        }
+    }
+
+    /// Called when a CQ is armed: the polling is probably about to stop.
+    pub fn hand_over(&self) {
+        self.waiting.hand_over();
+        if self.links.any_in_use() {
+            self.links.need_thread();
+        }
+    }
+
+    /// Sends the acknowledgements that are being held back, as the process exits.
+    pub fn before_exit() {
+        let node = MEMBERSHIP
+            .get()
+            .try_lock()
+            .and_then(|membership| Some(membership.as_ref()?.node.clone()));
+        node.filter(|node| node.links.any_in_use())
+            .inspect(|node| _ = node.waiting.take_turns(usize::MAX));
     }
 
     /// A nonzero number that does not repeat for a long time.

@@ -1,20 +1,20 @@
 //! A node's line to the service, and what it has learnt there about other nodes.
 
-use crate::local::Directory;
+use crate::memory::reach;
 use crate::memory::space::Space;
 use crate::responder::peer::Peer;
 use crate::shm::Qpn;
 use crate::shm::marks::Grace;
 use crate::shm::segment::Segment;
 use crate::sys::fork::Uninherited;
-use crate::sys::{Errno, Result};
-use parking_lot::Mutex;
-use rustc_hash::FxHashMap;
+use crate::sys::{Errno, Result, now};
+use parking_lot::{Mutex, MutexGuard};
+use rustc_hash::{FxHashMap, FxHashSet};
 use rustix::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use softhca_control::client::Client;
-use softhca_control::command::{Command, FindNode, Gid, QueryGroup, ReportFailure};
+use softhca_control::command::{Command, FindNode, Gid, QueryGroup};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::Acquire;
 
 pub struct Service {
     client: Mutex<Uninherited<Client>>,
@@ -48,27 +48,40 @@ impl Service {
     }
 }
 
+/// What we know of the fabric, as of one value of the header's counter of changes.
+#[derive(Default)]
+struct Lore {
+    version: u32,
+    groups: FxHashMap<Gid, Arc<[Qpn]>>,
+    absent: FxHashSet<u8>,
+}
+
 pub struct Peers {
     pub service: Service,
     pub own: Arc<Peer>,
     others: Mutex<FxHashMap<u8, Arc<Peer>>>,
-    /// Multicast groups, as of one value of the header's counter.
-    groups: Mutex<(u32, FxHashMap<Gid, Arc<[Qpn]>>)>,
+    lore: Mutex<Lore>,
 }
 
 impl Peers {
-    pub fn new(service: Service, own: Space) -> Arc<Peers> {
+    pub fn new(service: Service, own: Space, wire: bool) -> Arc<Peers> {
+        reach::describe_self(&own.segment, wire);
         let id = own.segment.node;
         Arc::new(Peers {
             service,
-            own: Peer::new(own, id),
+            own: Peer::new(own, id, wire),
             others: Mutex::default(),
-            groups: Mutex::default(),
+            lore: Mutex::default(),
         })
     }
 
+    /// A peer stays while one of our threads is inside it, for `grace` to find.
     pub fn forget_the_dead(&self) {
-        self.others.lock().retain(|_, peer| peer.segment().is_alive());
+        self.others.lock().retain(|_, peer| {
+            let mut inside = Grace::default();
+            inside.include(peer.segment(), self.own.sender);
+            peer.segment().is_alive() || !inside.wait_until(now() + 10_000_000)
+        });
     }
 
     /// Covers everyone who may be using our memory: senders that are in our node, and our own
@@ -87,43 +100,45 @@ impl Peers {
         grace.include(self.own.segment(), sender);
         grace
     }
-}
 
-impl Directory for Peers {
-    fn peer(&self, node: u8) -> Option<Arc<Peer>> {
-        if node == self.own.sender {
-            return Some(self.own.clone());
+    fn lore(&self) -> MutexGuard<'_, Lore> {
+        // Acquire: the service makes a change before it counts it.
+        let (version, mut lore) =
+            (self.own.segment().header().gate.changes.load(Acquire), self.lore.lock());
+        if lore.version != version || lore.groups.len() > 4096 {
+            *lore = Lore { version, ..Lore::default() };
         }
-        let mut others = self.others.lock();
-        if let Some(known) = others.get(&node).filter(|known| known.segment().is_alive()) {
-            return Some(known.clone());
+        lore
+    }
+
+    pub fn peer(&self, node: u8) -> Option<Arc<Peer>> {
+        let known =
+            || self.others.lock().get(&node).filter(|known| known.segment().is_alive()).cloned();
+        if let Some(peer) = (node == self.own.sender).then(|| self.own.clone()).or_else(known) {
+            return Some(peer);
         }
-        let (found, fds) = self.service.call_with_fds(&FindNode { node: node.into() }, &[]).ok()?;
-        let peer = Peer::new(
-            Space::of_peer(Arc::new(Segment::open(node, fds).ok()?), found.pid),
-            self.own.sender,
-        );
+        // This lock also keeps two threads from making a peer each.
+        let mut lore = self.lore();
+        if let found @ Some(_) = known() {
+            return found;
+        }
+        let find = || self.service.call_with_fds(&FindNode { node: node.into() }, &[]);
+        let found = if lore.absent.contains(&node) { Err(Errno::SRCH) } else { find() };
+        lore.absent.extend(matches!(found, Err(Errno::SRCH | Errno::IO)).then_some(node));
+        let segment = Arc::new(Segment::open(node, found.ok()?.1).ok()?);
+        let (pid, needs_packets) = reach::probe(self.own.segment(), &segment);
+        let peer = Peer::new(Space::of_peer(segment, pid), self.own.sender, needs_packets);
         if peer.segment().is_alive() {
-            others.insert(node, peer.clone());
+            self.others.lock().insert(node, peer.clone());
         }
         Some(peer)
     }
 
-    fn members(&self, group: &Gid) -> Arc<[Qpn]> {
-        let (version, groups) = &mut *self.groups.lock();
-        // Relaxed: a later change is seen by the next datagram.
-        let current = self.own.segment().header().gate.groups.load(Relaxed);
-        if std::mem::replace(version, current) != current || groups.len() > 4096 {
-            groups.clear();
-        }
+    pub fn members(&self, group: &Gid) -> Arc<[Qpn]> {
         let ask = || match self.service.call(&QueryGroup { group: *group }) {
             Ok(found) => found.qpns.iter().take(found.len as usize).map(|&qpn| Qpn(qpn)).collect(),
             Err(_) => Arc::default(),
         };
-        groups.entry(*group).or_insert_with(ask).clone()
-    }
-
-    fn report_failure(&self, qpn: Qpn) {
-        let _ = self.service.call(&ReportFailure { qpn: qpn.0 });
+        self.lore().groups.entry(*group).or_insert_with(ask).clone()
     }
 }

@@ -1,7 +1,9 @@
 //! The progress thread: it sleeps, and does only what no thread of the program is there to do.
 
+use super::context::Context;
 use super::node::Node;
 use super::table::Attend;
+use super::waiting::WHILE_POLLED;
 use crate::local::mailbox;
 use crate::memory::adopt::OWN_THREAD;
 use crate::sys::lock::{Backoff, NEVER_HOME};
@@ -50,41 +52,61 @@ impl Progress {
 
 fn run(node: &Node, stopping: &AtomicBool) {
     NEVER_HOME.set(true);
-    let mut watched = [
-        PollFd::from_borrowed_fd(node.segment.wake_fd(), PollFlags::IN),
-        PollFd::from_borrowed_fd(node.peers.service.socket(), PollFlags::RDHUP),
-    ];
-    let (mut count, mut pacing, mut sleep) = (watched.len(), Default::default(), None);
+    let (mut pacing, mut watch, mut sleep, mut watching) =
+        (Default::default(), Default::default(), None, true);
+    let (wake, mut service) = (node.segment.wake_fd(), Some(node.peers.service.socket()));
+    let mut awake = None;
     loop {
-        // Between here and the lock, this thread writes only to its stack.
+        // A descriptor that is not to be watched gives way to one that asks for nothing.
+        let entry = |fd: Option<_>, flags| {
+            PollFd::from_borrowed_fd(fd.unwrap_or(wake), fd.map_or(PollFlags::empty(), |_| flags))
+        };
+        let sockets = watching.then(|| node.links.fd());
+        let mut watched = [
+            entry(Some(wake), PollFlags::IN),
+            entry(service, PollFlags::RDHUP),
+            entry(sockets, PollFlags::IN),
+        ];
         let timeout =
             sleep.map(|nanoseconds: u64| Timespec { tv_sec: 0, tv_nsec: nanoseconds as i64 });
-        let _ = poll(&mut watched[..count], timeout.as_ref());
-        let _awake = OWN_THREAD.lock();
-        let woken = !watched[0].revents().is_empty();
-        if woken
-            && rustix::io::read(&watched[0], &mut [0; 8]).is_err_and(|errno| errno != Errno::AGAIN)
-        {
+        // Without the lock, this thread touches only its stack.
+        drop(awake.take());
+        let _ = poll(&mut watched, timeout.as_ref());
+        awake = Some(OWN_THREAD.lock());
+
+        let [woken, service_left, readable] = watched.map(|entry| !entry.revents().is_empty());
+        if woken && rustix::io::read(wake, &mut [0; 8]).is_err_and(|errno| errno != Errno::AGAIN) {
             // The program has closed our descriptors.
             return lose_service(node);
         }
         if stopping.load(Acquire) {
             return;
         }
-        if count > 1 && !watched[1].revents().is_empty() {
-            count = 1;
+        if service.take_if(|_| service_left).is_some() {
             lose_service(node);
         }
+        watching = node.links.tend(&mut watch, readable);
         answer_calls(node);
-        sleep = node.waiting.tick(&mut pacing, woken);
+        sleep = node
+            .waiting
+            .tick(&mut pacing, woken)
+            .into_iter()
+            .chain((!watching).then_some(WHILE_POLLED))
+            .min();
     }
+}
+
+fn each_context(node: &Node, visit: impl Fn(&Context)) {
+    node.contexts
+        .lock()
+        .iter()
+        .filter_map(|context| context.upgrade())
+        .for_each(|context| visit(&context));
 }
 
 fn lose_service(node: &Node) {
     node.service_lost.store(true, Relaxed);
-    for context in node.contexts.lock().iter().filter_map(|context| context.upgrade()) {
-        context.raise(IBV_EVENT_DEVICE_FATAL, 0);
-    }
+    each_context(node, |context| context.raise(IBV_EVENT_DEVICE_FATAL, 0));
 }
 
 fn answer_calls(node: &Node) {
@@ -96,11 +118,17 @@ fn answer_calls(node: &Node) {
     }
     if notices & notice::PEER_LEFT != 0 {
         node.peers.forget_the_dead();
+        node.links.forget_the_dead();
+        // It may have died between changing an object and calling for attention.
+        node.objects.numbers().into_iter().for_each(|object| header.call_attention(object));
+    }
+    if notices & notice::PORT_CHANGED != 0 {
+        each_context(node, Context::report_port_changes);
     }
     if notices & notice::XRC_FAILED != 0 {
         node.xrc_qps.lock().iter().filter_map(|qp| qp.upgrade()).for_each(Attend::attend);
     }
     for object in header.take_attention() {
-        node.objects.attend(object);
+        node.objects.get(object).into_iter().for_each(Attend::attend);
     }
 }

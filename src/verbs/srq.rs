@@ -17,7 +17,7 @@ use zerocopy::FromZeros;
 /// An XRC SRQ has a number and a CQ of its own, as senders address it directly.
 struct Xrc {
     number: Number,
-    _outlet: Outlet,
+    outlet: Outlet,
     _domain: Arc<Xrcd>,
 }
 
@@ -72,7 +72,7 @@ impl Srq {
                 cq: cq.info,
                 ..SlotRecord::new_zeroed()
             });
-            Ok::<_, Errno>(Xrc { number, _outlet: outlet, _domain: domain })
+            Ok::<_, Errno>(Xrc { number, outlet, _domain: domain })
         };
         let (xrc, events) = (xrc.map(publish).transpose()?, pd.context.events());
         let srq = Arc::new(Srq {
@@ -136,5 +136,9 @@ impl Srq {
 impl Attend for Srq {
     fn attend(self: Arc<Srq>) {
         self.report_limit(&mut self.armed.lock());
+        if let Some(Xrc { number, outlet, .. }) = &self.xrc {
+            self.queue
+                .recover(number.qpn.index(), &self.pd.context.node.segment, || outlet.catch_up());
+        }
     }
 }

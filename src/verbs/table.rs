@@ -1,8 +1,11 @@
 //! A node's bookkeeping: how many objects it has, their numbers, and which can be called on.
 
+use super::qp::Status;
+use crate::roce::engine::Arrival;
 use crate::shm::Qpn;
 use crate::shm::segment::Segment;
 use crate::sys::lock::Backoff;
+use crate::sys::scramble::Scramble;
 use crate::sys::{Errno, Result, random, require};
 use parking_lot::Mutex;
 use slab::Slab;
@@ -28,9 +31,20 @@ impl Quota {
     }
 }
 
-/// Something that a sender can ask the progress thread to look at. The call may be spurious.
+/// Something that other threads than its user's may call on.
 pub trait Attend: Send + Sync {
+    /// A sender has asked for a look at it, or a peer has left. The call may be spurious.
     fn attend(self: Arc<Self>);
+
+    /// Its turn among those that wait. It leaves their list if this returns `Idle`.
+    fn take_turn(&self) -> Status {
+        Status::Idle
+    }
+
+    /// Takes packets for QP `qpn`, unless it is not that QP or is not listening.
+    fn take_packets(self: Arc<Self>, _qpn: Qpn, _arrival: &Arrival) -> Option<()> {
+        None
+    }
 }
 
 #[derive(Default)]
@@ -49,10 +63,12 @@ impl Objects {
         Ok(ObjectId { number: slab.insert(None) as u32, objects: self.clone() })
     }
 
-    pub fn attend(&self, number: u32) {
-        let object =
-            self.0.lock().get(number as usize).and_then(|object| object.as_ref()?.upgrade());
-        object.into_iter().for_each(Attend::attend);
+    pub fn get(&self, number: u32) -> Option<Arc<dyn Attend>> {
+        self.0.lock().get(number as usize)?.as_ref()?.upgrade()
+    }
+
+    pub fn numbers(&self) -> Vec<u32> {
+        self.0.lock().iter().map(|(number, _)| number as u32).collect()
     }
 }
 
@@ -90,6 +106,8 @@ pub struct Numbers {
 struct NumberState {
     /// The first index, which is random so that numbers differ from run to run.
     start: usize,
+    /// On a network, numbers must be hard to guess. That costs a page for each slot.
+    scramble: Option<Scramble<8>>,
     used: usize,
     freed: VecDeque<u16>,
 }
@@ -104,9 +122,14 @@ impl Numbers {
     /// Freed numbers rest until there are this many, so that a stale one stays unanswered for long.
     const RESTING: usize = 1024;
 
-    pub fn new(segment: Arc<Segment>) -> Arc<Numbers> {
-        let state =
-            NumberState { start: random() as u16 as usize, used: 0, freed: VecDeque::new() };
+    pub fn new(segment: Arc<Segment>, is_networked: bool) -> Arc<Numbers> {
+        let scramble = (is_networked && segment.slots.len() == 1 << 16).then(|| Scramble(random()));
+        let state = NumberState {
+            start: random() as u16 as usize,
+            scramble,
+            used: 0,
+            freed: VecDeque::new(),
+        };
         Arc::new(Numbers { segment, state: Mutex::new(state) })
     }
 
@@ -124,7 +147,8 @@ impl Numbers {
             None if exhausted => return Err(Errno::NOMEM),
             None => {
                 state.used += 1;
-                ((state.start + state.used) % slots.len()) as u16
+                let next = ((state.start + state.used) % slots.len()) as u32;
+                state.scramble.map_or(next, |scramble| scramble.apply(next)) as u16
             }
         };
         Ok(Number { qpn: Qpn::new(self.segment.node, index), numbers: self.clone() })

@@ -2,7 +2,8 @@
 //!
 //! Any thread that polls a CQ gives them a turn. The progress thread steps in only when nobody does.
 
-use super::qp::{Qp, Status};
+use super::qp::Status;
+use super::table::Attend;
 use crate::shm::segment::Segment;
 use parking_lot::Mutex;
 use std::collections::VecDeque;
@@ -14,13 +15,13 @@ const TURNS: usize = 4;
 // How long the progress thread sleeps, in nanoseconds.
 const SHORTEST_SLEEP: u64 = 20_000;
 const LONGEST_SLEEP: u64 = 4_000_000;
-const WHILE_POLLED: u64 = 1_000_000;
+pub const WHILE_POLLED: u64 = 1_000_000;
 /// It keeps looking for this many ticks after the last wait, so that the next need not wake it.
 const LINGER: u32 = 16;
 
 #[derive(Default)]
 struct List {
-    qps: VecDeque<Arc<Qp>>,
+    qps: VecDeque<Arc<dyn Attend>>,
     /// Whether the progress thread will look again without being woken.
     ticking: bool,
     /// Whether a QP has joined since it last looked.
@@ -61,7 +62,7 @@ impl Waiting {
 
     /// `sleeper` says that the program may well block now instead of polling.
     #[cold]
-    pub fn add(&self, qp: Arc<Qp>, sleeper: bool) {
+    pub fn add(&self, qp: Arc<dyn Attend>, sleeper: bool) {
         let mut list = self.list.lock();
         list.qps.push_back(qp);
         list.joined = true;
@@ -72,8 +73,11 @@ impl Waiting {
         }
     }
 
-    pub fn remove(&self, qp: &Arc<Qp>) {
-        self.list.lock().qps.retain(|listed| !Arc::ptr_eq(listed, qp));
+    pub fn remove<T>(&self, qp: &Arc<T>) {
+        self.list
+            .lock()
+            .qps
+            .retain(|listed| !std::ptr::addr_eq(Arc::as_ptr(listed), Arc::as_ptr(qp)));
     }
 
     /// For the progress thread: attends to an object at the next tick, because it was locked.
@@ -83,8 +87,12 @@ impl Waiting {
         (list.ticking, list.joined) = (true, true);
     }
 
-    /// Called by every poll.
     #[inline]
+    pub fn any(&self) -> bool {
+        self.any.load(Relaxed)
+    }
+
+    /// Called by a poll that found nothing.
     pub fn help(&self) {
         if self.any.load(Relaxed) {
             self.polls.store(self.polls.load(Relaxed).wrapping_add(1), Relaxed);
@@ -101,7 +109,7 @@ impl Waiting {
 
     /// Says whether any QP could go on at once.
     #[inline(never)]
-    fn take_turns(&self, most: usize) -> bool {
+    pub fn take_turns(&self, most: usize) -> bool {
         let (mut list, mut eager) = (self.list.lock(), false);
         for _ in 0..most.min(list.qps.len()) {
             let Some(qp) = list.qps.pop_front() else { break };

@@ -5,13 +5,15 @@
 
 use super::context::Context;
 use super::events::Events;
+use super::qp::Status;
 use super::qp::attributes::Attributes;
 use super::qp::event_for;
 use super::qp::states::State;
+use super::qp::wire::{engine_for, owing};
 use super::table::{Attend, Number, ObjectId, Share};
-use crate::local::Directory;
 use crate::queue::wqe::QpType;
 use crate::responder::peer::Peer;
+use crate::roce::engine::{Arrival, Engine};
 use crate::shm::Qpn;
 use crate::shm::slot::{Door, Slot, SlotRecord};
 use crate::sys::{Errno, Result, require};
@@ -53,6 +55,15 @@ plain! {
     struct Stored { state: u8, attributes: Attributes }
 }
 
+/// Packets come to the QP's creator.
+#[derive(Default)]
+struct Wire {
+    engine: Option<Box<Engine>>,
+    /// The life of the QP that the engine was made for, and its attributes then.
+    made_for: Option<(u32, Attributes)>,
+    listed: bool,
+}
+
 /// One holder's reference to an XRC receive QP.
 pub struct XrcQp {
     pub qpn: Qpn,
@@ -61,6 +72,7 @@ pub struct XrcQp {
     home: Arc<Peer>,
     /// The door as we last saw or set it.
     seen: Mutex<Door>,
+    wire: Mutex<Wire>,
     object: ObjectId,
     /// Held by the creator.
     number: Option<Number>,
@@ -98,7 +110,17 @@ impl XrcQp {
             });
         }
         let (events, seen) = (domain.context.events(), Mutex::new(slot.door()));
-        let qp = Arc::new(XrcQp { qpn, events, domain, home, seen, object, number, _share: share });
+        let qp = Arc::new(XrcQp {
+            qpn,
+            events,
+            domain,
+            home,
+            seen,
+            wire: Mutex::default(),
+            object,
+            number,
+            _share: share,
+        });
         qp.object.open(&qp);
         node.xrc_qps.lock().push(Arc::downgrade(&qp));
         Ok(qp)
@@ -129,7 +151,8 @@ impl XrcQp {
             .write_to_prefix(&mut shared.attributes)
             .or(Err(Errno::PROTO))?;
         context.node.peers.service.call(&shared)?;
-        slot.record.write(&attributes.publish(record));
+        let life = record.life.wrapping_add((to == State::Rtr).into());
+        slot.record.write(&attributes.publish(SlotRecord { life, ..record }));
         match to {
             State::Rtr => slot.set_door(Door::Listening),
             State::Rts => _ = slot.move_door(Door::Listening, Door::Open),
@@ -155,7 +178,7 @@ impl XrcQp {
     pub fn close(self: &Arc<XrcQp>) {
         let node = &self.domain.context.node;
         node.xrc_qps.lock().retain(|qp| qp.as_ptr() != Arc::as_ptr(self));
-        self.object.close(self, || {});
+        self.object.close(self, || node.waiting.remove(self));
     }
 }
 
@@ -178,5 +201,36 @@ impl Attend for XrcQp {
             seen => event_for(door).filter(|_| seen != door),
         };
         event.into_iter().for_each(|event| self.events.raise(event));
+    }
+
+    fn take_turn(&self) -> Status {
+        let Some(mut wire) = self.wire.try_lock() else { return Status::Waiting };
+        wire.engine.iter_mut().for_each(|engine| _ = engine.advance(None));
+        let status = owing(wire.engine.as_deref());
+        wire.listed = status != Status::Idle;
+        status
+    }
+
+    fn take_packets(self: Arc<XrcQp>, qpn: Qpn, arrival: &Arrival) -> Option<()> {
+        let (context, wire) = (&self.domain.context, &mut *self.wire.lock());
+        let is_listening =
+            qpn == self.qpn && matches!(self.slot().door(), Door::Listening | Door::Open);
+        let (_, record) = self.slot().record.read::<SlotRecord>().ok().filter(|_| is_listening)?;
+        if wire.made_for.is_none_or(|made_for| made_for.0 != record.life) {
+            (wire.engine, wire.made_for) = (None, Some((record.life, self.load().ok()?.1)));
+        }
+        let engine = engine_for(
+            &mut wire.engine,
+            context,
+            (QpType::XrcReceive, qpn),
+            &wire.made_for?.1,
+            Some(arrival),
+        )?;
+        engine.receive(arrival, None);
+        engine.advance(None);
+        if engine.owes() && !std::mem::replace(&mut wire.listed, true) {
+            context.node.waiting.add(self.clone(), false);
+        }
+        Some(())
     }
 }

@@ -2,6 +2,7 @@
 
 use crate::libraries::{self, Libraries};
 use crate::options::{FABRIC_VARIABLE, Options};
+use crate::service::DEVICES_FILE;
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 use softhca_control::client::Client;
@@ -64,6 +65,27 @@ fn add_to_list(variable: &str, separators: &[u8], ours: &Path) -> Result<OsStrin
     Ok(entries.join(OsStr::new(":")))
 }
 
+/// Starts the fabric's service if need be. Returns the fabric's folder, this executable and a connection.
+pub fn connect(options: &Options, runtime: &Path) -> Result<(PathBuf, PathBuf, Client)> {
+    let namespace = fs::metadata("/proc/self/ns/net").map_or(0, |namespace| namespace.ino());
+    let devices = options.devices();
+    let variant =
+        if devices.is_empty() { String::new() } else { format!("+{:016x}", short_hash(&devices)) };
+    let dir = runtime.join(format!("{}@{namespace}{variant}", options.fabric));
+    fabric::make_private(&dir)?;
+    // A service that is starting must never see half of the list.
+    let draft = dir.join(format!(
+        "{DEVICES_FILE}.{:x}",
+        short_hash((std::process::id(), std::time::SystemTime::now()))
+    ));
+    fs::write(&draft, devices)
+        .and_then(|()| fs::rename(draft, dir.join(DEVICES_FILE)))
+        .with_context(|| format!("cannot write in {}", dir.display()))?;
+    let command = env::current_exe().context("cannot find this executable")?;
+    let client = Client::connect(&dir, &command)?;
+    Ok((dir, command, client))
+}
+
 /// Starts the fabric's service if need be, and returns the variables that a program needs.
 pub fn prepare(options: &Options) -> Result<Vec<(&'static str, OsString)>> {
     let runtime = fabric::runtime_dir()?;
@@ -76,14 +98,9 @@ pub fn prepare(options: &Options) -> Result<Vec<(&'static str, OsString)>> {
         libraries.preload
     };
 
-    let namespace = fs::metadata("/proc/self/ns/net").map_or(0, |namespace| namespace.ino());
-    let dir = runtime.join(format!("{}@{namespace}", options.fabric));
-    fabric::make_private(&dir)?;
-    let command = env::current_exe().context("cannot find this executable")?;
-    Client::connect(&dir, &command)?;
-
+    let (dir, command, _) = connect(options, &runtime)?;
     let adopt = options.adopt.to_possible_value().context("--adopt has no name")?;
-    Ok(vec![
+    let variables = [
         ("LD_PRELOAD", add_to_list("LD_PRELOAD", b": ", &preload)?),
         ("RDMAV_DRIVERS", add_to_list("RDMAV_DRIVERS", b":;", &links.join(DRIVER))?),
         ("SYSFS_PATH", dir.join(SYSFS).into()),
@@ -91,5 +108,9 @@ pub fn prepare(options: &Options) -> Result<Vec<(&'static str, OsString)>> {
         (COMMAND_VARIABLE, command.into()),
         (DIR_VARIABLE, dir.into()),
         (FABRIC_VARIABLE, options.fabric.clone().into()),
-    ])
+    ];
+    Ok(variables
+        .into_iter()
+        .chain(options.device_variables().map(|(name, value)| (name, value.into())))
+        .collect())
 }

@@ -5,6 +5,7 @@ mod environment;
 mod libraries;
 mod options;
 mod service;
+mod status;
 
 use clap::{Parser, Subcommand};
 use options::Options;
@@ -41,6 +42,8 @@ enum Action {
     Env(Options),
     /// Check that softhca works here, and say how to fix what does not
     Doctor(Options),
+    /// Show a fabric's devices and counters
+    Status(Options),
     #[command(hide = true)]
     Probe { probe: doctor::probe::Probe, provider: PathBuf },
     #[command(hide = true)]
@@ -93,6 +96,7 @@ fn print_environment(options: &Options) -> anyhow::Result<ExitCode> {
 fn main() -> ExitCode {
     let outcome = match Arguments::parse().action {
         Action::Run { options, command } => run(&options, &command),
+        Action::Status(options) => status::print(&options).map(|()| ExitCode::SUCCESS),
         Action::Env(options) => print_environment(&options),
         Action::Doctor(options) => Ok(doctor::run(&options)),
         Action::Probe { probe, provider } => Ok(probe.run(&provider)),

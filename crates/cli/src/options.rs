@@ -1,9 +1,13 @@
 //! The flags that choose a fabric and how programs use it.
 
+use clap::builder::FalseyValueParser;
 use clap::{Args, ValueEnum};
-use softhca_control::fabric::ADOPT_VARIABLE;
+use softhca_control::fabric::{ADOPT_VARIABLE, WIRE_VARIABLE};
+use std::net::IpAddr;
 
 pub const FABRIC_VARIABLE: &str = "SOFTHCA_FABRIC";
+const NETDEV_VARIABLE: &str = "SOFTHCA_NETDEV";
+const ADDR_VARIABLE: &str = "SOFTHCA_ADDR";
 
 #[derive(Args)]
 pub struct Options {
@@ -14,6 +18,18 @@ pub struct Options {
     /// Whether registered memory may be moved into shared pages, for speed
     #[arg(long, env = ADOPT_VARIABLE, value_name = "WHEN", value_enum, default_value = "auto")]
     pub adopt: Adopt,
+
+    /// Make a device that speaks RoCEv2 on this interface (repeatable)
+    #[arg(long, env = NETDEV_VARIABLE, value_name = "IF", value_delimiter = ',')]
+    netdev: Vec<String>,
+
+    /// Make a device that speaks RoCEv2 on this one address (repeatable)
+    #[arg(long, env = ADDR_VARIABLE, value_name = "IP", value_delimiter = ',', value_parser = address)]
+    addr: Vec<String>,
+
+    /// Send packets even to programs on this host
+    #[arg(long, env = WIRE_VARIABLE, value_parser = FalseyValueParser::new())]
+    pub wire: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -30,5 +46,38 @@ fn fabric_name(name: &str) -> Result<String, &'static str> {
         Ok(name.into())
     } else {
         Err("use 1 to 64 letters, digits, dots, dashes and underscores, and no dot first")
+    }
+}
+
+/// An empty value stands for none, as it does in the variable.
+fn address(text: &str) -> Result<String, &'static str> {
+    match text.parse::<IpAddr>().map(|ip| ip.to_canonical()) {
+        Ok(ip) if !ip.is_unspecified() && !ip.is_multicast() => Ok(ip.to_string()),
+        _ if text.is_empty() => Ok(String::new()),
+        _ => Err("use one of this machine's IPv4 or IPv6 addresses, such as 127.0.0.2"),
+    }
+}
+
+impl Options {
+    /// A line for each networked device, as the service reads them.
+    pub fn devices(&self) -> String {
+        let lines = |kind, values: &[String]| -> String {
+            values
+                .iter()
+                .filter(|value| !value.is_empty())
+                .map(|value| format!("{kind} {value}\n"))
+                .collect()
+        };
+        lines("netdev", &self.netdev) + &lines("addr", &self.addr)
+    }
+
+    /// The variables that make a nested `softhca` choose the same devices.
+    pub fn device_variables(&self) -> [(&'static str, String); 3] {
+        let wire = if self.wire { "1" } else { "" };
+        [
+            (NETDEV_VARIABLE, self.netdev.join(",")),
+            (ADDR_VARIABLE, self.addr.join(",")),
+            (WIRE_VARIABLE, wire.into()),
+        ]
     }
 }

@@ -4,6 +4,7 @@
 //! followed, if it is 0, by the reply struct. Both are one message, in native byte order.
 
 use crate::limits::{GID_TABLE_LEN, MAX_MULTICAST_MEMBERS};
+use crate::segment::COUNTER_NAMES;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 /// A struct that may be copied to and from bytes.
@@ -45,8 +46,8 @@ commands! {
     0: QueryDevice => DeviceReply,
     1: QueryPort => PortReply,
     64: Hello => Hello,
-    65: Join => NodeInfo,
-    66: FindNode => NodeInfo,
+    65: Join => Joined,
+    66: FindNode => (),
     67: QueryGids => GidTable,
     68: OpenXrcd => XrcdId,
     69: CloseXrcd => (),
@@ -57,6 +58,9 @@ commands! {
     74: QuerySharedQp => SharedQp,
     75: SharedQp => (),
     76: ReportFailure => (),
+    77: OpenPort => PortSocket,
+    78: ConfMtu => (),
+    79: QueryStatus => Status,
 }
 
 plain! {
@@ -109,24 +113,42 @@ plain! {
         reserved: [u32; 32],
     }
 
-    struct PortReply { config: PortConfig, lid: u16 }
+    struct History {
+        /// How often the port has come up or gone down. It starts down.
+        link_changes: u32,
+        gid_changes: u32,
+        removed: u32,
+    }
+
+    struct PortReply { config: PortConfig, lid: u16, history: History }
+
+    /// Tells a device its interface's MTU, in bytes.
+    struct ConfMtu { device: u32, mtu: u32 }
+
+    /// The reply carries the caller's own socket on the device's UDP port.
+    struct OpenPort { device: u32 }
+    struct PortSocket { interface: u32 }
+
+    struct QueryStatus {}
+    struct Status { counters: [u64; COUNTER_NAMES.len()], devices: u32, nodes: u32 }
 
     struct QueryGids { device: u32 }
 
     /// Empty entries are zero.
     struct GidTable { gids: [Gid; GID_TABLE_LEN] }
 
-    /// Makes the caller a node. The reply carries its segment and its wake-up eventfd.
+    /// Makes the caller a node. The reply carries what `FindNode`'s would, and then its inbox.
     struct Join {}
 
-    /// The reply carries that node's segment and wake-up eventfd.
+    /// The reply carries that node's segment, its wake-up eventfd and the way into its inbox.
     struct FindNode { node: u32 }
 
-    struct NodeInfo {
+    struct Joined {
         /// The top byte of the node's QP numbers.
         node: u32,
-        /// In the service's PID namespace.
-        pid: i32,
+        devices: u32,
+        /// Nonzero if the devices have UDP ports.
+        networked: u32,
     }
 
     /// May carry the descriptor of the file that names the domain.

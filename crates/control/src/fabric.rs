@@ -10,6 +10,7 @@ pub const DIR_VARIABLE: &str = "SOFTHCA_DIR";
 /// The `softhca` executable, for restarting the service.
 pub const COMMAND_VARIABLE: &str = "SOFTHCA_COMMAND";
 pub const ADOPT_VARIABLE: &str = "SOFTHCA_ADOPT";
+pub const WIRE_VARIABLE: &str = "SOFTHCA_WIRE";
 /// The sysfs tree, inside the fabric's folder.
 pub const SYSFS: &str = "sys";
 /// Device N is this followed by N.

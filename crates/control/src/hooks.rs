@@ -22,3 +22,7 @@ pub const REGISTER: &CStr = c"softhca_preload_register";
 /// Whether the program has ever given advice that stays with a mapping as a flag.
 pub type HasAdvised = extern "C" fn() -> bool;
 pub const HAS_ADVISED: &CStr = c"softhca_preload_has_advised";
+
+/// Installs fork handlers that run inside all of the program's: before a fork, in the parent, in the child.
+pub type AtFork = extern "C" fn(extern "C" fn(), extern "C" fn(), extern "C" fn());
+pub const AT_FORK: &CStr = c"softhca_preload_atfork";

@@ -105,11 +105,19 @@ pub struct Gate {
     pub life: AtomicU32,
     /// Nonzero while the node is swapping pages.
     pub paused: AtomicU32,
-    /// Raised by the service when a multicast group changes.
-    pub groups: AtomicU32,
+    /// Raised by the service when a node joins, or a multicast group or a port changes.
+    pub changes: AtomicU32,
     pub version: AtomicU32,
     /// Scrambles the node's memory keys.
     pub key_salt: AtomicU64,
+    /// Nonzero if the node was asked to use packets with everyone.
+    pub wire: AtomicU32,
+    /// Nonzero if the node knows that copying to or from it is denied.
+    pub sealed_off: AtomicU32,
+    /// As its own PID namespace knows it.
+    pub pid: AtomicU32,
+    /// Equal in nodes that have the same PID and user namespaces.
+    pub namespaces: AtomicU64,
 }
 
 /// An atomic operation that the node is asked to do on a sender's behalf.
@@ -135,15 +143,45 @@ pub mod notice {
     pub const PEER_LEFT: u32 = 1;
     pub const MAIL: u32 = 2;
     pub const XRC_FAILED: u32 = 4;
+    pub const PORT_CHANGED: u32 = 8;
 }
+
+#[derive(Clone, Copy, PartialEq, Debug)]
+pub enum Counter {
+    PkeyViolations,
+    QkeyViolations,
+    PacketsSent,
+    PacketsReceived,
+    Retransmits,
+    RnrNaks,
+    Duplicates,
+    OutOfSequence,
+    BadIcrc,
+    Malformed,
+    Misaddressed,
+}
+
+/// In the order of `Counter`.
+pub const COUNTER_NAMES: [&str; 11] = [
+    "pkey_violations",
+    "qkey_violations",
+    "packets_sent",
+    "packets_received",
+    "retransmits",
+    "rnr_naks",
+    "duplicates",
+    "out_of_sequence",
+    "bad_icrc",
+    "malformed",
+    "misaddressed",
+];
 
 #[derive(FromBytes)]
 #[repr(C)]
 pub struct Header {
     pub gate: Gate,
     pub notices: AtomicU32,
-    pub pkey_violations: AtomicU32,
-    pub qkey_violations: AtomicU32,
+    pub counters: [AtomicU64; COUNTER_NAMES.len()],
     /// The nodes whose rows are in use.
     pub senders: NodeSet,
     /// A bit for each word of `attention` that may be nonzero.
@@ -155,6 +193,11 @@ pub struct Header {
 const _: () = assert!(size_of::<Header>() as u64 <= MIN_SIZE / 16);
 
 impl Header {
+    pub fn count(&self, counter: Counter, amount: usize) {
+        if amount > 0 {
+            self.counters[counter as usize].fetch_add(amount as u64, Relaxed);
+        }
+    }
     /// Asks the owner to look at one of its objects. The caller then wakes it.
     pub fn call_attention(&self, object: u32) {
         let object = object as usize % OBJECTS;

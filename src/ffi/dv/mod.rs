@@ -112,10 +112,7 @@ pub unsafe extern "C" fn softhcadv_query_qp_semantics(
         let context = unsafe { ours(context) }?;
         require(len >= size_of::<softhcadv_qp_semantics>() && !semantics.is_null(), Errno::INVAL)?;
         let (msg_order, port) = (order_of(r#type)?, context.port(port_num)?.config);
-        require(
-            context.gids()?.get(usize::from(sgid_index)).is_some_and(|gid| *gid != [0; 16]),
-            Errno::INVAL,
-        )?;
+        context.gid(sgid_index)?;
         let size = |order: softhcadv_qp_order| {
             if msg_order & order as u32 != 0 { port.max_msg_sz } else { 0 }
         };

@@ -8,6 +8,7 @@ mod modify;
 mod multicast;
 mod run;
 pub mod states;
+pub mod wire;
 
 pub use batch::Batch;
 pub use run::{Status, event_for};
@@ -31,7 +32,7 @@ use crate::sys::lock::{self, Lock};
 use crate::sys::{Errno, Result, require};
 use attributes::Attributes;
 use softhca_abi::*;
-use softhca_control::command::Gid;
+
 use softhca_control::limits::{MAX_INLINE, MAX_QP, MAX_SGE, MAX_WR};
 use states::State;
 use std::sync::Arc;
@@ -63,6 +64,7 @@ struct Receiving {
 struct Core {
     requester: Requester,
     engine: Engine,
+    wire: Option<Box<crate::roce::engine::Engine>>,
     /// Whether it is in RTS with nothing pending, so that a doorbell need only run the engine.
     steady: bool,
     /// Whether it is among the node's waiting QPs.
@@ -76,7 +78,7 @@ struct Core {
     /// Whether its first message should still be reported.
     listening: bool,
     draining: bool,
-    groups: Vec<Gid>,
+    groups: Vec<multicast::Membership>,
 }
 
 pub struct Qp {
@@ -186,7 +188,8 @@ impl Qp {
         let path = modify::path(kind, number.qpn, &attributes, skips_own_multicast);
         let core = Core {
             requester: Requester { queue, buffers, path, hold_at: None },
-            engine: Engine::new(node.peers.clone()),
+            engine: Engine::new(pd.context.clone()),
+            wire: None,
             steady: false,
             listed: false,
             attributes,
@@ -257,9 +260,7 @@ impl Qp {
     pub fn close(self: &Arc<Qp>, forced: bool) -> Result<()> {
         let mut core = self.core.lock();
         require(forced || core.groups.is_empty(), Errno::BUSY)?;
-        for group in std::mem::take(&mut core.groups) {
-            let _ = self.set_membership(group, false);
-        }
+        core.groups.drain(..).for_each(|membership| self.end_membership(membership));
         self.shut(&mut core);
         let listed = core.listed;
         drop(core);

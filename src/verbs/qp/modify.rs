@@ -31,6 +31,8 @@ pub fn path(kind: QpType, qpn: Qpn, attributes: &Attributes, skips_own_multicast
         timeout: attributes.timeout,
         retry_count: attributes.retry_cnt,
         rnr_retry: attributes.rnr_retry,
+        max_fetches: attributes.max_rd_atomic,
+        is_remote: attributes.address.is_remote != 0,
         skips_own_multicast,
     }
 }
@@ -56,6 +58,7 @@ impl Qp {
     /// Stops all work, and drops what is outstanding without completing it.
     pub(super) fn shut(&self, core: &mut Core) {
         self.set_state(core, State::Reset);
+        core.wire = None;
         self.number.slot().set_door(Door::Closed);
         self.number.slot().record.clear();
         core.engine.reset();
@@ -74,6 +77,7 @@ impl Qp {
         let mut batch = resets.then(|| self.batch.lock());
         let core = &mut *self.core.lock();
         self.heed_senders(core);
+        core.note_sequence_numbers();
         let from = self.state();
         let (to, attributes) =
             core.attributes.modified(&self.context, (self.kind, from), attr, mask)?;
@@ -123,10 +127,13 @@ impl Qp {
                 slot.move_door(Door::Listening, Door::Open);
             }
             (State::Rts, State::Sqd) => {
-                let started = core.engine.has_started() || core.key_change.is_some();
-                core.requester.hold_at =
-                    Some(core.requester.queue.oldest().wrapping_add(started.into()));
+                core.requester.hold_at = Some(core.first_unstarted());
                 core.draining = true;
+            }
+            // The path may have changed. Drained engines hold nothing but their sequence numbers.
+            (State::Sqd, State::Sqd) => {
+                core.wire = None;
+                core.engine.reset();
             }
             (_, State::Rts) => (core.requester.hold_at, core.draining) = (None, false),
             _ => {}
@@ -136,6 +143,7 @@ impl Qp {
     pub fn describe(self: &Arc<Qp>) -> ibv_qp_attr {
         let core = &mut *self.core.lock();
         self.run_and_list(core);
+        core.note_sequence_numbers();
         ibv_qp_attr {
             cap: self.cap,
             sq_draining: core.draining.into(),

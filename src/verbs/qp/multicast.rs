@@ -2,11 +2,19 @@
 
 use super::Qp;
 use crate::queue::wqe::{QpType, is_multicast};
+use crate::roce::link::Link;
 use crate::sys::{Errno, Result, require};
 use softhca_control::command::{Gid, SetMembership};
+use std::sync::Arc;
+
+pub struct Membership {
+    group: Gid,
+    /// On a networked device, what receives the group from the network.
+    socket: Option<Arc<Link>>,
+}
 
 impl Qp {
-    pub(super) fn set_membership(&self, group: Gid, member: bool) -> Result<()> {
+    fn set_membership(&self, group: Gid, member: bool) -> Result<()> {
         self.context.node.peers.service.call(&SetMembership {
             group,
             qpn: self.qpn().0,
@@ -14,22 +22,37 @@ impl Qp {
         })
     }
 
+    fn listen_to(&self, group: Gid) -> Result<Option<Arc<Link>>> {
+        let links = &self.context.node.links;
+        let Some(port) = links.port(self.context.device) else { return Ok(None) };
+        let link = port.joined_to(group)?;
+        links.listen(link.clone(), Some(self.qpn())).map(|()| Some(link))
+    }
+
     /// Joining a group twice is the same as joining it once.
     pub fn join(&self, group: Gid) -> Result<()> {
         require(self.kind == QpType::Ud && is_multicast(&group), Errno::INVAL)?;
         let groups = &mut self.core.lock().groups;
-        if !groups.contains(&group) {
+        if groups.iter().all(|joined| joined.group != group) {
             self.set_membership(group, true)?;
-            groups.push(group);
+            let socket = self
+                .listen_to(group)
+                .inspect_err(|_| self.end_membership(Membership { group, socket: None }))?;
+            groups.push(Membership { group, socket });
         }
         Ok(())
     }
 
-    pub fn leave(&self, group: Gid) -> Result<()> {
-        let groups = &mut self.core.lock().groups;
-        groups.swap_remove(groups.iter().position(|joined| *joined == group).ok_or(Errno::INVAL)?);
+    pub(super) fn end_membership(&self, Membership { group, socket }: Membership) {
+        socket.iter().for_each(|link| self.context.node.links.stop_listening(link));
         // If the service is gone, so is the group.
         let _ = self.set_membership(group, false);
+    }
+
+    pub fn leave(&self, group: Gid) -> Result<()> {
+        let groups = &mut self.core.lock().groups;
+        let at = groups.iter().position(|joined| joined.group == group).ok_or(Errno::INVAL)?;
+        self.end_membership(groups.swap_remove(at));
         Ok(())
     }
 }

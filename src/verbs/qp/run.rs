@@ -1,18 +1,20 @@
 //! The doorbell, and what follows when work cannot simply succeed: waits, errors and flushes.
 
 use super::states::State;
-use super::{Core, Qp};
+use super::{Core, Qp, Receiving};
 use crate::memory::Binding;
 use crate::queue::completion::{Completion, Sink};
-use crate::queue::wqe::Opcode;
+use crate::queue::wqe::{Opcode, QpType};
 use crate::requester::Stop;
+use crate::roce::engine::Arrival;
+use crate::shm::Qpn;
 use crate::shm::slot::Door;
 use crate::verbs::table::Attend;
 use softhca_abi::*;
 use std::sync::Arc;
 
 /// Whether a QP needs another turn.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Status {
     Idle,
     Waiting,
@@ -52,7 +54,7 @@ impl Qp {
     }
 
     #[inline(never)]
-    fn list(self: &Arc<Qp>, core: &mut Core, status: Status) {
+    pub(super) fn list(self: &Arc<Qp>, core: &mut Core, status: Status) {
         if status != Status::Idle && !std::mem::replace(&mut core.listed, true) {
             self.context
                 .node
@@ -61,17 +63,19 @@ impl Qp {
         }
     }
 
-    /// A turn for a waiting QP, which leaves the list if this returns `Idle`.
-    pub fn take_turn(&self) -> Status {
-        let Some(mut core) = self.core.try_lock() else { return Status::Waiting };
-        let status = self.run(&mut core, None);
-        core.listed = status != Status::Idle;
-        status
-    }
-
     /// Does everything that can be done now. `stopped` is given if the engine has just run.
     #[inline(never)]
-    fn run(&self, core: &mut Core, mut stopped: Option<Stop>) -> Status {
+    fn run(&self, core: &mut Core, stopped: Option<Stop>) -> Status {
+        let status = self.run_requests(core, stopped);
+        if let Some(wire) =
+            core.wire.as_mut().filter(|wire| wire.sender().is_none() || core.key_change.is_some())
+        {
+            wire.advance(None);
+        }
+        status.max(super::wire::owing(core.wire.as_deref()))
+    }
+
+    fn run_requests(&self, core: &mut Core, mut stopped: Option<Stop>) -> Status {
         if stopped.is_none() {
             self.heed_senders(core);
         }
@@ -83,8 +87,8 @@ impl Qp {
                 core.key_change = None;
                 core.requester.queue.retire(IBV_WC_SUCCESS);
             }
-            core.steady = state == State::Rts;
-            match stopped.take().unwrap_or_else(|| core.engine.advance(&mut core.requester)) {
+            core.steady = state == State::Rts && !core.sends_packets();
+            match stopped.take().unwrap_or_else(|| self.advance(core)) {
                 Stop::Idle => {
                     if std::mem::take(&mut core.draining)
                         && core.attributes.en_sqd_async_notify != 0
@@ -93,7 +97,8 @@ impl Qp {
                     }
                     return Status::Idle;
                 }
-                Stop::Wait => return Status::Waiting,
+                Stop::Wire if self.switch_to_packets(core).is_some() => {}
+                Stop::Wait | Stop::Wire => return Status::Waiting,
                 Stop::Yield => return Status::Yielded,
                 Stop::Local if self.change_key(core).is_some() => {}
                 Stop::Local => self.fail_request(core, IBV_WC_MW_BIND_ERR),
@@ -129,6 +134,8 @@ impl Qp {
     fn stop_sending(&self, core: &mut Core, state: State) {
         self.set_state(core, state);
         core.engine.reset();
+        core.note_sequence_numbers();
+        core.wire.iter_mut().for_each(|wire| drop(wire.stop_sending()));
         (core.key_change, core.requester.hold_at, core.draining) = (None, None, false);
     }
 
@@ -136,6 +143,7 @@ impl Qp {
     pub(super) fn fail(&self, core: &mut Core, event: Option<ibv_event_type>) {
         if self.state() != State::Error {
             self.stop_sending(core, State::Error);
+            core.wire = None;
             self.number.slot().set_door(Door::Closed);
             core.closing = Some(self.senders(core));
             event.into_iter().for_each(|event| self.events.raise(event));
@@ -206,8 +214,29 @@ impl Attend for Qp {
     fn attend(self: Arc<Qp>) {
         // The holder of the lock may be waiting for a stopped peer, and other QPs need this thread.
         match self.core.try_lock() {
-            Some(mut core) => self.run_and_list(&mut core),
+            Some(mut core) => {
+                core.engine.forget_the_dead();
+                if let Some(Receiving { queue, outlet, .. }) =
+                    self.receiving.as_ref().filter(|_| self.kind == QpType::Ud)
+                {
+                    queue.recover(self.qpn().index(), &self.context.node.segment, || {
+                        outlet.catch_up()
+                    });
+                }
+                self.run_and_list(&mut core);
+            }
             None => self.context.node.waiting.call_again(self.object.number),
         }
+    }
+
+    fn take_turn(&self) -> Status {
+        let Some(mut core) = self.core.try_lock() else { return Status::Waiting };
+        let status = self.run(&mut core, None);
+        core.listed = status != Status::Idle;
+        status
+    }
+
+    fn take_packets(self: Arc<Qp>, qpn: Qpn, arrival: &Arrival) -> Option<()> {
+        self.receive_packets(qpn, arrival)
     }
 }

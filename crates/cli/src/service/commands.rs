@@ -12,16 +12,10 @@ use std::rc::Rc;
 use zerocopy::IntoBytes;
 
 /// What the service knows of one connection.
+#[derive(Default)]
 pub struct Session {
-    pid: i32,
     greeted: bool,
     pub node: Option<u8>,
-}
-
-impl Session {
-    pub fn new(pid: i32) -> Session {
-        Session { pid, greeted: false, node: None }
-    }
 }
 
 pub struct Reply {
@@ -41,8 +35,8 @@ impl Call<'_> {
         self.session.node.ok_or(Errno::NOTCONN)
     }
 
-    fn device(&self, index: u32) -> Result<&Device> {
-        self.fabric.devices.get(index as usize).ok_or(Errno::NODEV)
+    fn device(&mut self, index: u32) -> Result<&mut Device> {
+        self.fabric.devices.get_mut(index as usize).ok_or(Errno::NODEV)
     }
 }
 
@@ -77,6 +71,9 @@ const TABLE: &[(u32, Handler)] = &[
     entry::<QuerySharedQp>(),
     entry::<SharedQp>(),
     entry::<ReportFailure>(),
+    entry::<OpenPort>(),
+    entry::<ConfMtu>(),
+    entry::<QueryStatus>(),
 ];
 
 pub fn dispatch(fabric: &mut Fabric, session: &mut Session, request: Message) -> Result<Reply> {
@@ -87,6 +84,12 @@ pub fn dispatch(fabric: &mut Fabric, session: &mut Session, request: Message) ->
         TABLE.iter().find(|(number, _)| *number == request.word).ok_or(Errno::OPNOTSUPP)?;
     let mut call = Call { fabric, session, received: request.fds, reply_fds: Vec::new() };
     Ok(Reply { body: handler(&mut call, request.body)?, fds: call.reply_fds })
+}
+
+/// Sends a command from the service to itself.
+pub fn issue<C: Command>(fabric: &mut Fabric, request: &C) -> Result<()> {
+    let message = Message { word: C::NUMBER, body: request.as_bytes(), fds: Vec::new() };
+    dispatch(fabric, &mut Session { greeted: true, node: None }, message).map(drop)
 }
 
 impl Handle for Hello {
@@ -107,7 +110,8 @@ impl Handle for QueryPort {
         if self.port != limits::PORT.into() {
             return Err(Errno::INVAL);
         }
-        Ok(call.device(self.device)?.describe_port(call.fabric.nodes.violations()))
+        let counters = call.fabric.nodes.total_counters();
+        Ok(call.device(self.device)?.describe_port(&counters))
     }
 }
 
@@ -120,22 +124,57 @@ impl Handle for QueryGids {
     }
 }
 
+impl Handle for ConfMtu {
+    fn handle(self, call: &mut Call) -> Result<()> {
+        call.device(self.device)?.set_mtu(self.mtu);
+        call.fabric.nodes.announce_change(notice::PORT_CHANGED);
+        Ok(())
+    }
+}
+
+impl Handle for OpenPort {
+    fn handle(self, call: &mut Call) -> Result<PortSocket> {
+        let node = call.node()?;
+        let port = call.device(self.device)?.port.as_mut().ok_or(Errno::OPNOTSUPP)?;
+        let (socket, interface) = (port.socket_for(node)?, port.place.interface);
+        call.reply_fds.push(socket);
+        Ok(PortSocket { interface })
+    }
+}
+
+impl Handle for QueryStatus {
+    fn handle(self, call: &mut Call) -> Result<Status> {
+        let Fabric { nodes, devices, .. } = &call.fabric;
+        Ok(Status {
+            counters: nodes.total_counters(),
+            devices: devices.len() as u32,
+            nodes: nodes.count(),
+        })
+    }
+}
+
 impl Handle for Join {
-    fn handle(self, call: &mut Call) -> Result<NodeInfo> {
+    fn handle(self, call: &mut Call) -> Result<Joined> {
         if call.session.node.is_some() {
             return Err(Errno::ISCONN);
         }
-        let node = call.fabric.nodes.join(call.session.pid)?;
+        let (node, inbox) = call.fabric.nodes.join()?;
         call.session.node = Some(node);
-        FindNode { node: node.into() }.handle(call)
+        FindNode { node: node.into() }.handle(call)?;
+        call.reply_fds.push(Rc::new(inbox));
+        let devices = &call.fabric.devices;
+        Ok(Joined {
+            node: node.into(),
+            devices: devices.len() as u32,
+            networked: devices.iter().any(Device::is_networked).into(),
+        })
     }
 }
 
 impl Handle for FindNode {
-    fn handle(self, call: &mut Call) -> Result<NodeInfo> {
-        let node = call.fabric.nodes.get(self.node).ok_or(Errno::SRCH)?;
-        call.reply_fds = vec![node.segment.clone(), node.wake.clone()];
-        Ok(NodeInfo { node: self.node, pid: node.pid })
+    fn handle(self, call: &mut Call) -> Result<()> {
+        call.reply_fds = call.fabric.nodes.get(self.node).ok_or(Errno::SRCH)?.fds.to_vec();
+        Ok(())
     }
 }
 
@@ -199,7 +238,7 @@ impl Handle for SetMembership {
             return Err(Errno::PERM);
         }
         call.fabric.groups.set(self.group, qpn, self.member != 0)?;
-        call.fabric.nodes.announce_groups();
+        call.fabric.nodes.announce_change(0);
         Ok(())
     }
 }

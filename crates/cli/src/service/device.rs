@@ -1,11 +1,17 @@
 //! A device and its one port, as the service reports them.
 
-use super::nodes::Violations;
+use super::DEVICES_FILE;
+use super::interfaces::{self, Link};
+use super::nodes::Counters;
+use super::port::{Mad, Port};
 use crate::environment::short_hash;
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use softhca_abi::*;
+use softhca_control::command::History;
 use softhca_control::command::{DeviceConfig, DeviceReply, Gid, PortConfig, PortReply};
 use softhca_control::limits::*;
+use softhca_control::segment::Counter;
+use softhca_wire::socket::Place;
 use std::net::{IpAddr, Ipv4Addr};
 use std::path::Path;
 use zerocopy::FromZeros;
@@ -24,14 +30,18 @@ const CAPABILITIES: u32 = IBV_DEVICE_BAD_PKEY_CNTR
 const WIDTH_4X: u8 = 2;
 const SPEED_EDR: u16 = 32;
 const LINK_UP: u8 = 5;
+const LINK_DISABLED: u8 = 3;
+/// What an interface's MTU must leave for headers, as the kernel reckons it.
+const HEADER_ROOM: u32 = 96;
 
+#[derive(Clone, PartialEq)]
 pub struct GidEntry {
     pub gid: Gid,
     pub interface: String,
 }
 
 impl GidEntry {
-    fn new(address: IpAddr, interface: &str) -> GidEntry {
+    pub fn new(address: IpAddr, interface: &str) -> GidEntry {
         let address = match address {
             IpAddr::V4(address) => address.to_ipv6_mapped(),
             IpAddr::V6(address) => address,
@@ -45,19 +55,141 @@ impl GidEntry {
 pub struct Device {
     pub guid: [u8; 8],
     pub gids: [Option<GidEntry>; GID_TABLE_LEN],
+    /// The default device has none.
+    pub port: Option<Port>,
+    /// The interface's, in bytes.
+    pub mtu: u32,
+    pub history: History,
+    has_carrier: bool,
+}
+
+/// Where the device of one line of the devices file listens.
+fn place_of(line: &str, addresses: &[GidEntry]) -> Result<Place> {
+    let (name, address) = match line.split_once(' ') {
+        Some(("netdev", name)) => (name, None),
+        Some(("addr", text)) => {
+            let ip: IpAddr = text.parse()?;
+            let gid = GidEntry::new(ip, "").gid;
+            let owner =
+                addresses.iter().find(|entry| entry.gid == gid).map(|entry| &*entry.interface);
+            let name = owner.or(ip.is_loopback().then_some("lo"));
+            (name.with_context(|| format!("no interface has the address {ip}"))?, Some(gid))
+        }
+        _ => bail!("{line:?} does not describe a device"),
+    };
+    let interface = interfaces::index(name).with_context(|| {
+        format!("there is no interface {name}; `ip link` lists those that exist")
+    })?;
+    Ok(Place { address, interface })
 }
 
 impl Device {
-    /// The default device: every local address, 127.0.0.1 first, and no network port.
-    pub fn host_only(fabric: &Path) -> Result<Device> {
-        let mut found = if_addrs::get_if_addrs().context("cannot list the network interfaces")?;
-        found.retain(|interface| interface.ip() != Ipv4Addr::LOCALHOST);
-        found.sort_by_key(|interface| interface.ip().is_ipv6());
-        let mut entries = std::iter::once(GidEntry::new(Ipv4Addr::LOCALHOST.into(), "lo"))
-            .chain(found.iter().map(|interface| GidEntry::new(interface.ip(), &interface.name)));
-        let mut guid = short_hash(fabric).to_be_bytes();
-        guid[0] = 0x02; // locally administered
-        Ok(Device { guid, gids: std::array::from_fn(|_| entries.next()) })
+    /// The devices of the fabric in `dir`.
+    pub fn all_of(dir: &Path) -> Result<Vec<Device>> {
+        let addresses = interfaces::addresses().context("cannot list the network interfaces")?;
+        let lines = std::fs::read_to_string(dir.join(DEVICES_FILE)).unwrap_or_default();
+        let open = |line: &str| {
+            Port::open(
+                place_of(line, &addresses)?,
+                line.split_once(' ').map_or(line, |words| words.1),
+            )
+            .map(Some)
+        };
+        let mut ports = lines.lines().map(open).collect::<Result<Vec<_>>>()?;
+        ports.resize_with(ports.len().max(1), || None);
+        let new = |(index, port)| {
+            let mut device = Device {
+                guid: [0; 8],
+                gids: [const { None }; _],
+                port,
+                mtu: u32::MAX,
+                history: History::new_zeroed(),
+                has_carrier: false,
+            };
+            let link = device.link();
+            device.mtu = link.as_ref().map_or(device.mtu, |link| link.mtu);
+            device.follow(link.as_ref(), &addresses);
+            // The same for as long as the fabric's folder lasts, and different on another host.
+            let host = std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+            device.guid = short_hash((dir, index, host)).to_be_bytes();
+            device.guid[0] = 0x02; // locally administered
+            device
+        };
+        Ok(ports.into_iter().enumerate().map(new).collect())
+    }
+
+    pub fn is_networked(&self) -> bool {
+        self.port.is_some()
+    }
+
+    pub fn is_active(&self) -> bool {
+        self.history.link_changes % 2 == 1
+    }
+
+    /// The largest `ibv_mtu` that fits the interface.
+    pub fn active_mtu(&self) -> ibv_mtu {
+        (IBV_MTU_256..=IBV_MTU_4096)
+            .rfind(|code| (128 << code) + HEADER_ROOM <= self.mtu)
+            .unwrap_or(IBV_MTU_256)
+    }
+
+    /// The state of the device's interface, if it has one and that still exists.
+    pub fn link(&self) -> Option<Link> {
+        interfaces::link(self.port.as_ref().filter(|_| self.history.removed == 0)?.place.interface)
+    }
+
+    pub fn set_mtu(&mut self, mtu: u32) {
+        self.mtu = mtu;
+        let active = self.has_carrier && mtu >= 256 + HEADER_ROOM;
+        self.history.link_changes += u32::from(active != self.is_active());
+    }
+
+    /// Takes on the interface's carrier and addresses. A GID keeps its index for as long as it lasts.
+    pub fn follow(&mut self, link: Option<&Link>, addresses: &[GidEntry]) {
+        let mut wanted: Vec<GidEntry> = match (&self.port, link) {
+            (None, _) => [GidEntry::new(Ipv4Addr::LOCALHOST.into(), "lo")]
+                .iter()
+                .chain(addresses)
+                .cloned()
+                .collect(),
+            (Some(_), None) => Vec::new(),
+            (Some(port), Some(link)) => match port.place.address {
+                Some(gid)
+                    if link.name == "lo" || addresses.iter().any(|entry| entry.gid == gid) =>
+                {
+                    vec![GidEntry { gid, interface: link.name.clone() }]
+                }
+                Some(_) => Vec::new(),
+                None => {
+                    addresses.iter().filter(|entry| entry.interface == link.name).cloned().collect()
+                }
+            },
+        };
+        let before = self.gids.clone();
+        for entry in &mut self.gids {
+            entry.take_if(|entry| !wanted.contains(entry));
+        }
+        for entry in wanted.drain(..).map(Some) {
+            if !self.gids.contains(&entry)
+                && let Some(vacant) = self.gids.iter_mut().find(|slot| slot.is_none())
+            {
+                *vacant = entry;
+            }
+        }
+        self.history.gid_changes += u32::from(self.gids != before);
+        self.history.removed |= u32::from(self.is_networked() && link.is_none());
+        self.has_carrier = link.map_or(!self.is_networked(), |link| link.has_carrier);
+        self.set_mtu(self.mtu);
+    }
+
+    #[expect(dead_code, reason = "the connection manager's way out")]
+    pub fn send_mad(&self, local: Gid, remote: Gid, mad: &[u8; 256]) {
+        self.port.iter().for_each(|port| port.send_mad(local, remote, mad));
+    }
+
+    /// The management datagrams that have arrived. Everything else is counted and dropped.
+    pub fn receive_mads(&mut self, counters: &mut Counters) -> Vec<Mad> {
+        self.port.as_mut().map_or_else(Vec::new, |port| port.receive_mads(counters))
     }
 
     pub fn describe(&self) -> DeviceReply {
@@ -81,23 +213,25 @@ impl Device {
         DeviceReply { config, node_guid: self.guid }
     }
 
-    pub fn describe_port(&self, violations: Violations) -> PortReply {
+    pub fn describe_port(&self, counters: &Counters) -> PortReply {
+        let counter =
+            |counter: Counter| u32::try_from(counters[counter as usize]).unwrap_or(u32::MAX);
         let config = PortConfig {
-            state: IBV_PORT_ACTIVE,
+            state: if self.is_active() { IBV_PORT_ACTIVE } else { IBV_PORT_DOWN },
             max_mtu: IBV_MTU_4096,
-            active_mtu: IBV_MTU_4096,
-            phys_mtu: 4096,
+            active_mtu: self.active_mtu(),
+            phys_mtu: if self.is_networked() { self.mtu } else { 4096 },
             gid_tbl_len: GID_TABLE_LEN as u32,
             port_cap_flags: IBV_PORT_IP_BASED_GIDS,
             max_msg_sz: MAX_MESSAGE,
-            bad_pkey_cntr: violations.pkey,
-            qkey_viol_cntr: violations.qkey,
+            bad_pkey_cntr: counter(Counter::PkeyViolations),
+            qkey_viol_cntr: counter(Counter::QkeyViolations),
             pkey_tbl_len: PKEYS.len() as u16,
             active_speed: SPEED_EDR,
             active_width: WIDTH_4X,
-            phys_state: LINK_UP,
+            phys_state: if self.is_active() { LINK_UP } else { LINK_DISABLED },
             reserved: [0; 32],
         };
-        PortReply { config, lid: LID }
+        PortReply { config, lid: LID, history: self.history }
     }
 }

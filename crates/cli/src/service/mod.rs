@@ -3,23 +3,35 @@
 
 mod commands;
 mod device;
+mod interfaces;
 mod multicast;
 mod nodes;
+mod port;
 mod server;
 mod sysfs;
 mod xrc;
 
 use anyhow::{Context, Result};
+use rustix::fd::OwnedFd;
 use rustix::fs::{FlockOperation, Mode, OFlags};
 use rustix::io::Errno;
 use rustix::process::{self, Resource, Rlimit};
+use softhca_control::command::ConfMtu;
+use softhca_control::segment::{Counter, notice};
 use softhca_control::{fabric, socket};
 use std::fs::{self, File};
 use std::io::{self, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use zerocopy::IntoBytes;
+
+/// In the fabric's folder: a line for each networked device.
+pub const DEVICES_FILE: &str = "devices";
 
 /// Everything that the service knows.
 pub struct Fabric {
+    dir: PathBuf,
+    /// Readable when an interface has changed.
+    watcher: Option<OwnedFd>,
     devices: Vec<device::Device>,
     nodes: nodes::Nodes,
     domains: xrc::Domains,
@@ -27,11 +39,42 @@ pub struct Fabric {
 }
 
 impl Fabric {
+    /// Brings the devices into line with their interfaces.
+    fn follow_interfaces(&mut self) {
+        self.watcher.iter().for_each(interfaces::drain);
+        let Ok(addresses) = interfaces::addresses() else { return };
+        let mut changed = false;
+        for index in 0..self.devices.len() {
+            let device = &mut self.devices[index];
+            let (before, link) = (device.history, device.link());
+            device.follow(link.as_ref(), &addresses);
+            changed |= device.history.as_bytes() != before.as_bytes();
+            if let Some(mtu) = link.map(|link| link.mtu).filter(|&mtu| mtu != device.mtu) {
+                let _ = commands::issue(self, &ConfMtu { device: index as u32, mtu });
+            }
+        }
+        if changed {
+            // A program that gets the event goes on to read the tree.
+            let _ = sysfs::write_tree(&self.dir, &self.devices);
+            self.nodes.announce_change(notice::PORT_CHANGED);
+        }
+    }
+
+    /// Takes the packets on a device's port that are for no node.
+    fn receive(&mut self, device: usize) {
+        let mads = self.devices[device].receive_mads(&mut self.nodes.counters);
+        self.nodes.counters[Counter::Misaddressed as usize] += mads.len() as u64;
+    }
+
     /// Releases all that a node held.
     fn leave(&mut self, node: u8) {
+        self.devices
+            .iter_mut()
+            .flat_map(|device| &mut device.port)
+            .for_each(|port| port.release(node));
         self.domains.leave(node);
         if self.groups.leave(node) {
-            self.nodes.announce_groups();
+            self.nodes.announce_change(0);
         }
         self.nodes.leave(node);
         self.reap();
@@ -98,7 +141,10 @@ pub fn start(dir: &Path) -> Result<()> {
     }
 
     let fabric = Fabric {
-        devices: vec![device::Device::host_only(dir)?],
+        dir: dir.into(),
+        // Before the devices, so that no change is missed.
+        watcher: interfaces::watch().ok(),
+        devices: device::Device::all_of(dir)?,
         nodes: nodes::Nodes::new()?,
         domains: xrc::Domains::default(),
         groups: multicast::Groups::default(),

@@ -5,18 +5,19 @@ use rustix::event::{EventfdFlags, eventfd};
 use rustix::fd::OwnedFd;
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::io::{Errno, Result};
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair, sockopt};
 use rustix::process::{Resource, getrlimit};
 use softhca_control::VERSION;
 use softhca_control::limits::MAX_PROCESSES;
-use softhca_control::segment::{self, MappedHeader, Qpn, notice};
+use softhca_control::segment::{self, COUNTER_NAMES, MappedHeader, Qpn, notice};
 use std::collections::BTreeMap;
+use std::hash::{BuildHasher, RandomState};
 use std::rc::Rc;
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 
 pub struct Node {
-    pub pid: i32,
-    pub segment: Rc<OwnedFd>,
-    pub wake: Rc<OwnedFd>,
+    /// What a peer needs: the segment, the wake-up eventfd and the way into the inbox.
+    pub fds: [Rc<OwnedFd>; 3],
     header: MappedHeader,
     left: bool,
 }
@@ -25,31 +26,22 @@ impl Node {
     pub fn notify(&self, notices: u32) {
         // Release: the node must see the change that it is told about.
         self.header.notices.fetch_or(notices, Release);
-        segment::wake(&self.wake);
+        segment::wake(&self.fds[1]);
     }
 }
 
-/// Packets dropped for a bad P_Key or Q_Key.
-#[derive(Clone, Copy, Default)]
-pub struct Violations {
-    pub pkey: u32,
-    pub qkey: u32,
-}
+pub type Counters = [u64; COUNTER_NAMES.len()];
 
-impl Violations {
-    fn plus(self, node: &Node) -> Violations {
-        Violations {
-            pkey: self.pkey.saturating_add(node.header.pkey_violations.load(Relaxed)),
-            qkey: self.qkey.saturating_add(node.header.qkey_violations.load(Relaxed)),
-        }
-    }
+fn plus(sum: Counters, node: &Node) -> Counters {
+    std::array::from_fn(|at| sum[at].saturating_add(node.header.counters[at].load(Relaxed)))
 }
 
 pub struct Nodes {
     nodes: BTreeMap<u8, Node>,
     last_id: u32,
     segment_size: u64,
-    past_violations: Violations,
+    /// Those of the service itself, and of the nodes that have left.
+    pub counters: Counters,
 }
 
 impl Nodes {
@@ -61,19 +53,17 @@ impl Nodes {
             segment::MIN_SIZE >> 20
         );
         let segment_size = segment::FULL_SIZE.min(1 << limit.ilog2());
-        Ok(Nodes {
-            nodes: BTreeMap::new(),
-            last_id: 0,
-            segment_size,
-            past_violations: Violations::default(),
-        })
+        // On a network the ids are part of numbers that should be hard to guess.
+        let last_id = RandomState::new().hash_one(0) as u32 % MAX_PROCESSES;
+        Ok(Nodes { nodes: BTreeMap::new(), last_id, segment_size, counters: Counters::default() })
     }
 
     pub fn get(&self, id: u32) -> Option<&Node> {
         self.nodes.get(&id.try_into().ok()?)
     }
 
-    pub fn join(&mut self, pid: i32) -> Result<u8> {
+    /// Returns the new node's id and its inbox.
+    pub fn join(&mut self) -> Result<(u8, OwnedFd)> {
         // In rotation, so that a dead process's QP numbers stay unused for as long as they can.
         let id = (0..MAX_PROCESSES)
             .map(|step| ((self.last_id + step) % MAX_PROCESSES + 1) as u8)
@@ -84,10 +74,14 @@ impl Nodes {
         fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
         let header = MappedHeader::new(&file)?;
         header.gate.version.store(VERSION, Relaxed);
-        let wake = Rc::new(eventfd(0, EventfdFlags::NONBLOCK)?);
-        self.nodes.insert(id, Node { pid, segment: Rc::new(file), wake, header, left: false });
+        let (inbox, way_in) =
+            socketpair(AddressFamily::UNIX, SocketType::DGRAM, SocketFlags::NONBLOCK, None)?;
+        let _ = sockopt::set_socket_send_buffer_size(&way_in, softhca_wire::socket::BUFFER_SIZE);
+        let fds = [file, eventfd(0, EventfdFlags::NONBLOCK)?, way_in].map(Rc::new);
+        self.nodes.insert(id, Node { fds, header, left: false });
         self.last_id = id.into();
-        Ok(id)
+        self.announce_change(0);
+        Ok((id, inbox))
     }
 
     /// Tells the peers of a node whose threads have all stopped using the device.
@@ -108,7 +102,7 @@ impl Nodes {
     pub fn clear_slot(&self, qpn: Qpn) {
         if let Some(node) = self.nodes.get(&qpn.node()) {
             let offset = segment::slot_offset(self.segment_size, qpn.index());
-            let _ = rustix::io::pwrite(&node.segment, &[0; 8], offset);
+            let _ = rustix::io::pwrite(&node.fds[0], &[0; 8], offset);
         }
     }
 
@@ -117,20 +111,28 @@ impl Nodes {
         self.nodes.retain(|&id, node| {
             let keep = !node.left || needed(id);
             if !keep {
-                self.past_violations = self.past_violations.plus(node);
+                self.counters = plus(self.counters, node);
             }
             keep
         });
     }
 
-    pub fn announce_groups(&self) {
+    /// Makes every node forget what it has learnt of the fabric, and wakes it for any `notices`.
+    pub fn announce_change(&self, notices: u32) {
         for node in self.nodes.values() {
-            // Relaxed: the members themselves are fetched by a command.
-            node.header.gate.groups.fetch_add(1, Relaxed);
+            // Release: the change has been made.
+            node.header.gate.changes.fetch_add(1, Release);
+            if notices != 0 {
+                node.notify(notices);
+            }
         }
     }
 
-    pub fn violations(&self) -> Violations {
-        self.nodes.values().fold(self.past_violations, Violations::plus)
+    pub fn count(&self) -> u32 {
+        self.nodes.values().filter(|node| !node.left).count() as u32
+    }
+
+    pub fn total_counters(&self) -> Counters {
+        self.nodes.values().fold(self.counters, plus)
     }
 }

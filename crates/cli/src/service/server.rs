@@ -12,10 +12,13 @@ use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use softhca_control::command::MAX_MESSAGE_LEN;
 use softhca_control::socket;
 use std::collections::BTreeMap;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-const IDLE_EXIT: Timespec = Timespec { tv_sec: 2, tv_nsec: 0 };
+const IDLE_EXIT: Duration = Duration::from_secs(2);
 const LISTENER: u64 = 0;
+const INTERFACES: u64 = 1;
+/// The first of the tokens of the devices' ports.
+const PORTS: u64 = 2;
 /// Added to a connection's token for its pidfd.
 const DIED: u64 = 1 << 63;
 
@@ -47,7 +50,7 @@ impl Server {
         if let Some(process) = &process {
             self.watch(process, self.last_token | DIED)?;
         }
-        let connection = Connection { socket, _process: process, session: Session::new(pid) };
+        let connection = Connection { socket, _process: process, session: Session::default() };
         self.connections.insert(self.last_token, connection);
         Ok(())
     }
@@ -82,15 +85,25 @@ impl Server {
 /// Serves until no client has been connected for a while.
 pub fn serve(listener: &OwnedFd, fabric: Fabric) -> Result<()> {
     let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
-    let mut server = Server { epoll, connections: BTreeMap::new(), last_token: LISTENER, fabric };
+    let ports = PORTS..PORTS + fabric.devices.len() as u64;
+    let mut server = Server { epoll, connections: BTreeMap::new(), last_token: ports.end, fabric };
     server.watch(listener, LISTENER)?;
+    server.fabric.watcher.iter().try_for_each(|watcher| server.watch(watcher, INTERFACES))?;
+    for (token, device) in ports.clone().zip(&server.fabric.devices) {
+        device.port.iter().try_for_each(|port| server.watch(port.own_socket(), token))?;
+    }
+    let mut busy_at = Instant::now();
     let mut events = Vec::with_capacity(256);
     loop {
-        let timeout = server.connections.is_empty().then_some(&IDLE_EXIT);
-        match epoll::wait(&server.epoll, spare_capacity(&mut events), timeout) {
-            Ok(0) => return Ok(()),
+        // Stray packets must not keep the service alive.
+        let Some(left) = IDLE_EXIT.checked_sub(busy_at.elapsed()) else { return Ok(()) };
+        let timeout = Timespec::try_from(left).ok().filter(|_| server.connections.is_empty());
+        match epoll::wait(&server.epoll, spare_capacity(&mut events), timeout.as_ref()) {
             Ok(_) | Err(Errno::INTR) => {}
             Err(errno) => return Err(errno),
+        }
+        if timeout.is_none() {
+            busy_at = Instant::now();
         }
         // Departures first: a request may come from a process that has already seen them.
         let ended = |event: &epoll::Event| {
@@ -99,7 +112,10 @@ pub fn serve(listener: &OwnedFd, fabric: Fabric) -> Result<()> {
         events.sort_by_key(|event| !ended(event));
         for event in events.drain(..) {
             match event.data.u64() {
+                INTERFACES => server.fabric.follow_interfaces(),
+                token if ports.contains(&token) => server.fabric.receive((token - PORTS) as usize),
                 LISTENER => {
+                    busy_at = Instant::now();
                     if let Err(Errno::MFILE | Errno::NFILE) = server.accept(listener) {
                         std::thread::sleep(Duration::from_millis(10));
                     }

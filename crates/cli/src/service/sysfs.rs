@@ -89,7 +89,11 @@ pub fn write_tree(fabric: &Path, devices: &[Device]) -> Result<()> {
         .map(|number| Path::new(VERBS).join(format!("uverbs{number}")))
         .filter(|uverbs| !Path::new("/sys").join(uverbs).exists());
     for (index, (device, uverbs)) in devices.iter().zip(unused).enumerate() {
-        tree.put_device(&format!("{DEVICE_PREFIX}{index}"), &uverbs, device)?;
+        if device.history.removed == 0 {
+            tree.put_device(&format!("{DEVICE_PREFIX}{index}"), &uverbs, device)?;
+        } else {
+            let _ = fs::remove_dir_all(tree.root.join(uverbs));
+        }
     }
     tree.link_real_devices()
 }

@@ -42,14 +42,13 @@ impl Domains {
         let same_file =
             |domain: &Domain| matches!((&domain.file, &file), (Some(a), Some(b)) if a.0 == b.0);
         match self.domains.iter_mut().find(|(_, domain)| same_file(domain)) {
-            Some(_) if flags & libc::O_EXCL != 0 => Err(Errno::EXIST),
+            // These two are the kernel's answers.
+            Some(_) if flags & libc::O_EXCL != 0 => Err(Errno::INVAL),
             Some((&id, domain)) => {
                 domain.holders.push(node);
                 Ok(id)
             }
-            None if flags & libc::O_CREAT == 0 => {
-                Err(if file.is_some() { Errno::NOENT } else { Errno::INVAL })
-            }
+            None if flags & libc::O_CREAT == 0 => Err(Errno::AGAIN),
             None => {
                 self.last_id = self.last_id.checked_add(1).ok_or(Errno::NOMEM)?;
                 self.domains.insert(self.last_id, Domain { file, holders: vec![node] });

@@ -1,0 +1,159 @@
+//! A device's UDP port, which the fabric's processes share.
+//!
+//! Each node gets its own socket in one SO_REUSEPORT group, and a filter steers each packet by the
+//! top byte of its QP number. The service's own socket takes QP 1 and whatever is for nobody.
+
+use super::nodes::Counters;
+use anyhow::bail;
+use libc::{BPF_ABS, BPF_B, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, sock_filter};
+use rustix::fd::{AsFd, OwnedFd};
+use rustix::io::{Errno, Result};
+use rustix::net::{RecvFlags, recv, sockopt};
+use softhca_control::command::Gid;
+use softhca_control::segment::Counter;
+use softhca_wire::socket::{self, Place};
+use softhca_wire::{PORT, Route, icrc, udp};
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+/// Long enough for another fabric's idle service to exit and free the port.
+const PATIENCE: Duration = Duration::from_secs(3);
+/// The BTH and DETH of a UD SEND from QP 1 to QP 1, with the well-known Q_Key.
+const MAD_HEADERS: [u8; 20] =
+    [0x64, 0x40, 0xff, 0xff, 0, 0, 0, 1, 0, 0, 0, 0, 0x80, 0x01, 0, 0, 0, 0, 0, 1];
+const MAD_LEN: usize = 256;
+
+/// A management datagram.
+#[expect(dead_code, reason = "only the connection manager reads one")]
+pub struct Mad {
+    pub local: Gid,
+    pub remote: Gid,
+    pub bytes: [u8; MAD_LEN],
+}
+
+pub struct Port {
+    pub place: Place,
+    /// In the group's order, with the node that has each. None is ever closed, as that would move
+    /// the last into its place.
+    sockets: Vec<(Rc<OwnedFd>, Option<u8>)>,
+    checker: icrc::Checker,
+}
+
+impl Port {
+    /// `name` is for messages.
+    pub fn open(place: Place, name: &str) -> anyhow::Result<Port> {
+        let start = Instant::now();
+        // Alone at first, or another of this user's services would be joined without a word.
+        let first = loop {
+            match socket::bind(place, false) {
+                Ok(first) => break first,
+                Err(Errno::ADDRINUSE) if start.elapsed() < PATIENCE => {
+                    std::thread::sleep(Duration::from_millis(50))
+                }
+                Err(Errno::ADDRINUSE) => bail!(
+                    "UDP port {PORT} on {name} is in use, by another softhca fabric or by Soft-RoCE (`rdma link` lists its devices)"
+                ),
+                Err(errno) => bail!("cannot listen on UDP port {PORT} of {name}: {errno}"),
+            }
+        };
+        sockopt::set_socket_reuseport(&first, true)?;
+        Ok(Port { place, sockets: vec![(Rc::new(first), None)], checker: icrc::Checker::default() })
+    }
+
+    pub fn own_socket(&self) -> &OwnedFd {
+        &self.sockets[0].0
+    }
+
+    fn steer(&self) -> Result<()> {
+        const NODE_BYTE: u32 = 5;
+        let step = |code: u32, jf, k| sock_filter { code: code as u16, jt: 0, jf, k };
+        let mut program = vec![step(BPF_LD | BPF_B | BPF_ABS, 0, NODE_BYTE)];
+        for (index, node) in
+            (0..).zip(&self.sockets).filter_map(|(index, socket)| Some((index, socket.1?)))
+        {
+            program.extend([
+                step(BPF_JMP | BPF_JEQ | BPF_K, 1, node.into()),
+                step(BPF_RET | BPF_K, 0, index),
+            ]);
+        }
+        program.push(step(BPF_RET | BPF_K, 0, 0));
+        let filter = libc::sock_fprog { len: program.len() as u16, filter: program.as_mut_ptr() };
+        socket::set(self.own_socket(), libc::SOL_SOCKET, libc::SO_ATTACH_REUSEPORT_CBPF, &filter)
+    }
+
+    pub fn socket_for(&mut self, node: u8) -> Result<Rc<OwnedFd>> {
+        let held_by = |holder| {
+            self.sockets.iter().skip(1).position(|socket| socket.1 == holder).map(|at| at + 1)
+        };
+        let index = held_by(Some(node)).or(held_by(None)).unwrap_or(self.sockets.len());
+        if index == self.sockets.len() {
+            self.sockets.push((Rc::new(socket::bind(self.place, true)?), None));
+        }
+        self.sockets[index].1 = Some(node);
+        self.steer().map(|()| self.sockets[index].0.clone())
+    }
+
+    pub fn release(&mut self, node: u8) {
+        if let Some(index) = self.sockets.iter().position(|socket| socket.1 == Some(node)) {
+            self.sockets[index].1 = None;
+            let _ = self.steer();
+            // The socket's next user must not get these.
+            let _ = (0..1 << 16).try_for_each(|_| {
+                recv(&self.sockets[index].0, &mut [0; 1], RecvFlags::DONTWAIT).map(drop)
+            });
+        }
+    }
+
+    pub fn send_mad(&self, local: Gid, remote: Gid, mad: &[u8; MAD_LEN]) {
+        let route = Route {
+            source: local,
+            destination: remote,
+            source_port: PORT,
+            traffic_class: 0,
+            hop_limit: 0,
+        };
+        let mut packet = [&MAD_HEADERS[..], mad, &[0; icrc::LEN]].concat();
+        icrc::seal(&route, 0, &mut packet);
+        // Its sender repeats one that is lost.
+        let _ = udp::send(
+            self.own_socket().as_fd(),
+            self.place.interface,
+            &route,
+            &packet,
+            packet.len(),
+        );
+    }
+
+    pub fn receive_mads(&mut self, counters: &mut Counters) -> Vec<Mad> {
+        let (mut buffer, mut mads) = (vec![0; 1 << 16], Vec::new());
+        // A flood must not keep the service from its other work.
+        for _ in 0..64 {
+            let Ok((route, len, segment)) = udp::receive(self.own_socket().as_fd(), &mut buffer)
+            else {
+                break;
+            };
+            for (index, packet) in
+                buffer[..len].chunks(segment).chain((len == 0).then_some(&[][..])).enumerate()
+            {
+                counters[Counter::PacketsReceived as usize] += 1;
+                let matches =
+                    |fields: std::ops::Range<usize>| packet[fields.clone()] == MAD_HEADERS[fields];
+                let counter = match packet
+                    .get(MAD_HEADERS.len()..packet.len().saturating_sub(icrc::LEN))
+                    .map(<[u8; MAD_LEN]>::try_from)
+                {
+                    _ if packet.len() < 12 + icrc::LEN => Counter::Malformed,
+                    _ if !self.checker.is_valid(&route, index, packet) => Counter::BadIcrc,
+                    // The opcode, the QP and the Q_Key.
+                    Some(Ok(bytes)) if matches(0..1) && matches(5..8) && matches(12..16) => {
+                        mads.push(Mad { local: route.destination, remote: route.source, bytes });
+                        continue;
+                    }
+                    _ => Counter::Misaddressed,
+                };
+                counters[counter as usize] += 1;
+            }
+        }
+        mads
+    }
+}

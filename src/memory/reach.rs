@@ -1,0 +1,47 @@
+//! Finds out whether two nodes may copy to and from each other, or must use packets.
+
+use crate::shm::segment::Segment;
+use crate::sys::{Errno, last_errno};
+use rustix::process::{DumpableBehavior, PTracer};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+
+/// Whether the kernel lets us at a process's memory. A bad address is only noticed if it does.
+fn may_copy(pid: i32) -> bool {
+    let mut byte = 0u8;
+    let local = libc::iovec { iov_base: (&raw mut byte).cast(), iov_len: 1 };
+    let remote = libc::iovec { iov_base: usize::MAX as *mut _, iov_len: 1 };
+    // SAFETY: no process has memory at that address, so nothing is moved.
+    [libc::process_vm_readv, libc::process_vm_writev].into_iter().all(
+        |call| unsafe { call(pid, &local, 1, &remote, 1, 0) } < 0 && last_errno() == Errno::FAULT,
+    )
+}
+
+/// Publishes what peers need for `probe`. Relaxed: they learn of this node only later.
+pub fn describe_self(segment: &Segment, wire: bool) {
+    // Under Yama, only this lets processes other than our ancestors copy to and from us.
+    let _ = rustix::process::set_ptracer(PTracer::Any);
+    let dumpable =
+        rustix::process::dumpable_behavior().is_ok_and(|found| found == DumpableBehavior::Dumpable);
+    let namespace = |path| rustix::fs::stat(path).map_or(0, |found| found.st_ino);
+    let (gate, pid) = (&segment.header().gate, std::process::id());
+    gate.wire.store(wire.into(), Relaxed);
+    gate.sealed_off.store((!dumpable || !may_copy(pid as i32)).into(), Relaxed);
+    gate.pid.store(pid, Relaxed);
+    gate.namespaces
+        .store(namespace(c"/proc/self/ns/pid") << 32 ^ namespace(c"/proc/self/ns/user"), Relaxed);
+}
+
+/// The thread by which we can copy to and from `peer`, or 0; and whether to send it packets.
+pub fn probe(own: &Segment, peer: &Segment) -> (i32, bool) {
+    let [ours, theirs] = [own, peer].map(|segment| &segment.header().gate);
+    let (pid, thread) =
+        (theirs.pid.load(Relaxed) as i32, crate::sys::life::thread_id(theirs.life.load(SeqCst)));
+    // A process id from another namespace would name someone else.
+    let reachable = ours.namespaces.load(Relaxed) == theirs.namespaces.load(Relaxed)
+        && [ours, theirs].iter().all(|gate| gate.sealed_off.load(Relaxed) == 0)
+        // SAFETY: signal 0 sends nothing. It checks that the thread belongs to the process.
+        && unsafe { libc::syscall(libc::SYS_tgkill, pid, thread, 0) } == 0
+        && may_copy(thread);
+    let asked_for = [ours, theirs].iter().any(|gate| gate.wire.load(Relaxed) != 0);
+    (if reachable { thread } else { 0 }, asked_for || !reachable)
+}

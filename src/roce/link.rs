@@ -1,0 +1,179 @@
+//! What carries packets: a device's UDP port, or a Unix socket to a node on this host.
+
+use crate::shm::segment::Segment;
+use crate::sys::fork::Uninherited;
+use crate::sys::{Errno, Result};
+use parking_lot::Mutex;
+use rustix::fd::{AsFd, BorrowedFd, OwnedFd};
+use rustix::io::{IoSlice, IoSliceMut};
+use rustix::net::{RecvFlags, SendFlags, sockopt};
+use softhca_control::command::Gid;
+use softhca_control::plain;
+use softhca_wire::{MAX_BATCH_BYTES, Route, icrc, udp};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+use zerocopy::{FromZeros, IntoBytes};
+
+/// Unreliable traffic may fill a receiver's socket in no less than this, in nanoseconds.
+const FILL_TIME: u64 = 8_000_000;
+
+plain! {
+    /// Stands for the IP and UDP headers on a Unix socket.
+    struct Frame { route: Route, segment: u32 }
+}
+
+enum Carrier {
+    Udp {
+        socket: Uninherited<OwnedFd>,
+        interface: u32,
+    },
+    /// Our own node's end, which only receives.
+    Inbox(Uninherited<OwnedFd>),
+    /// The way into a node's inbox. It pushes back instead of dropping.
+    ToNode(Arc<Segment>),
+}
+
+/// Relaxed: every atomic here is a hint.
+pub struct Link {
+    carrier: Carrier,
+    /// The device whose port it is.
+    pub device: Option<u32>,
+    /// Whether packets have passed lately, so that polling threads should look here.
+    pub in_use: AtomicBool,
+    /// How many QPs share the window.
+    pub senders: AtomicU32,
+    batches_work: AtomicBool,
+    /// What the other side's socket is taken to hold: as much as ours.
+    capacity: u64,
+    /// When the unreliable packets sent so far will have drained.
+    drained_at: Mutex<u64>,
+    pub buffer: Mutex<Vec<u8>>,
+}
+
+/// What a packet of `len` bytes takes of a socket's buffer, at worst.
+fn footprint(len: u64) -> u64 {
+    (len + 512).next_power_of_two() + 256
+}
+
+impl Link {
+    fn new(carrier: Carrier, device: Option<u32>) -> Arc<Link> {
+        let capacity = match &carrier {
+            Carrier::ToNode(segment) => sockopt::socket_send_buffer_size(segment.packet_fd()),
+            Carrier::Udp { socket, .. } | Carrier::Inbox(socket) => {
+                sockopt::socket_recv_buffer_size(socket)
+            }
+        };
+        Arc::new(Link {
+            carrier,
+            device,
+            in_use: AtomicBool::new(false),
+            senders: AtomicU32::new(0),
+            batches_work: AtomicBool::new(true),
+            capacity: capacity.unwrap_or(0).max(64 << 10) as u64,
+            drained_at: Mutex::new(0),
+            buffer: Mutex::new(Vec::with_capacity(MAX_BATCH_BYTES)),
+        })
+    }
+
+    pub fn udp(socket: OwnedFd, device: u32, interface: u32) -> Arc<Link> {
+        Link::new(Carrier::Udp { socket: Uninherited::new(socket), interface }, Some(device))
+    }
+
+    pub fn inbox(socket: OwnedFd) -> Arc<Link> {
+        Link::new(Carrier::Inbox(Uninherited::new(socket)), None)
+    }
+
+    pub fn to_node(segment: Arc<Segment>) -> Arc<Link> {
+        Link::new(Carrier::ToNode(segment), None)
+    }
+
+    /// A new link that receives a multicast group on this one's interface.
+    pub fn joined_to(&self, group: Gid) -> Result<Arc<Link>> {
+        let (&Carrier::Udp { interface, .. }, Some(device)) = (&self.carrier, self.device) else {
+            return Err(Errno::INVAL);
+        };
+        Ok(Link::udp(softhca_wire::socket::join(group, interface)?, device, interface))
+    }
+
+    /// Whether it leads to a node that has exited.
+    pub fn is_dead(&self) -> bool {
+        matches!(&self.carrier, Carrier::ToNode(segment) if !segment.is_alive())
+    }
+
+    pub fn socket(&self) -> BorrowedFd<'_> {
+        match &self.carrier {
+            Carrier::Udp { socket, .. } | Carrier::Inbox(socket) => socket.as_fd(),
+            Carrier::ToNode(segment) => segment.packet_fd(),
+        }
+    }
+
+    /// How many packets one QP may have unacknowledged, so that all of ours fit the other socket.
+    pub fn window(&self, mtu: u64) -> u64 {
+        (self.capacity * 3 / 4 / footprint(mtu) / u64::from(self.senders.load(Relaxed).max(1)))
+            .min(256)
+    }
+
+    /// Paces traffic that nothing acknowledges: says whether a packet may go now.
+    pub fn admits(&self, mtu: u64, now: u64) -> bool {
+        let mut drained_at = self.drained_at.lock();
+        let admitted = self.device.is_none() || *drained_at < now + FILL_TIME / 2;
+        if admitted {
+            *drained_at = drained_at.max(now) + footprint(mtu) * FILL_TIME / self.capacity;
+        }
+        admitted
+    }
+
+    /// Sends packets of `segment` bytes each, and fills in their ICRCs.
+    pub fn send(&self, route: &Route, packets: &mut [u8], segment: usize) -> Result<()> {
+        let is_batch = packets.len() > segment;
+        if !is_batch || self.batches_work.load(Relaxed) {
+            packets
+                .chunks_mut(segment)
+                .enumerate()
+                .for_each(|(index, packet)| icrc::seal(route, index, packet));
+            match self.send_sealed(route, packets, segment) {
+                // Either the packets are too long, or this path cannot take batches.
+                Err(Errno::IO | Errno::INVAL | Errno::MSGSIZE) if is_batch => {}
+                outcome => return outcome,
+            }
+        }
+        packets.chunks_mut(segment).try_for_each(|packet| self.send(route, packet, segment))?;
+        self.batches_work.store(false, Relaxed);
+        Ok(())
+    }
+
+    fn send_sealed(&self, route: &Route, packets: &[u8], segment: usize) -> Result<()> {
+        if let Carrier::Udp { socket, interface } = &self.carrier {
+            return udp::send(socket.as_fd(), *interface, route, packets, segment);
+        }
+        let frame = Frame { route: *route, segment: segment as u32 };
+        let parts = [IoSlice::new(frame.as_bytes()), IoSlice::new(packets)];
+        rustix::net::sendmsg(
+            self.socket(),
+            &parts,
+            &mut Default::default(),
+            SendFlags::DONTWAIT | SendFlags::NOSIGNAL,
+        )
+        .map(drop)
+    }
+
+    /// Receives one batch. Returns its route, its length and the length of its packets.
+    pub fn receive(&self, buffer: &mut [u8]) -> Result<(Route, usize, usize)> {
+        if self.device.is_some() {
+            return udp::receive(self.socket(), buffer);
+        }
+        let mut frame = Frame::new_zeroed();
+        let mut parts = [IoSliceMut::new(frame.as_mut_bytes()), IoSliceMut::new(buffer)];
+        let got = rustix::net::recvmsg(
+            self.socket(),
+            &mut parts,
+            &mut Default::default(),
+            RecvFlags::DONTWAIT,
+        )?;
+        Ok((
+            frame.route,
+            got.bytes.saturating_sub(size_of::<Frame>()),
+            frame.segment.max(1) as usize,
+        ))
+    }
+}

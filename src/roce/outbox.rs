@@ -1,0 +1,122 @@
+//! Gathers one QP's packets into batches, each of which is one system call.
+
+use super::Output;
+use super::link::Link;
+use super::packet::{Header, MAX_OVERHEAD};
+use crate::shm::segment::Segment;
+use crate::sys::Errno;
+use parking_lot::MutexGuard;
+use softhca_control::segment::Counter;
+use softhca_wire::{MAX_BATCH_BYTES, MAX_BATCH_PACKETS, Route};
+use std::collections::VecDeque;
+
+/// More batches than this that the socket has no room for are dropped.
+const MAX_BACKLOG: usize = 8;
+
+/// What an `Outbox` leaves for the next one.
+#[derive(Default)]
+pub struct Leftovers {
+    /// Batches that found the socket full, each with its packets' length.
+    backlog: VecDeque<(Vec<u8>, usize)>,
+    /// Whether the interface has refused a packet as too long.
+    pub too_long: bool,
+}
+
+impl Leftovers {
+    pub fn is_empty(&self) -> bool {
+        self.backlog.is_empty()
+    }
+}
+
+/// Sends what is left in it when dropped.
+pub struct Outbox<'a> {
+    link: &'a Link,
+    route: &'a Route,
+    leftovers: &'a mut Leftovers,
+    node: &'a Segment,
+    mtu: u64,
+    now: u64,
+    /// Locked from the first packet on.
+    batch: Option<MutexGuard<'a, Vec<u8>>>,
+    segment: usize,
+}
+
+impl<'a> Outbox<'a> {
+    pub fn new(
+        link: &'a Link,
+        route: &'a Route,
+        leftovers: &'a mut Leftovers,
+        node: &'a Segment,
+        mtu: u64,
+        now: u64,
+    ) -> Outbox<'a> {
+        while let Some((packets, segment)) = leftovers.backlog.front_mut()
+            && link.send(route, packets, *segment) != Err(Errno::AGAIN)
+        {
+            leftovers.backlog.pop_front();
+        }
+        Outbox { link, route, leftovers, node, mtu, now, batch: None, segment: 0 }
+    }
+
+    fn flush(&mut self) {
+        let Some(batch) = self.batch.as_mut().filter(|batch| !batch.is_empty()) else { return };
+        self.node.header().count(Counter::PacketsSent, batch.len().div_ceil(self.segment));
+        let backlog = &mut self.leftovers.backlog;
+        match if backlog.is_empty() {
+            self.link.send(self.route, batch, self.segment)
+        } else {
+            Err(Errno::AGAIN)
+        } {
+            Err(Errno::AGAIN) if backlog.len() < MAX_BACKLOG => {
+                backlog.push_back((batch.clone(), self.segment))
+            }
+            Err(Errno::MSGSIZE) => self.leftovers.too_long = true,
+            // Any other failure is a lost packet.
+            _ => {}
+        }
+        batch.clear();
+    }
+}
+
+impl Output for Outbox<'_> {
+    fn has_room(&mut self, acknowledged: bool) -> bool {
+        self.leftovers.is_empty()
+            && (acknowledged || self.link.admits(self.mtu + MAX_OVERHEAD as u64, self.now))
+    }
+
+    fn send<E>(
+        &mut self,
+        header: &Header,
+        payload: usize,
+        fill: impl FnOnce(&mut [u8]) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let (start, len) = header.encode(payload);
+        let held = self.batch.as_ref().map_or(0, |batch| batch.len());
+        // Only the last packet of a batch may be shorter than the others.
+        if held > 0
+            && (len > self.segment
+                || held % self.segment != 0
+                || held + len > MAX_BATCH_BYTES.min(MAX_BATCH_PACKETS * self.segment))
+        {
+            self.flush();
+        }
+        let batch = self.batch.get_or_insert_with(|| self.link.buffer.lock());
+        let at = batch.len();
+        if at == 0 {
+            self.segment = len;
+        }
+        batch.extend_from_slice(&start);
+        batch.resize(at + len, 0);
+        fill(&mut batch[at + start.len()..][..payload]).inspect_err(|_| batch.truncate(at))
+    }
+
+    fn count(&mut self, counter: Counter) {
+        self.node.header().count(counter, 1);
+    }
+}
+
+impl Drop for Outbox<'_> {
+    fn drop(&mut self) {
+        self.flush();
+    }
+}

@@ -1,0 +1,305 @@
+//! A node's sockets, and who takes packets from them.
+//!
+//! A thread that polls an empty CQ looks at the sockets that are in use, which is much quicker than
+//! a wake-up. While that goes on the progress thread stands back, unless requests are arriving that
+//! the program may be waiting for without polling.
+
+use super::table::Objects;
+use crate::queue::wqe::Opcode;
+use crate::roce::engine::Arrival;
+use crate::roce::link::Link;
+use crate::roce::packet::{Header, Kind};
+use crate::shm::Qpn;
+use crate::shm::segment::Segment;
+use crate::shm::slot::SlotRecord;
+use crate::sys::fork::Uninherited;
+use crate::sys::{Errno, Result, now};
+use arrayvec::ArrayVec;
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+use rustix::event::epoll;
+use rustix::fd::{AsFd, BorrowedFd, OwnedFd};
+use softhca_control::segment::Counter;
+use softhca_wire::{Route, icrc};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+
+/// Polling stops after this many looks in a row that found nothing.
+const PATIENCE: u32 = 100_000;
+/// How many batches are taken from one socket in one go.
+const SHARE: usize = 16;
+// In nanoseconds: how long the progress thread stays when it was needed, and how long it expects
+// more after a long batch.
+const STAY: u64 = 50_000_000;
+const EXPECT_MORE: u64 = 40_000;
+const LONG_BATCH: usize = 16 << 10;
+
+#[derive(Clone)]
+struct Listener {
+    link: Arc<Link>,
+    /// For a multicast socket, the QP that it belongs to.
+    member: Option<Qpn>,
+}
+
+struct Intake {
+    buffer: Vec<u8>,
+    checker: icrc::Checker,
+    empty_looks: u32,
+}
+
+/// Relaxed: the atomics are hints, and the progress thread looks again within a tick.
+pub struct Links {
+    any_in_use: AtomicBool,
+    polls: AtomicU32,
+    thread_needed: AtomicBool,
+    standing_back: AtomicBool,
+    pub inbox: Arc<Link>,
+    listeners: Mutex<Arc<[Listener]>>,
+    to_nodes: Mutex<FxHashMap<u8, Arc<Link>>>,
+    epoll: Uninherited<OwnedFd>,
+    intake: Mutex<Intake>,
+    segment: Arc<Segment>,
+    objects: Arc<Objects>,
+}
+
+/// The progress thread's memory between its turns.
+#[derive(Default)]
+pub struct Watch {
+    polls: u32,
+    stay_until: u64,
+}
+
+impl Links {
+    pub fn new(inbox: OwnedFd, segment: Arc<Segment>, objects: Arc<Objects>) -> Result<Links> {
+        let links = Links {
+            any_in_use: AtomicBool::new(false),
+            polls: AtomicU32::new(0),
+            thread_needed: AtomicBool::new(false),
+            standing_back: AtomicBool::new(false),
+            inbox: Link::inbox(inbox),
+            listeners: Mutex::default(),
+            to_nodes: Mutex::default(),
+            epoll: Uninherited::new(epoll::create(epoll::CreateFlags::CLOEXEC)?),
+            intake: Mutex::new(Intake {
+                buffer: vec![0; 1 << 16],
+                checker: Default::default(),
+                empty_looks: 0,
+            }),
+            segment,
+            objects,
+        };
+        links.listen(links.inbox.clone(), None).map(|()| links)
+    }
+
+    /// Readable when any socket is.
+    pub fn fd(&self) -> BorrowedFd<'_> {
+        self.epoll.as_fd()
+    }
+
+    pub fn listen(&self, link: Arc<Link>, member: Option<Qpn>) -> Result<()> {
+        epoll::add(
+            &self.epoll,
+            link.socket(),
+            epoll::EventData::new_u64(0),
+            epoll::EventFlags::IN,
+        )?;
+        let mut listeners = self.listeners.lock();
+        *listeners = listeners.iter().cloned().chain([Listener { link, member }]).collect();
+        Ok(())
+    }
+
+    pub fn stop_listening(&self, link: &Arc<Link>) {
+        let _ = epoll::delete(&self.epoll, link.socket());
+        let mut listeners = self.listeners.lock();
+        *listeners = listeners
+            .iter()
+            .filter(|listener| !Arc::ptr_eq(&listener.link, link))
+            .cloned()
+            .collect();
+    }
+
+    /// A device's port, if we already have it.
+    pub fn port(&self, device: u32) -> Option<Arc<Link>> {
+        let listeners = self.listeners.lock();
+        listeners
+            .iter()
+            .find(|one| one.member.is_none() && one.link.device == Some(device))
+            .map(|one| one.link.clone())
+    }
+
+    pub fn to_node(&self, segment: &Arc<Segment>) -> Arc<Link> {
+        let mut links = self.to_nodes.lock();
+        if links.get(&segment.node).is_some_and(|link| link.is_dead()) {
+            links.remove(&segment.node);
+        }
+        links.entry(segment.node).or_insert_with(|| Link::to_node(segment.clone())).clone()
+    }
+
+    pub fn forget_the_dead(&self) {
+        self.to_nodes.lock().retain(|_, link| !link.is_dead());
+    }
+
+    /// Notes that answers to what is sent on `link` are worth polling for.
+    pub fn note_use(&self, link: &Link) {
+        let link = if link.device.is_some() { link } else { &self.inbox };
+        if !link.in_use.load(Relaxed) || !self.any_in_use.load(Relaxed) {
+            link.in_use.store(true, Relaxed);
+            self.any_in_use.store(true, Relaxed);
+        }
+    }
+
+    #[inline]
+    pub fn any_in_use(&self) -> bool {
+        self.any_in_use.load(Relaxed)
+    }
+
+    /// Has the progress thread watch the sockets, whether or not the program also polls.
+    pub fn need_thread(&self) {
+        self.thread_needed.store(true, Relaxed);
+        if self.standing_back.load(Relaxed) && self.standing_back.swap(false, Relaxed) {
+            self.segment.wake();
+        }
+    }
+
+    /// A polling thread's turn.
+    pub fn poll(&self) {
+        let Some(mut intake) = self.intake.try_lock() else { return };
+        self.polls.store(self.polls.load(Relaxed).wrapping_add(1), Relaxed);
+        // After a pause, the first packet is probably the one that the program is waiting for.
+        let (most, listeners) =
+            (if intake.empty_looks > 0 { 1 } else { SHARE }, self.listeners.lock().clone());
+        let in_use = listeners.iter().filter(|listener| listener.link.in_use.load(Relaxed));
+        let found =
+            in_use.filter_map(|listener| self.drain(listener, &mut intake, most, true)).count();
+        intake.empty_looks = if found > 0 { 0 } else { intake.empty_looks + 1 };
+        if intake.empty_looks >= PATIENCE {
+            intake.empty_looks = 0;
+            self.any_in_use.store(false, Relaxed);
+            listeners.iter().for_each(|listener| listener.link.in_use.store(false, Relaxed));
+        }
+    }
+
+    /// The progress thread's turn. Says whether it should watch the sockets until the next.
+    pub fn tend(&self, watch: &mut Watch, readable: bool) -> bool {
+        if readable {
+            let (mut intake, listeners) = (self.intake.lock(), self.listeners.lock().clone());
+            let (started, mut until) = (now(), 0);
+            loop {
+                let worth_a_look = listeners
+                    .iter()
+                    .filter(|listener| until == 0 || listener.link.in_use.load(Relaxed));
+                let longest = worth_a_look
+                    .filter_map(|listener| self.drain(listener, &mut intake, SHARE, false))
+                    .max();
+                let now = now();
+                if longest >= Some(LONG_BATCH) {
+                    until = now + EXPECT_MORE;
+                }
+                // The thread has other duties too.
+                if now >= until.min(started + 10 * EXPECT_MORE) {
+                    break;
+                }
+            }
+        }
+        if self.thread_needed.swap(false, Relaxed) {
+            watch.stay_until = now() + STAY;
+        }
+        let polls = self.polls.load(Relaxed);
+        let watching =
+            std::mem::replace(&mut watch.polls, polls) == polls || now() < watch.stay_until;
+        self.standing_back.store(!watching, Relaxed);
+        watching
+    }
+
+    /// Takes up to `most` batches, and returns the length of the longest.
+    fn drain(
+        &self,
+        listener: &Listener,
+        intake: &mut Intake,
+        most: usize,
+        polled: bool,
+    ) -> Option<usize> {
+        let mut longest = None;
+        for _ in 0..most {
+            match listener.link.receive(&mut intake.buffer) {
+                Ok((route, len, segment)) => {
+                    self.note_use(&listener.link);
+                    self.dispatch(
+                        listener,
+                        &route,
+                        (&intake.buffer[..len], segment),
+                        &mut intake.checker,
+                        polled,
+                    );
+                    longest = longest.max(Some(len));
+                }
+                Err(Errno::BADMSG) => self.segment.header().count(Counter::Malformed, 1),
+                Err(_) => break,
+            }
+        }
+        longest
+    }
+
+    /// Checks a batch's packets, and hands each run of them to its QP.
+    fn dispatch(
+        &self,
+        listener: &Listener,
+        route: &Route,
+        (batch, segment): (&[u8], usize),
+        checker: &mut icrc::Checker,
+        polled: bool,
+    ) {
+        let (counters, mut run) = (self.segment.header(), ArrayVec::<(Header, &[u8]), 16>::new());
+        let deliver = |run: &mut ArrayVec<(Header, &[u8]), 16>| {
+            let Some(named) = run.first().map(|packet| packet.0.qpn) else { return };
+            let qpn = listener
+                .member
+                .map_or(Some(named), |member| (named == Qpn::MULTICAST).then_some(member));
+            let arrival = Arrival { link: &listener.link, route, packets: run, polled };
+            if qpn.and_then(|qpn| self.deliver(qpn, &arrival)).is_none() {
+                counters.count(Counter::Misaddressed, run.len());
+            }
+            run.clear();
+        };
+        counters.count(Counter::PacketsReceived, batch.len().div_ceil(segment).max(1));
+        counters.count(Counter::Malformed, batch.is_empty().into());
+        for (index, packet) in batch.chunks(segment).enumerate() {
+            match Header::decode(packet) {
+                None => counters.count(Counter::Malformed, 1),
+                Some(_) if !checker.is_valid(route, index, packet) => {
+                    counters.count(Counter::BadIcrc, 1)
+                }
+                Some((header, payload)) => {
+                    if run.is_full() || run.first().is_some_and(|first| first.0.qpn != header.qpn) {
+                        deliver(&mut run);
+                    }
+                    if header.last && is_one_sided(header.kind) {
+                        self.need_thread();
+                    }
+                    run.push((header, payload));
+                }
+            }
+        }
+        deliver(&mut run);
+    }
+
+    fn deliver(&self, qpn: Qpn, arrival: &Arrival) -> Option<()> {
+        let slot = self
+            .segment
+            .slots
+            .get(usize::from(qpn.index()))
+            .filter(|_| qpn.node() == self.segment.node)?;
+        // A record is unreadable for the moment that `ibv_modify_qp` takes to write it.
+        let (_, record) = (0..1000)
+            .map(|_| slot.record.read::<SlotRecord>())
+            .find(|read| !matches!(read, Err(crate::shm::sealed::Missing::Changing)))?
+            .ok()?;
+        self.objects.get(record.object)?.take_packets(qpn, arrival)
+    }
+}
+
+/// Whether a request completes nothing at its target, which so has no reason to poll.
+fn is_one_sided(kind: Kind) -> bool {
+    use Opcode::*;
+    matches!(kind, Kind::Request(opcode) if !matches!(opcode, Send | SendImm | SendInv | WriteImm))
+}
