@@ -53,6 +53,7 @@ c_cases! {
         moved_pages_outlive_their_region,
         dropped_pages_read_as_zero,
         forked_child_gets_a_snapshot,
+        earlier_fork_handlers_can_use_the_pages,
         bare_clone_cannot_write_to_its_parent,
         own_dontfork_is_honoured,
         fork_init_is_honoured,
@@ -68,6 +69,7 @@ c_cases! {
         sysv_segment_is_mapped,
         unlinked_file_carries_data,
         file_replaced_after_registration_is_not_confused,
+        pages_past_the_end_of_a_file_are_refused,
         disk_file_carries_data;
 }
 

@@ -1,4 +1,5 @@
-//! Domains, the capacity of CQs, paused send queues, asynchronous events and the port's tables.
+//! Domains, the capacity of CQs, paused send queues, asynchronous events, the port's tables, and
+//! peers that come and go.
 
 #[macro_use]
 mod harness;
@@ -57,4 +58,10 @@ c_cases! {
         gid_queries_agree,
         gid_table_holds_each_local_address,
         pkey_table_has_both_memberships;
+}
+
+c_cases! {
+    peer_lifetimes;
+    each_mode: ud_server_forgets_its_clients;
+    once: process_outlives_its_main_thread;
 }

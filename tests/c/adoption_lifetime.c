@@ -1,5 +1,6 @@
 /* Adopted pages behave as the program's own when it unmaps, moves, drops or forks them. */
 #include <dlfcn.h>
+#include <pthread.h>
 #include <signal.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
@@ -210,6 +211,27 @@ TEST(forked_child_gets_a_snapshot)
 		fill_pattern(mr->addr, SIZE, 3);
 		peer_sync(other);
 	}
+}
+
+static uint8_t *seen_by_handlers;
+
+static void write_before_fork(void)
+{
+	fill_pattern(seen_by_handlers, SIZE, 2);
+}
+
+static void read_and_write_in_child(void)
+{
+	CHECK_PATTERN(seen_by_handlers, SIZE, 2);
+	fill_pattern(seen_by_handlers, SIZE, 3);
+}
+
+/* Handlers that are older than the device's run last before a fork, and first in the child. */
+TEST(earlier_fork_handlers_can_use_the_pages)
+{
+	CHECK_OK(pthread_atfork(write_before_fork, NULL, read_and_write_in_child));
+	seen_by_handlers = adopt_pattern(endpoint_open(OPTIONS()), 1)->addr;
+	CHECK_PATTERN(seen_by_handlers, SIZE, peer_fork()->is_child ? 2 : 3);
 }
 
 /* A bare clone runs no atfork handlers. Its child may crash, but must not write to the parent. */

@@ -80,6 +80,21 @@ TEST(file_replaced_after_registration_is_not_confused)
 	CHECK_FILLED(replacement, SIZE, 0);
 }
 
+/* Touching such a page raises SIGBUS, which would kill whichever peer had mapped it. */
+TEST(pages_past_the_end_of_a_file_are_refused)
+{
+	struct endpoint *ep = with_remote(OPTIONS());
+	int file = mkstemp(path);
+	uint8_t *memory = map_file(file);
+	int error;
+
+	CHECK_OK(ftruncate(file, SIZE + SIZE / 2));
+	CHECK_CARRIES_DATA(ep, register_memory(ep, memory, SIZE / 2));
+	error = ibv_reg_mr(ep->pd, memory, SIZE, ACCESS_ALL) ? 0 : errno;
+	CHECK_OK(unlink(path));
+	CHECK_EQ(error, EFAULT);
+}
+
 TEST(disk_file_carries_data)
 {
 	check_region(with_remote(OPTIONS()), map_file(open("file", O_RDWR | O_CREAT, 0600)), 100);
