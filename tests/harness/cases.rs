@@ -69,6 +69,18 @@ macro_rules! c_cases {
     };
 }
 
+/// Declares a module `$program` with a test for each case, which calls `$run(program, case)`.
+macro_rules! cases_run_by {
+    ($run:ident: $($program:ident: $($case:ident),+;)+) => {
+        $(mod $program {
+            $(#[test]
+            fn $case() {
+                super::$run(stringify!($program), stringify!($case))
+            })+
+        })+
+    };
+}
+
 /// Runs one case in a fabric of its own. Cases report on stderr, and the device must leave stdout
 /// to the program, so anything there is a failure.
 pub fn run_case(program: &str, compiler_flags: &[&str], case: &str, run_flags: &[&str]) {

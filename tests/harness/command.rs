@@ -17,7 +17,8 @@ pub(super) const SYSTEM_PATH: &str = "/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sb
 #[derive(Clone)]
 #[must_use]
 pub struct Cmd<'a> {
-    sandbox: &'a Sandbox,
+    pub(super) sandbox: &'a Sandbox,
+    launcher: Vec<OsString>,
     /// The flags for `softhca run`, or `None` to run the program directly.
     run_flags: Option<Vec<String>>,
     words: Vec<OsString>,
@@ -35,6 +36,7 @@ impl<'a> Cmd<'a> {
         let bin = sandbox.bin_dir();
         Self {
             sandbox,
+            launcher: Vec::new(),
             run_flags,
             words: vec![program.into()],
             env: BTreeMap::new(),
@@ -58,6 +60,12 @@ impl<'a> Cmd<'a> {
     pub fn run_flags(mut self, flags: &[&str]) -> Self {
         let all = self.run_flags.as_mut().expect("made by Sandbox::run");
         all.extend(flags.iter().map(|flag| flag.to_string()));
+        self
+    }
+
+    /// Puts a program that runs its arguments before everything else, `softhca run` included.
+    pub fn launched_by(mut self, words: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
+        self.launcher.extend(words.into_iter().map(|word| word.as_ref().into()));
         self
     }
 
@@ -94,7 +102,7 @@ impl<'a> Cmd<'a> {
 
     #[track_caller]
     pub fn spawn(self) -> Process<'a> {
-        let mut words = Vec::<OsString>::new();
+        let mut words = self.launcher;
         if let Some(flags) = &self.run_flags {
             words.extend([self.sandbox.bin_dir().join("softhca").into(), "run".into()]);
             words.extend(flags.iter().map(Into::into));

@@ -4,6 +4,7 @@
 // Each test crate uses a different part.
 #![allow(dead_code, unused_imports, unused_macros)]
 
+mod apart;
 mod build;
 #[macro_use]
 mod cases;
@@ -13,18 +14,21 @@ mod namespace;
 mod network;
 mod pair;
 mod process;
+mod reports;
 mod sandbox;
 
 use std::path::Path;
 use std::time::{Duration, Instant};
 
+pub use apart::run_apart;
 pub use build::{cache_dir, release_dir};
 pub use cases::{check_case_list, run_case};
 pub use command::Cmd;
 pub use guest::{Guest, with_guest};
-pub use network::{INTERFACE, IPV4, IPV6, Network};
+pub use network::{Family, INTERFACE, IPV4, IPV6, Network};
 pub use pair::{Port, both_succeed, run_pair, run_pair_at};
 pub use process::{Output, Process, is_alive};
+pub use reports::{check_reports, reported_sizes};
 pub use sandbox::Sandbox;
 
 /// How long anything may take unless a test says otherwise. Only a hang should reach it.

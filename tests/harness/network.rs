@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use super::{Output, Sandbox, build, run_pair_at, wait_until};
+use super::{Output, Sandbox, build, run_apart, run_pair_at, wait_until};
 
 /// Each host's end of the wire.
 pub const INTERFACE: &str = "eth0";
@@ -13,6 +13,12 @@ pub const IPV6: [&str; 2] = ["2001:db8::1", "2001:db8::2"];
 
 /// Room for a path MTU of 4096.
 pub(super) const MTU: u32 = 4200;
+
+#[derive(Clone, Copy)]
+pub enum Family {
+    Ipv4,
+    Ipv6,
+}
 
 pub struct Network {
     /// In each, `run` gives a device on [`INTERFACE`].
@@ -37,6 +43,17 @@ impl Network {
         Some(Self { hosts })
     }
 
+    /// Removes the hosts' other addresses, so that GID 0 is of this family.
+    pub fn keep_only(&self, family: Family) {
+        let other = match family {
+            Family::Ipv4 => "-6",
+            Family::Ipv6 => "-4",
+        };
+        for host in &self.hosts {
+            host.configure(&format!("ip {other} address flush dev {INTERFACE}"));
+        }
+    }
+
     /// Makes each host lose this share of the RoCE packets that reach it.
     pub fn lose(&self, percent: u32) {
         for host in &self.hosts {
@@ -51,6 +68,12 @@ impl Network {
     pub fn run_both_sides(&self, line: &str) -> (Output, Output) {
         let [server, client] = self.hosts.each_ref().map(|host| host.run_line(line));
         run_pair_at(server, client, IPV4[0])
+    }
+
+    /// Runs a C case with its first peer on the second host.
+    #[track_caller]
+    pub fn run_case(&self, program: &str, case: &str) {
+        run_apart(self.hosts[0].side(program, case), self.hosts[1].side(program, case));
     }
 }
 

@@ -174,5 +174,7 @@ fn lock_holder(lock: &Path) -> Option<u32> {
         return None;
     }
     let pid = fs::read_to_string(lock).ok()?.trim().parse().ok()?;
-    (pid > 1 && is_alive(pid)).then_some(pid)
+    // A service in another PID namespace has written a number that means something else here.
+    let mut open_files = fs::read_dir(format!("/proc/{pid}/fd")).ok()?.flatten();
+    open_files.any(|fd| fs::read_link(fd.path()).is_ok_and(|path| path == lock)).then_some(pid)
 }

@@ -3,6 +3,11 @@
 
 #define MAX_RD_ATOMIC 16
 
+uint8_t usual_timeout(void)
+{
+	return atoi(getenv("ACK_TIMEOUT") ?: "17");
+}
+
 struct ibv_context *open_device(void)
 {
 	struct ibv_device **list = MUST(ibv_get_device_list(NULL));
@@ -149,7 +154,8 @@ struct ibv_ah_attr path_to_remote(const struct endpoint *ep)
 	return (struct ibv_ah_attr){
 		.grh.dgid = ep->remote.gid,
 		.grh.sgid_index = ep->options.gid_index,
-		.grh.hop_limit = 64,
+		.grh.traffic_class = ep->options.traffic_class,
+		.grh.hop_limit = ep->options.hop_limit,
 		.is_global = 1,
 		.port_num = PORT,
 	};

@@ -26,16 +26,20 @@ struct options {
 	bool no_grh;
 	int gid_index, pkey_index, qp_access;
 	enum ibv_mtu mtu;
+	uint8_t traffic_class, hop_limit;
 	uint8_t timeout, retry_cnt, rnr_retry, min_rnr_timer;
 };
+
+/* Long enough for a busy machine, unless ACK_TIMEOUT is set, as it is where packets get lost. */
+uint8_t usual_timeout(void);
 
 /* The defaults, less what the arguments override: OPTIONS(.type = IBV_QPT_UD, .depth = 4). */
 #define OPTIONS(...)                                                                             \
 	(&(struct options){ .type = IBV_QPT_RC, .size = 64 * KIB, .mr_access = ACCESS_ALL,       \
 			    .depth = 64, .max_sge = 4, .max_inline = 64,                         \
-			    .qp_access = ACCESS_REMOTE, .mtu = IBV_MTU_1024, .timeout = 17,      \
+			    .qp_access = ACCESS_REMOTE, .mtu = IBV_MTU_1024, .hop_limit = 64,    \
 			    .retry_cnt = 7, .rnr_retry = RNR_RETRY_FOR_EVER, .min_rnr_timer = 1, \
-			    __VA_ARGS__ })
+			    .timeout = usual_timeout(), __VA_ARGS__ })
 
 /* What one side must know to reach the other's QP and buffer. */
 struct address {

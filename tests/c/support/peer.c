@@ -2,9 +2,11 @@
 #include <signal.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
+#include <sys/un.h>
 #include <sys/wait.h>
 
 #include "peer.h"
+#include "wait.h"
 
 #define MAX_PEERS 512
 
@@ -25,23 +27,52 @@ pid_t fork_bound(void)
 	return child;
 }
 
-struct peer *peer_fork(void)
+static int meet(const char *path, bool first)
 {
+	struct sockaddr_un name = { .sun_family = AF_UNIX };
+	int own = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0), accepted;
+
+	strncpy(name.sun_path, path, sizeof(name.sun_path) - 1);
+	if (!first) {
+		WAIT_UNTIL(!connect(own, (struct sockaddr *)&name, sizeof(name)));
+		return own;
+	}
+	CHECK_OK(bind(own, (struct sockaddr *)&name, sizeof(name)));
+	CHECK_OK(listen(own, 1));
+	accepted = accept4(own, NULL, NULL, SOCK_CLOEXEC);
+	CHECK_GE(accepted, 0);
+	CHECK_OK(unlink(path));
+	close(own);
+	return accepted;
+}
+
+struct peer peer_start(void)
+{
+	static bool met;
+	const char *as_first = getenv("MEET_AS_FIRST"), *as_second = getenv("MEET_AS_SECOND");
 	int ends[2];
 	pid_t child;
 
-	CHECK(peer_count < MAX_PEERS);
+	if (!met && (as_first || as_second)) {
+		met = true;
+		return (struct peer){ 0, meet(as_first ?: as_second, as_first), as_first, true };
+	}
 	CHECK_OK(socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends));
 	child = fork_bound();
-	if (child) {
-		close(ends[1]);
-		peers[peer_count] = (struct peer){ child, ends[0], true };
-	} else {
-		close(ends[0]);
-		while (peer_count)
-			close(peers[--peer_count].socket);
-		peers[0] = (struct peer){ getppid(), ends[1], false };
-	}
+	close(ends[child ? 1 : 0]);
+	if (child)
+		return (struct peer){ child, ends[0], true };
+	return (struct peer){ getppid(), ends[1], false };
+}
+
+struct peer *peer_fork(void)
+{
+	struct peer peer = peer_start();
+
+	CHECK(peer_count < MAX_PEERS);
+	while (!peer.is_child && peer_count)
+		close(peers[--peer_count].socket);
+	peers[peer_count] = peer;
 	return &peers[peer_count++];
 }
 
@@ -67,7 +98,7 @@ static void check_exit(struct peer *child)
 static void __attribute__((noreturn)) lost(struct peer *peer)
 {
 	shutdown(peer->socket, SHUT_RDWR);
-	if (peer->is_child)
+	if (peer->is_child && !peer->apart)
 		check_exit(peer);
 	FAIL("process %d left early", peer->pid);
 }
@@ -140,7 +171,7 @@ void peers_finish(void)
 	if (peer_count && !peers[0].is_child)
 		shutdown(peers[0].socket, SHUT_WR);
 	for (size_t i = 0; i < peer_count; i++)
-		if (peers[i].pid)
+		if (peers[i].pid || peers[i].apart)
 			wait_for_hangup(&peers[i]);
 	for (size_t i = 0; i < peer_count; i++) {
 		shutdown(peers[i].socket, SHUT_WR);

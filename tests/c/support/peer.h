@@ -12,12 +12,19 @@ struct peer {
 	int socket;
 	/* True in the first process, false in the one that it forked. */
 	bool is_child;
+	/* True if it was started separately: see peer_start(). Its pid is then unknown. */
+	bool apart;
 };
 
 /*
- * Forks, and returns in both processes. Call it again in the parent for more. Open the device
- * afterwards. When the case returns, each process waits for all the others, and the case passes
- * only if all of them do.
+ * Returns in this process and in a new one. That is a fork, unless the harness has started the
+ * case twice, on two hosts for instance: the first call in each copy then meets the other copy.
+ */
+struct peer peer_start(void);
+
+/*
+ * Like peer_start(). Call it again in the parent for more. Open the device afterwards. When the
+ * case returns, each process waits for all the others, and the case passes only if all of them do.
  */
 struct peer *peer_fork(void);
 

@@ -1,4 +1,4 @@
-/* The remote's loop and usual tasks. A fork keeps addresses, so a task is sent as a pointer. */
+/* The remote's loop and usual tasks. A task is sent as a pointer: both sides share addresses. */
 #include <linux/filter.h>
 #include <linux/seccomp.h>
 #include <stddef.h>
@@ -30,15 +30,10 @@ static void __attribute__((noreturn)) serve(struct peer *parent, const struct op
 struct peer *remote_spawn(const struct options *options)
 {
 	struct peer *remote = MUST(malloc(sizeof(*remote)));
-	int ends[2];
-	pid_t child;
 
-	CHECK_OK(socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends));
-	child = fork_bound();
-	close(ends[child ? 1 : 0]);
-	if (!child)
-		serve(&(struct peer){ getppid(), ends[1], false }, options);
-	*remote = (struct peer){ child, ends[0], true };
+	*remote = peer_start();
+	if (!remote->is_child)
+		serve(remote, options);
 	return remote;
 }
 

@@ -1,0 +1,77 @@
+/*
+ * A RoCEv2 peer made of one UDP socket, which sends whatever a case tells it to. It is written
+ * from the specification, and shares nothing with the device. Both are on the loopback interface.
+ */
+#ifndef SUPPORT_MOCK_H
+#define SUPPORT_MOCK_H
+
+#include "test.h"
+
+#define DEVICE_ADDRESS "127.0.0.2"
+#define MOCK_ADDRESS "127.0.0.3"
+#define MOCK_QPN 0x123456
+
+#define BTH_SIZE 12
+#define RETH_SIZE 16
+#define AETH_SIZE 4
+#define ICRC_SIZE 4
+
+enum opcode {
+	RC_SEND_MIDDLE = 0x01,
+	RC_SEND_ONLY = 0x04,
+	RC_WRITE_FIRST = 0x06,
+	RC_WRITE_MIDDLE = 0x07,
+	RC_WRITE_LAST = 0x08,
+	RC_WRITE_ONLY = 0x0a,
+	RC_READ_REQUEST = 0x0c,
+	RC_READ_RESPONSE_ONLY = 0x10,
+	RC_ACKNOWLEDGE = 0x11,
+	RC_ATOMIC_ACKNOWLEDGE = 0x12,
+	RC_FETCH_ADD = 0x14,
+	UC_WRITE_ONLY = 0x2a,
+};
+
+/* The first byte of an AETH. An ACK adds a credit count, and an RNR NAK a timer. */
+enum syndrome {
+	ACK = 0x00,
+	RNR_NAK = 0x20,
+	NAK_SEQUENCE = 0x60,
+	NAK_INVALID_REQUEST = 0x61,
+	NAK_ACCESS = 0x62,
+};
+
+/* A UDP payload. */
+struct packet {
+	uint8_t bytes[16 * KIB];
+	size_t size;
+};
+
+/* An endpoint in RTS that is connected to the mock. The first PSN in both directions is `psn`. */
+struct endpoint *connect_to_mock(const struct options *options, uint32_t psn);
+
+/* Moves the mock to another address of the loopback interface. */
+void mock_bind(const char *address);
+
+/* Starts a packet with a BTH that asks for an ACK. It lasts until the next call. */
+struct packet *packet_to(const struct endpoint *ep, enum opcode opcode, uint32_t psn);
+
+/* Each appends to the packet. Numbers are big-endian. */
+void put_number(struct packet *packet, uint64_t value, size_t size);
+void put_pattern(struct packet *packet, size_t size, uint64_t seed);
+void put_icrc(struct packet *packet);
+
+uint64_t get_number(const struct packet *packet, size_t offset, size_t size);
+
+/* Sends the packet with an ICRC added, or just as it is. */
+void mock_send(const struct packet *packet);
+void mock_send_raw(const struct packet *packet);
+
+/* The next packet must be for the mock's QP, with this opcode and PSN and a correct ICRC. */
+const struct packet *mock_expect(enum opcode opcode, uint32_t psn);
+
+/* The same for an ACK or a NAK. */
+void mock_expect_answer(enum syndrome syndrome, uint32_t psn);
+
+void mock_expect_silence(void);
+
+#endif
