@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
+#include <unistd.h>
 
 #include "bench.h"
 
@@ -37,6 +38,16 @@ void pin_to(int cpu)
 	CPU_SET(cpu, &set);
 	if (sched_setaffinity(0, sizeof(set), &set))
 		err(1, "cannot move to CPU %d", cpu);
+}
+
+pid_t fork_pinned(const struct run *run)
+{
+	pid_t child = fork();
+
+	if (child < 0)
+		err(1, "fork");
+	pin_to(child ? run->client_cpu : run->server_cpu);
+	return child;
 }
 
 double now_ns(void)

@@ -9,6 +9,7 @@
 #define BENCH_H
 
 #include <stddef.h>
+#include <sys/types.h>
 
 #define PAGE 4096
 
@@ -28,6 +29,9 @@ struct test {
 int bench_main(int argc, char **argv, const struct test *tests);
 
 void pin_to(int cpu);
+
+/* fork(), with the parent on the client's CPU and the child on the server's. */
+pid_t fork_pinned(const struct run *run);
 
 double now_ns(void);
 

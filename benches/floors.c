@@ -22,16 +22,6 @@ static void *alloc_shared(size_t size)
 	return pages;
 }
 
-static pid_t fork_pinned(const struct run *run)
-{
-	pid_t child = fork();
-
-	if (child < 0)
-		err(1, "fork");
-	pin_to(child ? run->client_cpu : run->server_cpu);
-	return child;
-}
-
 static void spin_until(_Atomic long *word, long value)
 {
 	while (atomic_load_explicit(word, memory_order_acquire) != value)

@@ -38,8 +38,8 @@ class Measurement:
             iterations //= 5
         if quick:
             iterations //= 100
-        launcher = self.way.command() if self.way else []
-        return self.program.run(Job(self.load.size, iterations, cpus[0], cpus[1], launcher))
+        launchers = self.way.launchers() if self.way else [[], []]
+        return self.program.run(Job(self.load.size, iterations, cpus[0], cpus[1], *launchers))
 
 
 def parse_arguments() -> argparse.Namespace:

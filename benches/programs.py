@@ -21,18 +21,19 @@ class BenchError(Exception):
 
 
 class Way(enum.Enum):
-    """How a peer reaches the program's memory. The value is the --adopt that selects it."""
+    """How a peer reaches the program's memory. The value has the client's and the server's flag."""
 
-    MAPPED = "auto"
-    COPIED = "never"
+    MAPPED = ("--adopt=auto", "--adopt=auto")
+    COPIED = ("--adopt=never", "--adopt=never")
+    WIRE = ("--addr=127.0.0.2", "--addr=127.0.0.3")
 
     def __str__(self) -> str:
         return self.name.lower()
 
-    def command(self) -> list[str]:
-        """What to put before a program to run it on the device."""
+    def launchers(self) -> list[list[str]]:
+        """What to put before the client and before the server to run them on the device."""
         softhca = str(TARGET / "release/softhca")
-        return [softhca, "run", "--fabric=bench", f"--adopt={self.value}", "--"]
+        return [[softhca, "run", "--fabric=bench", flag, "--"] for flag in self.value]
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,8 @@ class Job:
     iterations: int
     client_cpu: int
     server_cpu: int
-    launcher: list[str]
+    client_launcher: list[str]
+    server_launcher: list[str]
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,7 @@ class Perftest:
         # The usual report rounds latency to 10 ns. --output gives the same mean in six decimals.
         latency = self.name.endswith("_lat")
         report = ["--output=latency"] if latency else ["--output=message_rate", "-N"]
-        command = [*job.launcher, self.name, "-d", "softhca0", "-F", *report]
+        command = [self.name, "-d", "softhca0", "-F", *report]
         figure = last_number(run_pair(command, job))
         return figure * 1e3 if latency else 1e3 / figure
 
@@ -87,7 +89,7 @@ class Own:
     def run(self, job: Job) -> float:
         numbers = (job.size, job.iterations, job.client_cpu, job.server_cpu)
         program = str(TARGET / "benches" / self.program)
-        with started([*job.launcher, program, self.name, *map(str, numbers)]) as process:
+        with started([*job.client_launcher, program, self.name, *map(str, numbers)]) as process:
             return last_number(output_of(process))
 
 
@@ -98,13 +100,15 @@ def run_pair(command: list[str], job: Job) -> str:
     """Runs a server and then its client, and returns what the client printed."""
     port = free_port()
     command = [*command, "-s", str(job.size), "-n", str(job.iterations), "-p", str(port)]
-    with started(["taskset", "-c", str(job.server_cpu), *command]) as server:
+    as_server = ["taskset", "-c", str(job.server_cpu), *job.server_launcher, *command]
+    as_client = ["taskset", "-c", str(job.client_cpu), *job.client_launcher, *command, "127.0.0.1"]
+    with started(as_server) as server:
         deadline = time.monotonic() + TIMEOUT_S
         while not is_listening(port):
             if server.poll() is not None or time.monotonic() > deadline:
                 raise BenchError(f"{' '.join(command)} did not listen:\n{output_of(server)}")
             time.sleep(0.01)
-        with started(["taskset", "-c", str(job.client_cpu), *command, "127.0.0.1"]) as client:
+        with started(as_client) as client:
             output = output_of(client)
         output_of(server)
     return output

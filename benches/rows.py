@@ -50,10 +50,11 @@ class Row:
     # The worst ratio that meets the goal; with nothing to compare with, the worst figure.
     mapped: float | None = None
     copied: float | None = None
-    ways: tuple[Way, ...] = tuple(Way)
+    wire: float | None = None
+    ways: tuple[Way, ...] = (Way.MAPPED, Way.COPIED)
 
     def target(self, way: Way) -> float | None:
-        return self.mapped if way is Way.MAPPED else self.copied
+        return {Way.MAPPED: self.mapped, Way.COPIED: self.copied, Way.WIRE: self.wire}[way]
 
 
 def floor(test: str) -> Own:
@@ -64,9 +65,17 @@ def verbs(test: str) -> Own:
     return Own("verbs", test, on_device=True)
 
 
+def wire_row(name: str, load: Load, program: str, against: str, target: float | None = None) -> Row:
+    """Between two loopback addresses, beside a test of sockets.c."""
+    sockets = Own("sockets", against, on_device=False)
+    return Row(name, load, Perftest(program), sockets, wire=target, ways=(Way.WIRE,))
+
+
 LATENCY = Load(Unit.LATENCY, 8, 500_000)
 BANDWIDTH = Load(Unit.BANDWIDTH, 65536, 200_000)
 RATE = Load(Unit.RATE, 8, 5_000_000)
+WIRE_LATENCY = Load(Unit.LATENCY, 8, 50_000)
+WIRE_BANDWIDTH = Load(Unit.BANDWIDTH, 65536, 30_000)
 IDLE_MEMORY = Load(Unit.MEMORY, 0, 1)
 IDLE_CPU = Load(Unit.CPU, 0, 1_000_000)
 
@@ -80,6 +89,10 @@ ROWS = [
     Row("write-rate", RATE, Perftest("ib_write_bw"), Ucx("ucp_put_bw"), mapped=0.5),
     Row("notify-lat", LATENCY, verbs("write_notify"), verbs("write_with_imm"), mapped=1),
     Row("builder-rate", RATE, verbs("builders"), verbs("post_send"), mapped=1),
+    wire_row("wire-lat", WIRE_LATENCY, "ib_send_lat", "udp_ping_pong", 1.5),
+    wire_row("wire-lat-tcp", WIRE_LATENCY, "ib_send_lat", "tcp_ping_pong"),
+    wire_row("wire-bw", WIRE_BANDWIDTH, "ib_write_bw", "udp_stream", 0.5),
+    wire_row("wire-bw-tcp", WIRE_BANDWIDTH, "ib_write_bw", "tcp_stream"),
     Row("idle-memory", IDLE_MEMORY, verbs("idle_memory"), None, mapped=10, ways=(Way.MAPPED,)),
     Row("idle-cpu", IDLE_CPU, verbs("idle_cpu"), None, mapped=0.05, ways=(Way.MAPPED,)),
 ]
