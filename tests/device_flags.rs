@@ -106,7 +106,7 @@ fn address_of_no_interface_is_named() {
 
 #[test]
 fn malformed_address_is_a_usage_error() {
-    Sandbox::with_flags(&["--addr", "127.0.0"]).run("true").output().exits_with(2);
+    Sandbox::new().run("true").run_flags(&["--addr", "127.0.0"]).output().exits_with(2);
 }
 
 #[test]

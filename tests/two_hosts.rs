@@ -157,8 +157,10 @@ mod lossy {
         let Some(network) = crate::Network::new() else { return };
         network.lose(crate::LOSS_PERCENT);
         let side = |index: usize| network.hosts[index].side(program, case).env("ACK_TIMEOUT", "14");
-        crate::harness::run_apart(side(0), side(1));
-        assert!(crate::lost_packets(&network) > 0);
+        crate::harness::wait_until("a run has lost packets", || {
+            crate::harness::run_apart(side(0), side(1));
+            crate::lost_packets(&network) > 0
+        });
     }
 
     cases_run_by! {

@@ -7,6 +7,7 @@ use super::network::MTU;
 use super::{Cmd, INTERFACE, IPV4, IPV6, Output, Port, Process, Sandbox};
 use super::{TIMEOUT, both_succeed, cache_dir, holds_within, skip, source_dir};
 
+const HOST_MAC: &str = "02:00:00:00:00:01";
 const LIFETIME: Duration = Duration::from_secs(900);
 
 pub struct Guest<'a> {
@@ -24,6 +25,7 @@ pub fn with_guest(test: impl FnOnce(&Guest)) {
     let Some(host) = Sandbox::isolated(&["--netdev", INTERFACE]) else { return };
     host.stage(&source_dir().join("tests/soft_roce/in-guest"), "in-guest");
     host.configure(&format!("ip tuntap add {INTERFACE} mode tap"));
+    host.configure(&format!("ip link set {INTERFACE} address {HOST_MAC}"));
     host.address_interface(0);
 
     let guest = Guest { host: &host, qemu: qemu(&host, &files).spawn() };
@@ -31,6 +33,10 @@ pub fn with_guest(test: impl FnOnce(&Guest)) {
     holds_within(TIMEOUT, || ready() || !guest.qemu.is_running());
     assert!(ready(), "the guest did not boot");
     host.wait_for_carrier();
+    // The guest's kernel refuses to connect a QP to an IPv6 neighbour that it has yet to discover.
+    guest
+        .run_line(&format!("ip neighbour replace {} lladdr {HOST_MAC} dev eth0", IPV6[0]))
+        .succeeds();
     test(&guest);
 }
 

@@ -27,13 +27,29 @@ impl Sandbox {
         Self::with_flags(&[])
     }
 
-    /// A sandbox whose every `softhca run` gets `run_flags`.
+    /// A sandbox whose every `softhca run` gets `run_flags`. If they open a network port, it is
+    /// [isolated](Self::isolated): ask [`Self::can_take`] first.
     pub fn with_flags(run_flags: &[&str]) -> Self {
+        Self::make(run_flags, opens_a_port(run_flags).then(|| Namespace::new().unwrap()))
+    }
+
+    /// The same in a network namespace of its own, which has only a loopback interface. `None`,
+    /// after a call to [`skip`], where namespaces are not to be had.
+    pub fn isolated(run_flags: &[&str]) -> Option<Self> {
+        Some(Self::make(run_flags, Some(namespace_or_skip()?)))
+    }
+
+    /// False, after a call to [`skip`], if these flags need a namespace and none is to be had.
+    pub fn can_take(run_flags: &[&str]) -> bool {
+        !opens_a_port(run_flags) || namespace_or_skip().is_some()
+    }
+
+    fn make(run_flags: &[&str], namespace: Option<Namespace>) -> Self {
         let release = build::release_dir();
         let sandbox = Self {
             dir: make_unique_dir(),
             run_flags: run_flags.iter().map(|flag| flag.to_string()).collect(),
-            namespace: None,
+            namespace,
         };
         hand_over(&sandbox.dir, 0o755);
         sandbox.make_dir("bin");
@@ -42,18 +58,10 @@ impl Sandbox {
             sandbox.stage(&release.join(name), name);
         }
         symlink("libsofthca.so", sandbox.bin_dir().join("libsofthca.so.1")).unwrap();
+        if sandbox.namespace.is_some() {
+            sandbox.configure("ip link set lo up");
+        }
         sandbox
-    }
-
-    /// The same in a network namespace of its own, which has only a loopback interface. `None`,
-    /// after a call to [`skip`], where namespaces are not to be had.
-    pub fn isolated(run_flags: &[&str]) -> Option<Self> {
-        let refused = |error: &_| skip(&format!("cannot make a network namespace: {error}"));
-        let namespace = Namespace::new().inspect_err(refused).ok()?;
-        let mut sandbox = Self::with_flags(run_flags);
-        sandbox.namespace = Some(namespace);
-        sandbox.configure("ip link set lo up");
-        Some(sandbox)
     }
 
     pub(super) fn namespace(&self) -> Option<&Namespace> {
@@ -129,6 +137,15 @@ impl Drop for Sandbox {
         }
         let _ = fs::remove_dir_all(&self.dir);
     }
+}
+
+fn opens_a_port(run_flags: &[&str]) -> bool {
+    run_flags.iter().any(|flag| flag.starts_with("--addr") || flag.starts_with("--netdev"))
+}
+
+fn namespace_or_skip() -> Option<Namespace> {
+    let refused = |error: &_| skip(&format!("cannot make a network namespace: {error}"));
+    Namespace::new().inspect_err(refused).ok()
 }
 
 /// A number that no other caller in this process gets.

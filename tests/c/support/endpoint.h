@@ -31,7 +31,7 @@ struct options {
 };
 
 /* Long enough for a busy machine, unless ACK_TIMEOUT is set, as it is where packets get lost. */
-uint8_t usual_timeout(void);
+uint8_t usual_timeout(void) __attribute__((pure));
 
 /* The defaults, less what the arguments override: OPTIONS(.type = IBV_QPT_UD, .depth = 4). */
 #define OPTIONS(...)                                                                             \
