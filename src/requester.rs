@@ -4,11 +4,11 @@ use crate::memory::copy::Pieces;
 use crate::memory::keys::kind;
 use crate::memory::space::Regions;
 use crate::queue::send::{Request, Worker};
-use crate::queue::wqe::{Opcode, QpType, Wqe};
+use crate::queue::wqe::{QpType, Wqe};
 use crate::responder::Origin;
 use crate::responder::peer::Peer;
 use crate::shm::Qpn;
-use crate::sys::require;
+
 use softhca_abi::*;
 use std::ops::Range;
 use std::sync::Arc;
@@ -37,7 +37,7 @@ pub struct Path {
     pub origin: Origin,
     pub partner: Qpn,
     pub qkey: u32,
-    pub max_message: u64,
+
     pub timeout: u8,
     pub retry_count: u8,
     pub rnr_retry: u8,
@@ -63,15 +63,6 @@ impl Path {
     pub fn qkey_for(&self, wqe: &Wqe) -> u32 {
         if wqe.qkey >> 31 == 0 { wqe.qkey } else { self.qkey }
     }
-
-    #[inline]
-    pub fn check_length(&self, wqe: &Wqe) -> Result<(), ibv_wc_status> {
-        let fits = match wqe.opcode {
-            Opcode::CompareSwap | Opcode::FetchAdd | Opcode::AtomicWrite => wqe.len == 8,
-            _ => wqe.len <= self.max_message,
-        };
-        require(fits, IBV_WC_LOC_LEN_ERR)
-    }
 }
 
 /// The nanoseconds that a `min_rnr_timer` code stands for: 10, 20, 30, 40, 60, 80, 120 us and so on.
@@ -91,21 +82,11 @@ pub struct Buffers {
 }
 
 impl Buffers {
-    #[inline(always)]
-    fn right(request: Request) -> u32 {
-        if request.wqe.opcode.fetches() { IBV_ACCESS_LOCAL_WRITE } else { kind::LOCAL_READ }
-    }
-
     /// A request's data, if it is one valid run of ordinary memory.
     #[inline(always)]
-    pub fn mapped(&mut self, request: Request) -> Option<*mut u8> {
+    pub fn mapped(&self, request: Request, right: u32) -> Option<*mut u8> {
         match request.list() {
-            [sge] => self.regions.mapped(
-                &self.node.space,
-                sge,
-                (self.pd, Buffers::right(request)),
-                request.wqe.len,
-            ),
+            [sge] => self.regions.mapped(sge, (self.pd, right), request.wqe.len),
             _ => request.inline().map(|bytes| bytes.as_ptr().cast_mut()),
         }
     }
@@ -123,15 +104,11 @@ impl Buffers {
             return Ok(());
         }
 
+        let right =
+            if request.wqe.opcode.fetches() { IBV_ACCESS_LOCAL_WRITE } else { kind::LOCAL_READ };
         let part = (part.start, part.end - part.start);
         self.regions
-            .locate_list(
-                &self.node.space,
-                request.list(),
-                (self.pd, Buffers::right(request)),
-                part,
-                pieces,
-            )
+            .locate_list(&self.node.space, request.list(), (self.pd, right), part, pieces)
             .ok_or(IBV_WC_LOC_PROT_ERR)
     }
 }

@@ -3,7 +3,7 @@
 use super::guard::{input, list, status};
 use super::object::get;
 use super::post::binding;
-use super::qp::with_queues;
+use super::qp::{VerbsQp, with_queues};
 use crate::queue::wqe::{Opcode, Wqe};
 use crate::sys::{Errno, require};
 use crate::verbs::address::Ah;
@@ -14,7 +14,11 @@ use std::ffi::{c_int, c_void};
 #[inline(always)]
 unsafe fn with_batch(qp: *mut ibv_qp_ex, change: impl FnOnce(&mut Batch)) {
     // SAFETY: C's pointers, and `start` has left the batch locked.
-    status(|| unsafe { with_queues(qp.cast()).map(|qp| change(&mut *qp.batch.data_ptr())) });
+    let batch = unsafe { &mut *(*qp.cast::<VerbsQp>()).batch };
+    let _ = super::guard::run(|| {
+        change(batch);
+        Ok(())
+    });
 }
 
 /// Adds a WQE with the `wr_id` and `wr_flags` that the program has put in `qp`.

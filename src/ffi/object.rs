@@ -34,7 +34,8 @@ struct Object<T: Behind> {
     owner: *const Device,
 }
 
-type Destroy = unsafe fn(usize, bool) -> Result<()>;
+/// An object's address, and `destroy_at` for its type.
+type Live = (usize, unsafe fn(usize, bool) -> Result<()>);
 
 /// What lies behind an `ibv_context`.
 pub struct Device {
@@ -42,7 +43,7 @@ pub struct Device {
     pub public: *mut ibv_context,
     born: u32,
     /// The last serial, and the live objects in the order in which they were made.
-    objects: Mutex<(u64, BTreeMap<u64, (usize, Destroy)>)>,
+    objects: Mutex<(u64, BTreeMap<u64, Live>)>,
 }
 
 /// The end of the block that libibverbs allocates for a context.

@@ -12,7 +12,7 @@ use crate::shm::Qpn;
 use crate::sys::{Errno, Result, require};
 use crate::verbs::address::gid_bytes;
 use crate::verbs::events::Events;
-use crate::verbs::qp::{Qp, Settings};
+use crate::verbs::qp::{Batch, Qp, Settings};
 use crate::verbs::xrc::XrcQp;
 use softhca_abi::*;
 use std::ffi::c_int;
@@ -20,7 +20,12 @@ use std::sync::Arc;
 
 /// Room for libibverbs' `verbs_qp`, whose own two fields follow its release's `ibv_qp_ex`.
 #[repr(C)]
-pub struct VerbsQp(ibv_qp_ex, [u64; 2]);
+pub struct VerbsQp {
+    public: ibv_qp_ex,
+    private: [u64; 2],
+    /// The short way there for the builders. Null if the QP has no queues, and so no builders.
+    pub batch: *mut Batch,
+}
 
 pub enum QpHandle {
     Queues(Arc<Qp>),
@@ -45,12 +50,11 @@ impl Behind for QpHandle {
             QpHandle::Queues(qp) => qp.close(forced)?,
             QpHandle::XrcReceive(qp) => qp.close(),
         }
-        // SAFETY: it is this QP's struct.
         if forced {
-            Ok(())
-        } else {
-            unsafe { await_acks_in!(self.events(), public, events_completed) }
+            return Ok(());
         }
+        // SAFETY: it is this QP's struct.
+        unsafe { await_acks_in!(self.events(), public, events_completed) }
     }
 }
 
@@ -74,13 +78,16 @@ fn hand_over(
     handle: QpHandle,
     extended: bool,
 ) -> Result<*mut ibv_qp> {
-    let qp_num = match &handle {
-        QpHandle::Queues(qp) => qp.qpn().0,
-        QpHandle::XrcReceive(qp) => qp.qpn.0,
+    let (qp_num, batch) = match &handle {
+        QpHandle::Queues(qp) => (qp.qpn().0, qp.batch.data_ptr()),
+        QpHandle::XrcReceive(qp) => (qp.qpn.0, std::ptr::null_mut()),
     };
     let qp_base = ibv_qp { context: device.public, handle: qp_num, qp_num, ..qp_base };
     let size = driver::library()?.qp_ex_size;
-    let public = device.adopt(VerbsQp(ibv_qp_ex { qp_base, ..builders::table() }, [0; 2]), handle);
+    let public = device.adopt(
+        VerbsQp { public: ibv_qp_ex { qp_base, ..builders::table() }, private: [0; 2], batch },
+        handle,
+    );
     // SAFETY: `size` is at most that of our `ibv_qp_ex`. In an older release this overwrites
     // builders that it does not have.
     unsafe {
@@ -125,7 +132,7 @@ unsafe fn create(context: *mut ibv_context, attr: &mut ibv_qp_init_attr_ex) -> R
         require(given(IBV_QP_INIT_ATTR_PD) && input(pd)?.context == context, Errno::INVAL)?;
         let receives = kind != QpType::XrcSend;
         let (recv_cq, srq) = if receives { (attr.recv_cq, attr.srq) } else { Default::default() };
-        let builders = given(IBV_QP_INIT_ATTR_SEND_OPS_FLAGS).then(|| attr.send_ops_flags);
+        let builders = given(IBV_QP_INIT_ATTR_SEND_OPS_FLAGS).then_some(attr.send_ops_flags);
         let qp = Qp::new(Settings {
             kind,
             pd: get::<PdHandle>(pd)?.0.clone(),

@@ -18,12 +18,11 @@ impl Behind for SrqHandle {
 
     fn close(&self, public: *mut ibv_srq, forced: bool) -> Result<()> {
         self.0.close()?;
-        // SAFETY: it is this SRQ's struct.
         if forced {
-            Ok(())
-        } else {
-            unsafe { await_acks_in!(&self.0.events, public, events_completed) }
+            return Ok(());
         }
+        // SAFETY: it is this SRQ's struct.
+        unsafe { await_acks_in!(&self.0.events, public, events_completed) }
     }
 }
 

@@ -31,6 +31,8 @@ const UNRELIABLE_PATIENCE: u64 = 1_000_000_000;
 pub trait Directory: Send + Sync {
     fn peer(&self, node: u8) -> Option<Arc<Peer>>;
     fn members(&self, group: &Gid) -> Arc<[Qpn]>;
+    /// The port's active MTU, which limits datagrams.
+    fn mtu(&self) -> u64;
     /// Tells the holders of an XRC QP that it has failed.
     fn report_failure(&self, qpn: Qpn);
     /// Sends a datagram that this engine cannot deliver.
@@ -122,46 +124,62 @@ impl Engine {
     /// Runs WQEs until one cannot go on.
     #[inline(always)]
     pub fn advance(&mut self, requester: &mut Requester) -> Stop {
-        let Requester { queue, buffers, path, hold_at } = requester;
+        // Nearly every doorbell is for one request that can go the short way.
+        if requester.hold_at.is_none()
+            && self.send_mapped(requester).is_some()
+            && requester.queue.current().is_none()
+        {
+            self.leave();
+            return Stop::Idle;
+        }
+        self.advance_further(requester)
+    }
+
+    #[inline(always)]
+    fn leave(&mut self) {
+        self.current.iter_mut().for_each(|responder| responder.leave());
+    }
+
+    #[inline(never)]
+    fn advance_further(&mut self, requester: &mut Requester) -> Stop {
         let mut moved = 0;
         let stop = loop {
-            let Some(request) = queue.current().filter(|_| *hold_at != Some(queue.oldest())) else {
-                break Stop::Idle;
-            };
-            if moved >= SHARE {
-                break Stop::Yield;
+            let is_held = requester.hold_at == Some(requester.queue.oldest());
+            match requester.queue.current().filter(|_| !is_held) {
+                None => break Stop::Idle,
+                Some(_) if moved >= SHARE => break Stop::Yield,
+                Some(request) => moved += request.wqe.len,
             }
-            moved += request.wqe.len;
-            let outcome = match self.send_mapped(path, buffers, request) {
-                Some(()) => Ok(()),
-                None => self.send_any(path, buffers, request),
-            };
-            match outcome {
-                Ok(()) => queue.succeed(request.wqe.has(IBV_SEND_SIGNALED)),
-                Err(stop) => break stop,
+            if self.send_mapped(requester).is_none()
+                && let Err(stop) = self.send_any(requester)
+            {
+                break stop;
             }
         };
-        if let Some(responder) = &mut self.current {
-            responder.leave();
-        }
+        self.leave();
         stop
     }
 
     /// The short way for a connected QP's usual request. `send_any` does whatever this gives up on.
     #[inline(always)]
-    fn send_mapped(&mut self, path: &Path, buffers: &mut Buffers, request: Request) -> Option<()> {
-        let responder = self.current.as_mut().filter(|_| self.is_straight)?;
-        responder.enter(&path.origin).ok()?;
-        transfer::run_mapped(path, buffers, request, responder)
+    fn send_mapped(
+        &mut self,
+        Requester { queue, buffers, path, .. }: &mut Requester,
+    ) -> Option<()> {
+        let (request, responder) =
+            (queue.current()?, self.current.as_mut().filter(|_| self.is_straight)?);
+        responder.enter_again().or_else(|| responder.enter(&path.origin).ok())?;
+        transfer::run_mapped(path, buffers, request, responder)?;
+        queue.succeed(request.wqe.has(IBV_SEND_SIGNALED));
+        Some(())
     }
 
     #[inline(never)]
     fn send_any(
         &mut self,
-        path: &Path,
-        buffers: &mut Buffers,
-        request: Request,
+        Requester { queue, buffers, path, .. }: &mut Requester,
     ) -> Result<(), Stop> {
+        let request = queue.current().ok_or(Stop::Idle)?;
         let outcome = match path.kind {
             _ if request.wqe.opcode.is_local() => Err(Stop::Local),
             _ if path.is_remote => Err(Stop::Wire),
@@ -172,7 +190,7 @@ impl Engine {
         self.is_straight = matches!(path.kind, QpType::Rc | QpType::Uc)
             && !self.has_started()
             && outcome != Err(Stop::Wire);
-        outcome
+        outcome.map(|()| _ = queue.retire(IBV_WC_SUCCESS))
     }
 
     /// Sends to one destination. An unreliable request also succeeds by being dropped.
@@ -183,7 +201,7 @@ impl Engine {
         request: Request,
         to: Qpn,
     ) -> Result<(), Stop> {
-        path.check_length(request.wqe).map_err(Stop::Failed)?;
+        request.wqe.check_length().map_err(Stop::Failed)?;
         if self.current.as_ref().is_none_or(|current| current.number() != to) {
             self.select(path, to);
         }
@@ -222,8 +240,8 @@ impl Engine {
         buffers: &mut Buffers,
         request: Request,
     ) -> Result<(), Stop> {
+        require(request.wqe.len <= self.directory.mtu(), Stop::Failed(IBV_WC_LOC_LEN_ERR))?;
         if request.address().is_some_and(|address| address.is_remote != 0) {
-            path.check_length(request.wqe).map_err(Stop::Failed)?;
             return self.directory.send_packet(path, buffers, request, request.wqe.destination);
         }
         let Some(group) =
@@ -231,14 +249,12 @@ impl Engine {
         else {
             return self.send(path, buffers, request, request.wqe.destination);
         };
-        path.check_length(request.wqe)
-            .and_then(|()| check_buffers(buffers, request))
-            .map_err(Stop::Failed)?;
+        check_buffers(buffers, request).map_err(Stop::Failed)?;
         if request.wqe.destination != Qpn::MULTICAST {
             return Ok(());
         }
         // The directory may have to ask the service, which no holder of a mark should wait for.
-        self.current.iter_mut().for_each(|responder| responder.leave());
+        self.leave();
         let (members, served) =
             self.audience.take().unwrap_or_else(|| (self.directory.members(group), 0));
         for (at, &member) in members.iter().enumerate().skip(served) {

@@ -3,6 +3,7 @@
 use super::SHARE;
 use super::mailbox::Errand;
 use crate::memory::copy::{Pieces, copy, copy_here};
+use crate::memory::keys::kind;
 use crate::queue::completion::Completion;
 use crate::queue::send::Request;
 use crate::queue::wqe::{Address, Notify, Opcode, Wqe};
@@ -68,39 +69,47 @@ pub fn run_mapped(
 ) -> Option<()> {
     let wqe = request.wqe;
     let (remote, len) = ((wqe.rkey, wqe.remote_addr, wqe.len), wqe.len as usize);
-    let ours = buffers.mapped(request).filter(|_| wqe.len <= SHARE)?;
+    let ours = |right| buffers.mapped(request, right).filter(|_| wqe.len <= SHARE);
     // SAFETY: every place has been checked for its length, under the mark that we hold.
     unsafe {
-        match wqe.opcode {
-            Opcode::Write => {
-                copy_here(responder.mapped_remote(IBV_ACCESS_REMOTE_WRITE, remote)?, ours, len)
-            }
+        let source = match wqe.opcode {
             Opcode::Read => {
                 // A READ must not pass an earlier WRITE that is still in the store buffer.
                 fence(SeqCst);
-                copy_here(ours, responder.mapped_remote(IBV_ACCESS_REMOTE_READ, remote)?, len)
+                copy_here(
+                    ours(IBV_ACCESS_LOCAL_WRITE)?,
+                    responder.mapped_remote(IBV_ACCESS_REMOTE_READ, remote)?,
+                    len,
+                );
+                return Some(());
             }
+            _ => ours(kind::LOCAL_READ)?,
+        };
+        if wqe.opcode == Opcode::Write {
+            copy_here(responder.mapped_remote(IBV_ACCESS_REMOTE_WRITE, remote)?, source, len);
+            return Some(());
+        }
+        match wqe.opcode {
             Opcode::WriteNotify => {
                 let (word, value) =
                     (responder.mapped_notify(Notify(wqe.imm))?, Notify(wqe.imm).value());
-                copy_here(responder.mapped_remote(IBV_ACCESS_REMOTE_WRITE, remote)?, ours, len);
+                copy_here(responder.mapped_remote(IBV_ACCESS_REMOTE_WRITE, remote)?, source, len);
                 copy_here(word, value.as_ptr(), value.len());
+                return Some(());
             }
             Opcode::WriteImm => {
                 let theirs = responder.mapped_remote(IBV_ACCESS_REMOTE_WRITE, remote)?;
                 responder.take_receive().ok()?;
-                copy_here(theirs, ours, len);
-                responder.deliver(received(path, wqe, wqe.len)).ok()?;
+                copy_here(theirs, source, len);
             }
             Opcode::Send | Opcode::SendImm => {
                 responder.take_receive().ok()?;
-                copy_here(responder.mapped_receive(wqe.len)?, ours, len);
-                responder.deliver(received(path, wqe, wqe.len)).ok()?;
+                copy_here(responder.mapped_receive(wqe.len)?, source, len);
             }
             _ => return None,
         }
     }
-    Some(())
+    responder.deliver(received(path, wqe, wqe.len)).ok()
 }
 
 /// How far a WQE has come.

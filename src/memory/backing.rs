@@ -1,5 +1,6 @@
 //! The shared memory behind a region, as its owner describes it and a peer maps it.
 
+use super::space::Span;
 use crate::shm::sealed::{Seal, Sealed};
 use crate::shm::segment::{One, Segment};
 use crate::sys::maps::{Area, FileId};
@@ -128,7 +129,7 @@ fn ipc_namespace() -> Option<u64> {
 pub struct Attachment {
     pub seal: Seal,
     entry: One<BackingEntry>,
-    span: (u64, u64, u64),
+    pub span: Span,
     mapping: Option<Mapping>,
 }
 
@@ -136,21 +137,17 @@ impl Attachment {
     pub fn new(segment: &Segment, offset: u64, seal: Seal) -> Option<Attachment> {
         let entry = segment.one::<BackingEntry>(offset).ok()?;
         let (_, record) = entry.read::<BackingRecord>().ok().filter(|(found, _)| *found == seal)?;
-        let mut attachment = Attachment { seal, entry, span: (0, 0, 0), mapping: None };
+        let mut attachment = Attachment { seal, entry, span: Span::default(), mapping: None };
         // Relaxed: the budget need not be exact.
         if ATTACHMENTS.load(Relaxed) < MAX_ATTACHMENTS
             && let Some((mapping, skip)) = record.map(segment)
         {
             ATTACHMENTS.fetch_add(1, Relaxed);
-            attachment.span = (record.start, record.len, mapping.start() as u64 + skip);
+            attachment.span =
+                Span { start: record.start, len: record.len, here: mapping.start() as u64 + skip };
             attachment.mapping = Some(mapping);
         }
         Some(attachment)
-    }
-
-    /// The owner's address, the length, and our address.
-    pub fn span(&self) -> (u64, u64, u64) {
-        self.span
     }
 
     pub fn is_current(&self) -> bool {

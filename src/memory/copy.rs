@@ -56,8 +56,8 @@ impl Pieces {
     /// The one aligned word that these pieces are, if it is mapped.
     pub fn word(&self) -> Option<&AtomicU64> {
         match self.0[..] {
-            // SAFETY: the place is valid, and others reach it by atomics or as a device would.
             [(Place::Here(start), 8)] if start.addr() % 8 == 0 => {
+                // SAFETY: the place is valid, and others reach it by atomics or as a device would.
                 Some(unsafe { AtomicU64::from_ptr(start.cast()) })
             }
             _ => None,

@@ -154,7 +154,7 @@ pub fn restore(file: PageFile, offsets: Range<u64>, alone: bool) -> Result<()> {
                 (now.end, now.offset, now.file) != (area.end, area.offset, area.file)
             })
         {
-            require(std::mem::replace(&mut changed_at, Some(area)) != Some(area), Errno::AGAIN)?;
+            require(changed_at.replace(area) != Some(area), Errno::AGAIN)?;
             continue;
         }
         let (start, len) = (area.start as *mut _, area.len());

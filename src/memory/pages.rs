@@ -178,15 +178,17 @@ impl Pages {
         writing: bool,
     ) -> Result<Option<Arc<Backing>>> {
         let mut best: Option<(usize, Choice)> = None;
+        let mut has_files = false;
         survey(&range, writing, |area, name| {
+            has_files |= area.file.inode != 0 && !self.file.backs(&area);
             best = best
                 .take()
                 .into_iter()
                 .chain(self.consider(area, name, &range))
                 .max_by_key(|choice| choice.0);
         })?;
-        if let Some((_, Choice::Describe(_))) = best {
-            // A page that its file cannot supply must fail here, and not as SIGBUS in a peer.
+        if has_files {
+            // A page that its file cannot supply must fail here, and not as SIGBUS later.
             fault_in(range, writing)?;
         }
         let block = || self.heap.allocate(size_of::<BackingEntry>()).ok();

@@ -4,8 +4,9 @@ use super::backing::Attachment;
 use super::copy::{Pieces, Place};
 use super::keys::{KeyRecord, Keys, Salt, kind};
 use super::pages;
+use crate::shm::Qpn;
 use crate::shm::sealed::Seal;
-use crate::shm::segment::Segment;
+use crate::shm::segment::{KeyEntry, One, Segment};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use softhca_abi::*;
@@ -67,28 +68,26 @@ impl Space {
             .as_ref()
             .map_or_else(|| Salt::of(&self.segment), |keys| keys.salt)
             .index(key);
-        let shared = self.segment.keys.get(index)?;
-        let entry = self.own_keys.as_ref().map_or(shared, |keys| &keys.private[index]);
+        let shared = self.segment.keys.one(index)?;
+        let entry = self.own_keys.as_ref().map_or(&*shared, |keys| &keys.private[index]);
         let (seal, record) = entry.read::<KeyRecord>().ok()?;
         if record.key != key || shared.seal() != seal {
             return None;
         }
         let mut region =
-            Region { record, seal, index, own: self.own_keys.is_some(), ..Region::none() };
+            Region { record, seal, entry: shared, own: self.own_keys.is_some(), ..Region::none() };
         if region.own {
             if record.access & (kind::NULL | IBV_ACCESS_ON_DEMAND) == 0 {
-                region.mapped_len = u64::MAX;
+                region.mapped.len = u64::MAX;
             }
         } else if let Some(attachment) = self.attach(&record) {
-            (region.mapped_start, region.mapped_len, region.mapped_at) = attachment.span();
+            region.mapped = attachment.span;
             region._attachment = Some(attachment);
         }
+        let allowed = region.mapped.within(record.addr, record.len);
+        region.direct =
+            Span { start: (allowed.start - record.addr).wrapping_add(record.iova), ..allowed };
         Some(region)
-    }
-
-    /// Invalidates a window for its owner.
-    pub fn invalidate(&self, region: &Region) {
-        self.segment.keys[region.index].clear_if(region.seal);
     }
 }
 
@@ -96,48 +95,93 @@ impl Space {
 pub struct Region {
     pub record: KeyRecord,
     seal: Seal,
-    index: usize,
+    /// Its entry in the shared table.
+    entry: One<KeyEntry>,
     own: bool,
-    /// The owner's addresses that are mapped here, and where.
-    mapped_start: u64,
-    mapped_len: u64,
-    mapped_at: u64,
+    /// The owner's addresses that are mapped here.
+    mapped: Span,
+    /// The same for the addresses in requests, cut down to what the key allows.
+    direct: Span,
     _attachment: Option<Arc<Attachment>>,
+}
+
+/// A range of someone's addresses that is mapped here.
+#[derive(Clone, Copy, Default)]
+pub struct Span {
+    pub start: u64,
+    pub len: u64,
+    /// Our address of `start`.
+    pub here: u64,
+}
+
+impl Span {
+    #[inline(always)]
+    fn locate(&self, start: u64, len: u64) -> Option<*mut u8> {
+        let offset = start.wrapping_sub(self.start);
+        (offset < self.len && len <= self.len - offset)
+            .then(|| self.here.wrapping_add(offset) as *mut u8)
+    }
+
+    /// The part that lies in `len` bytes from `start`.
+    fn within(&self, start: u64, len: u64) -> Span {
+        let (from, to) = (
+            start.max(self.start),
+            start.saturating_add(len).min(self.start.saturating_add(self.len)),
+        );
+        Span {
+            start: from,
+            len: to.saturating_sub(from),
+            here: self.here.wrapping_add(from - self.start),
+        }
+    }
 }
 
 impl Region {
     fn none() -> Region {
+        static NO_ENTRY: KeyEntry = KeyEntry::empty();
         Region {
             record: KeyRecord::new_zeroed(),
             seal: Seal::NEVER,
-            index: 0,
+            entry: One::from(&NO_ENTRY),
             own: false,
-            mapped_start: 0,
-            mapped_len: 0,
-            mapped_at: 0,
+            mapped: Span::default(),
+            direct: Span::default(),
             _attachment: None,
         }
     }
 
-    /// The owner's address of `iova`, if the domain, every right and the range are as the key allows.
+    /// Whether requests may come through QP `qpn`.
     #[inline(always)]
-    pub fn check(&self, pd: u32, rights: u32, iova: u64, len: u64) -> Option<u64> {
-        let record = &self.record;
-        record.address_of(iova, len).filter(|_| record.pd == pd && record.access & rights == rights)
+    pub fn serves(&self, qpn: Qpn) -> bool {
+        self.record.access & kind::TIED == 0 || self.record.qp == qpn
     }
 
-    /// Where a checked range is in this process, if all of it is mapped.
+    /// Invalidates a window for its owner.
+    pub fn invalidate(&self) {
+        self.entry.clear_if(self.seal);
+    }
+
+    #[inline(always)]
+    fn allows(&self, pd: u32, rights: u32) -> bool {
+        self.record.pd == pd && self.record.access & rights == rights
+    }
+
+    /// The owner's address of `iova`, if the domain, every right and the range are as the key allows.
     #[inline]
-    pub fn mapped(&self, addr: u64, len: u64) -> Option<*mut u8> {
-        let offset = addr.wrapping_sub(self.mapped_start);
-        (offset < self.mapped_len && len <= self.mapped_len - offset)
-            .then(|| self.mapped_at.wrapping_add(offset) as *mut u8)
+    pub fn check(&self, pd: u32, rights: u32, iova: u64, len: u64) -> Option<u64> {
+        self.record.address_of(iova, len).filter(|_| self.allows(pd, rights))
+    }
+
+    /// Our address of `iova`, if `check` would pass and all of the range is mapped.
+    #[inline(always)]
+    pub fn direct(&self, pd: u32, rights: u32, iova: u64, len: u64) -> Option<*mut u8> {
+        if self.allows(pd, rights) { self.direct.locate(iova, len) } else { None }
     }
 
     /// Appends the places of a checked range. Fails if on-demand pages of our own are not there.
     #[inline]
     pub fn locate(&self, addr: u64, len: u64, writing: bool, pieces: &mut Pieces) -> Option<()> {
-        match self.mapped(addr, len) {
+        match self.mapped.locate(addr, len) {
             Some(start) => pieces.push(Place::Here(start), len),
             None => self.locate_unmapped(addr, len, writing, pieces)?,
         }
@@ -153,17 +197,17 @@ impl Region {
         pieces: &mut Pieces,
     ) -> Option<()> {
         let end = addr.checked_add(len)?;
-        let (from, to) =
-            (addr.max(self.mapped_start), end.min(self.mapped_start + self.mapped_len));
+        let middle = self.mapped.within(addr, len);
         if self.record.access & kind::NULL != 0 {
             pieces.push(Place::Nowhere, len);
         } else if self.own {
             pages::fault_in(addr as usize..end as usize, writing).ok()?;
             pieces.push(Place::Here(addr as *mut u8), len);
-        } else if to.saturating_sub(from) >= WORTH_SPLITTING {
-            pieces.push(Place::There(addr), from - addr);
-            pieces.push(Place::Here(self.mapped(from, to - from)?), to - from);
-            pieces.push(Place::There(to), end - to);
+        } else if middle.len >= WORTH_SPLITTING {
+            let after = middle.start + middle.len;
+            pieces.push(Place::There(addr), middle.start - addr);
+            pieces.push(Place::Here(middle.here as *mut u8), middle.len);
+            pieces.push(Place::There(after), end - after);
         } else {
             pieces.push(Place::There(addr), len);
         }
@@ -185,41 +229,28 @@ impl Default for Regions {
 }
 
 impl Regions {
+    /// The region, if it is here and still current.
     #[inline(always)]
+    pub fn known(&self, key: u32) -> Option<&Region> {
+        self.regions
+            .iter()
+            .find(|region| region.record.key == key)
+            .filter(|region| region.entry.seal() == region.seal)
+    }
+
     pub fn get(&mut self, space: &Space, key: u32) -> Option<&Region> {
-        let is_current = |region: &Region| {
-            region.record.key == key
-                && space
-                    .segment
-                    .keys
-                    .get(region.index)
-                    .is_some_and(|entry| entry.seal() == region.seal)
-        };
-        match self.regions.iter().position(is_current) {
-            Some(at) => Some(&self.regions[at]),
-            None => self.fetch(space, key),
+        if self.known(key).is_none() {
+            let stale = self.regions.iter().position(|region| region.record.key == key);
+            self.regions[stale.unwrap_or(self.victim)] = space.look_up(key)?;
+            self.victim = (self.victim + 1) % self.regions.len();
         }
+        self.known(key)
     }
 
-    #[cold]
-    fn fetch(&mut self, space: &Space, key: u32) -> Option<&Region> {
-        let region = &mut self.regions[self.victim];
-        *region = space.look_up(key)?;
-        self.victim = (self.victim + 1) % 4;
-        Some(region)
-    }
-
-    /// The first `len` bytes of an element, if they are valid and mapped.
+    /// The first `len` bytes of an element, if they are known to be valid and mapped.
     #[inline(always)]
-    pub fn mapped(
-        &mut self,
-        space: &Space,
-        sge: &ibv_sge,
-        (pd, rights): (u32, u32),
-        len: u64,
-    ) -> Option<*mut u8> {
-        let region = self.get(space, sge.lkey)?;
-        region.mapped(region.check(pd, rights, sge.addr, len)?, len)
+    pub fn mapped(&self, sge: &ibv_sge, (pd, rights): (u32, u32), len: u64) -> Option<*mut u8> {
+        self.known(sge.lkey)?.direct(pd, rights, sge.addr, len)
     }
 
     /// Appends the places of `len` bytes that start `skip` bytes into a scatter/gather list.

@@ -69,7 +69,7 @@ impl Keys {
         let writes = binding.access & (IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC) != 0;
         let needed = IBV_ACCESS_MW_BIND | if writes { IBV_ACCESS_LOCAL_WRITE } else { 0 };
         let addr = region.address_of(binding.iova, binding.len)?;
-        (region.access & needed == needed).then(|| KeyRecord {
+        (region.access & needed == needed).then_some(KeyRecord {
             key: binding.new_key,
             access: binding.access & REMOTE | region.access & IBV_ACCESS_ON_DEMAND,
             iova: if binding.access & IBV_ACCESS_ZERO_BASED != 0 { 0 } else { binding.iova },

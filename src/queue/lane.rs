@@ -321,6 +321,20 @@ impl Lanes {
         }
     }
 
+    /// Unmaps the empty lanes of senders that have left. One with the same id would start afresh.
+    pub fn forget_the_dead(&mut self) {
+        let (senders, watched) = (&self.segment.header().senders, &self.porch.watched);
+        self.others.retain(|&sender, (cursor, _)| {
+            if senders.contains(sender) {
+                return true;
+            }
+            watched.remove(sender);
+            // As in `sweep`.
+            fence(SeqCst);
+            cursor.entry().inspect(|_| watched.insert(sender)).is_some()
+        });
+    }
+
     /// Stops watching the lanes that have gone quiet. Says whether one of them woke meanwhile.
     fn sweep(&mut self) -> bool {
         let mut woke = false;

@@ -11,6 +11,7 @@ use crate::sys::buffer::{self, Allocator, Buffer, Purpose};
 use crate::sys::{Errno, Result, require};
 use softhca_abi::*;
 use softhca_control::command::Plain;
+use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -83,6 +84,7 @@ pub fn queue(
         cap,
         flags,
         staged: 0,
+        last: None,
     };
     Ok((poster, Worker { ring, oldest: 0, sink, source, qpn, reported: 0 }))
 }
@@ -98,13 +100,18 @@ pub struct Poster {
     flags: u8,
     /// The number of the next entry.
     staged: u32,
+    /// The newest entry of the batch.
+    last: Option<NonNull<u8>>,
 }
+
+// SAFETY: `last` points into the ring, which it keeps.
+unsafe impl Send for Poster {}
 
 impl Poster {
     /// Starts a batch, and drops any that was not published.
     #[inline]
     pub fn begin(&mut self) {
-        self.staged = self.ring.head.load(Relaxed);
+        (self.staged, self.last) = (self.ring.head.load(Relaxed), None);
         // Acquire: the engine has stopped reading the entries that we are about to reuse.
         if self.ring.done.load(Acquire) == self.staged {
             self.ring.base.store(self.staged, Relaxed);
@@ -121,26 +128,26 @@ impl Poster {
         let entry = self.ring.entry(self.staged);
         // SAFETY: the queue has room, so the engine is done with this entry.
         unsafe { entry.cast::<Wqe>().write(Wqe { flags: wqe.flags | self.flags, ..wqe }) };
-        self.staged = self.staged.wrapping_add(1);
+        (self.staged, self.last) = (self.staged.wrapping_add(1), NonNull::new(entry));
         Ok(Draft { entry, poster: self })
     }
 
     /// The WQE that was staged last.
     #[inline]
     pub fn last(&mut self) -> Result<Draft<'_>> {
-        require(self.staged != self.ring.head.load(Relaxed), Errno::INVAL)?;
-        Ok(Draft { entry: self.ring.entry(self.staged.wrapping_sub(1)), poster: self })
+        Ok(Draft { entry: self.last.ok_or(Errno::INVAL)?.as_ptr(), poster: self })
     }
 
     /// Drops the WQE that was staged last.
     pub fn unstage(&mut self) {
-        self.staged = self.staged.wrapping_sub(1);
+        (self.staged, self.last) = (self.staged.wrapping_sub(1), None);
     }
 
     #[inline]
     pub fn publish(&mut self) {
         // Release: the engine may read the entries.
         self.ring.head.store(self.staged, Release);
+        self.last = None;
     }
 
     /// Empties the queue. Its completions must already have been purged.
@@ -176,12 +183,15 @@ impl Draft<'_> {
             list.len() <= self.poster.cap.max_send_sge as usize && self.wqe().opcode.has_buffers(),
             Errno::INVAL,
         )?;
-        let mut len = 0;
-        for (at, sge) in list.iter().enumerate() {
+        let store = |at: usize, sge: &ibv_sge| {
             // SAFETY: an entry has room for `max_send_sge` elements.
             unsafe { self.data::<ibv_sge>().add(at).write(load_sge(sge)) };
-            len += u64::from(sge.length);
-        }
+            u64::from(sge.length)
+        };
+        let len = match list {
+            [only] => store(0, only),
+            _ => list.iter().enumerate().map(|(at, sge)| store(at, sge)).sum(),
+        };
         let wqe = self.wqe();
         (wqe.len, wqe.sges, wqe.is_inline) = (len, list.len() as u8, false);
         Ok(())
@@ -298,19 +308,23 @@ impl Worker {
     /// WQE `number`, if it has been published and not retired.
     #[inline(always)]
     pub fn get(&self, number: u32) -> Option<Request<'_>> {
-        let ring = &*self.ring;
         // Acquire: pairs with `publish`.
-        let waiting = ring.head.load(Acquire).wrapping_sub(self.oldest);
-        (number.wrapping_sub(self.oldest) < waiting).then(|| {
-            let entry = ring.entry(number);
-            // SAFETY: it is published, and `retire` cannot be called while it is borrowed.
-            Request { wqe: unsafe { &*entry.cast() }, data: entry.wrapping_add(ring.data_offset) }
-        })
+        let waiting = self.ring.head.load(Acquire).wrapping_sub(self.oldest);
+        (number.wrapping_sub(self.oldest) < waiting).then(|| self.published(number))
+    }
+
+    #[inline(always)]
+    fn published(&self, number: u32) -> Request<'_> {
+        let entry = self.ring.entry(number);
+        // SAFETY: callers have checked that it is published, and `retire` cannot be called while
+        // it is borrowed.
+        Request { wqe: unsafe { &*entry.cast() }, data: entry.wrapping_add(self.ring.data_offset) }
     }
 
     #[inline(always)]
     pub fn current(&self) -> Option<Request<'_>> {
-        self.get(self.oldest)
+        // Acquire: pairs with `publish`.
+        (self.ring.head.load(Acquire) != self.oldest).then(|| self.published(self.oldest))
     }
 
     #[inline(always)]

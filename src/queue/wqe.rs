@@ -1,8 +1,10 @@
 //! The send work queue entry, which both posting APIs build and every engine reads.
 
 use crate::shm::Qpn;
+use crate::sys::require;
 use softhca_abi::*;
 use softhca_control::command::Gid;
+use softhca_control::limits::MAX_MESSAGE;
 use softhca_control::plain;
 use std::net::Ipv6Addr;
 
@@ -109,7 +111,7 @@ impl Opcode {
 }
 
 /// A WQE's first part. Its scatter/gather list, inline bytes or binding follow.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct Wqe {
     pub wr_id: u64,
@@ -149,6 +151,14 @@ impl Wqe {
             sges: 0,
             is_inline: false,
         }
+    }
+
+    pub fn check_length(&self) -> Result<(), ibv_wc_status> {
+        let fits = match self.opcode {
+            Opcode::CompareSwap | Opcode::FetchAdd | Opcode::AtomicWrite => self.len == 8,
+            _ => self.len <= MAX_MESSAGE.into(),
+        };
+        require(fits, IBV_WC_LOC_LEN_ERR)
     }
 
     #[inline]

@@ -24,12 +24,8 @@ pub fn apply_atomic(opcode: Opcode, word: &AtomicU64, [first, second]: [u64; 2])
 
 impl Responder {
     /// Checks that the QP allows an operation.
-    #[inline(always)]
     fn allow(&self, right: u32) -> Result<()> {
-        let qp = &self.qp().record;
-        let answers = right & (IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC) == 0
-            || qp.max_dest_rd_atomic > 0;
-        require(qp.access & right == right && answers, Refusal::InvalidRequest)
+        require(self.qp().rights & right == right, Refusal::InvalidRequest)
     }
 
     /// The region that `rkey` names for requests through QP `qpn`, and the owner's address of `iova`.
@@ -44,10 +40,7 @@ impl Responder {
     ) -> Result<(&Region, u64)> {
         let region =
             self.regions.get(&self.inbox.peer.space, rkey).ok_or(Refusal::AccessViolation)?;
-        require(
-            region.record.access & kind::TIED == 0 || region.record.qp == qpn,
-            Refusal::AccessViolation,
-        )?;
+        require(region.serves(qpn), Refusal::AccessViolation)?;
         Ok((
             region,
             region.check(self.inbox.record.pd, right, iova, len).ok_or(Refusal::AccessViolation)?,
@@ -75,16 +68,13 @@ impl Responder {
             .ok_or(Refusal::AccessViolation)
     }
 
-    /// As `locate_remote`, for a request that is valid and wholly mapped.
+    /// As `locate_remote`, for a request that is known to be valid and wholly mapped. Not for XRC.
     #[inline(always)]
-    pub fn mapped_remote(
-        &mut self,
-        right: u32,
-        (rkey, iova, len): (u32, u64, u64),
-    ) -> Option<*mut u8> {
-        self.allow(right).ok()?;
-        let (region, addr) = self.region(self.qp().number, right, rkey, iova, len).ok()?;
-        region.mapped(addr, len)
+    pub fn mapped_remote(&self, right: u32, (rkey, iova, len): (u32, u64, u64)) -> Option<*mut u8> {
+        let region = self.regions.known(rkey).filter(|region| region.serves(self.inbox.number))?;
+        region
+            .direct(self.inbox.record.pd, right, iova, len)
+            .filter(|_| self.inbox.rights & right != 0)
     }
 
     fn right_for(opcode: Opcode) -> u32 {
@@ -123,16 +113,16 @@ impl Responder {
         Ok(addr)
     }
 
-    #[inline(always)]
-    fn notify_word(&mut self, notify: Notify) -> Option<(&Region, u64)> {
-        let cq = &self.inbox.record.cq;
-        let region = self.regions.get(&self.inbox.peer.space, cq.notify_key)?;
-        Some((region, region.check(0, kind::NOTIFY, (notify.0 & cq.notify_mask).into(), 4)?))
-    }
-
     /// Checks the notify of a WRITE, and appends the place of its word if `pieces` is given.
     pub fn locate_notify(&mut self, notify: Notify, pieces: Option<&mut Pieces>) -> Result<()> {
-        let (region, addr) = self.notify_word(notify).ok_or(Refusal::InvalidRequest)?;
+        let cq = &self.inbox.record.cq;
+        let region = self
+            .regions
+            .get(&self.inbox.peer.space, cq.notify_key)
+            .ok_or(Refusal::InvalidRequest)?;
+        let addr = region
+            .check(0, kind::NOTIFY, (notify.0 & cq.notify_mask).into(), 4)
+            .ok_or(Refusal::InvalidRequest)?;
         pieces
             .map_or(Some(()), |pieces| region.locate(addr, 4, true, pieces))
             .ok_or(Refusal::InvalidRequest)
@@ -140,8 +130,14 @@ impl Responder {
 
     /// As `locate_notify`, for a word that is valid and mapped.
     #[inline(always)]
-    pub fn mapped_notify(&mut self, notify: Notify) -> Option<*mut u8> {
-        self.notify_word(notify).and_then(|(region, addr)| region.mapped(addr, 4))
+    pub fn mapped_notify(&self, notify: Notify) -> Option<*mut u8> {
+        let cq = &self.inbox.record.cq;
+        self.regions.known(cq.notify_key)?.direct(
+            0,
+            kind::NOTIFY,
+            (notify.0 & cq.notify_mask).into(),
+            4,
+        )
     }
 
     /// Carries out a flush of `range`, or of the whole region. Earlier writes are already in memory.
@@ -171,7 +167,7 @@ impl Responder {
     pub fn invalidate(&mut self, rkey: u32) {
         let (allowed, space) = (self.check_invalidate(rkey).is_ok(), &self.inbox.peer.space);
         if let Some(region) = self.regions.get(space, rkey).filter(|_| allowed) {
-            space.invalidate(region);
+            region.invalidate();
         }
     }
 }

@@ -15,10 +15,11 @@ use crate::queue::lane::Writer;
 use crate::queue::receive::{Receive, Ring, Ticket};
 use crate::queue::wqe::QpType;
 use crate::shm::Qpn;
-use crate::shm::marks::Mark;
+use crate::shm::marks::{Lease, Mark};
 use crate::shm::sealed::{Missing, Seal};
-use crate::shm::slot::{Door, Slot, SlotRecord, XRC_SRQ};
-use crate::sys::require;
+use crate::shm::segment::One;
+use crate::shm::slot::{Door, NO_SLOT, Slot, SlotRecord, XRC_SRQ};
+use crate::sys::{life, require};
 use peer::Peer;
 use softhca_abi::*;
 use softhca_control::limits::PKEYS;
@@ -72,39 +73,52 @@ pub struct Origin {
 struct Published {
     peer: Arc<Peer>,
     number: Qpn,
+    slot: One<Slot>,
     seal: Seal,
     record: SlotRecord,
+    /// The remote operations that the QP allows.
+    rights: u32,
 }
 
 impl Published {
     fn new(peer: Arc<Peer>, number: Qpn) -> Published {
-        Published { peer, number, seal: Seal::NEVER, record: SlotRecord::new_zeroed() }
-    }
-
-    #[inline]
-    fn slot(&self) -> Result<&Slot> {
-        self.peer.segment().slots.get(usize::from(self.number.index())).ok_or(Refusal::Silent)
+        let (segment, index) = (peer.segment(), usize::from(number.index()));
+        let slot = segment
+            .slots
+            .one(index)
+            .filter(|_| number.0 >> 16 == segment.node.into())
+            .unwrap_or(One::from(&NO_SLOT));
+        Published {
+            peer,
+            number,
+            slot,
+            seal: Seal::NEVER,
+            record: SlotRecord::new_zeroed(),
+            rights: 0,
+        }
     }
 
     #[inline(always)]
     fn is_current(&self) -> bool {
-        self.slot().is_ok_and(|slot| slot.record.seal() == self.seal)
+        self.slot.record.seal() == self.seal
     }
 
     #[cold]
     fn refresh(&mut self) -> Result<()> {
-        require(self.number.0 >> 16 == self.peer.segment().node.into(), Refusal::Silent)?;
-        (self.seal, self.record) = self.slot()?.record.read().map_err(|missing| match missing {
+        (self.seal, self.record) = self.slot.record.read().map_err(|missing| match missing {
             Missing::Empty => Refusal::Silent,
             Missing::Changing => Refusal::Busy,
         })?;
+        let answered = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC;
+        self.rights =
+            self.record.access & if self.record.max_dest_rd_atomic == 0 { !answered } else { !0 };
         Ok(())
     }
 
     /// Checks that the QP takes requests from `origin`.
     #[inline(always)]
     fn admit(&self, origin: &Origin) -> Result<()> {
-        let (record, slot) = (&self.record, self.slot()?);
+        let (record, slot) = (&self.record, &*self.slot);
         require(record.kind == origin.kind as u8, Refusal::Silent)?;
         require(record.partner == origin.qpn || origin.kind == QpType::Ud, Refusal::Silent)?;
         if slot.is_open() && origin.pkey == PKEYS[0] {
@@ -135,6 +149,11 @@ impl Published {
 pub struct Responder {
     /// First, so that it is dropped before the segment that it is in.
     mark: Option<Mark>,
+    lease: Option<Lease>,
+    /// The record under which we were last admitted.
+    admitted: Seal,
+    /// How often a mark has been set without a lease.
+    visits: u32,
     /// What has the receives and the memory: the QP, or an XRC SRQ.
     inbox: Published,
     /// For XRC, the QP. It may belong to another node, even one that has exited.
@@ -152,6 +171,9 @@ impl Responder {
     pub fn new(peer: Arc<Peer>, number: Qpn) -> Responder {
         Responder {
             mark: None,
+            lease: None,
+            admitted: Seal::NEVER,
+            visits: 0,
             inbox: Published::new(peer, number),
             xrc_qp: None,
             regions: Regions::default(),
@@ -201,24 +223,47 @@ impl Responder {
     /// Sets our mark, and brings our copy of the inbox up to date.
     #[inline(always)]
     fn set_mark(&mut self, hint: Qpn) -> Result<()> {
-        let peer = &self.inbox.peer;
-        // SAFETY: we keep the peer for as long as the mark.
-        let mark = unsafe { Mark::set(peer.row(), hint.index().into()) }.ok_or(Refusal::Busy)?;
-        require(peer.segment().is_alive(), Refusal::Silent)?;
-        require(peer.segment().header().gate.paused.load(SeqCst) == 0, Refusal::Busy)?;
+        let mark = match &mut self.lease {
+            // SAFETY: callers hold no mark, and the field is dropped before the lease.
+            Some(lease) => unsafe { lease.set() },
+            None => self.shared_mark(hint)?,
+        };
+        let gate = &self.inbox.peer.segment().header().gate;
+        require(life::is_alive(&gate.life), Refusal::Silent)?;
+        require(gate.paused.load(SeqCst) == 0, Refusal::Busy)?;
         if !self.inbox.is_current() {
-            let life = self.life();
-            self.inbox.refresh()?;
-            if self.life() != life {
-                (self.queues, self.holds_receive) = (None, false);
-            }
+            self.refresh()?;
         }
-        self.mark = Some(mark);
+        // Not an assignment, which would look for an old mark to clear.
+        std::mem::forget(self.mark.replace(mark));
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn shared_mark(&mut self, hint: Qpn) -> Result<Mark> {
+        const VISITS_FOR_A_LEASE: u32 = 1024;
+        let peer = &self.inbox.peer;
+        self.visits = (self.visits + 1) % VISITS_FOR_A_LEASE;
+        if self.visits == 0 && peer.may_lease {
+            self.lease = Lease::take(peer.segment(), peer.sender);
+        }
+        // SAFETY: we keep the peer for as long as the mark.
+        unsafe { Mark::set(peer.row(), hint.index().into()) }.ok_or(Refusal::Busy)
+    }
+
+    #[cold]
+    fn refresh(&mut self) -> Result<()> {
+        let life = self.life();
+        self.admitted = Seal::NEVER;
+        self.inbox.refresh()?;
+        if self.life() != life {
+            (self.queues, self.holds_receive) = (None, false);
+        }
         Ok(())
     }
 
     /// Gains the right to touch the destination's memory, for any number of requests.
-    #[inline(always)]
+    #[inline(never)]
     pub fn enter(&mut self, origin: &Origin) -> Result<()> {
         if self.mark.is_some() {
             return Ok(());
@@ -227,9 +272,31 @@ impl Responder {
             return self.enter_xrc(origin);
         }
         self.set_mark(origin.qpn)?;
-        self.inbox.admit(origin).inspect_err(|_| self.leave())
+        self.inbox
+            .admit(origin)
+            .inspect_err(|_| self.leave())
+            .map(|()| self.admitted = self.inbox.seal)
     }
 
+    /// `enter`, for a sender that has been admitted before, has a lease, and finds nothing changed.
+    #[inline(always)]
+    pub fn enter_again(&mut self) -> Option<()> {
+        if self.mark.is_none() {
+            // SAFETY: we hold no mark, and the field is dropped before the lease.
+            let mark = unsafe { self.lease.as_mut()?.set() };
+            let gate = self.lease.as_ref()?.gate();
+            let open = life::is_alive(&gate.life)
+                && gate.paused.load(SeqCst) == 0
+                && self.inbox.slot.is_open();
+            if !open || self.inbox.slot.record.seal() != self.admitted {
+                return None;
+            }
+            std::mem::forget(self.mark.replace(mark));
+        }
+        Some(())
+    }
+
+    #[inline(never)]
     fn enter_xrc(&mut self, origin: &Origin) -> Result<()> {
         let qp = self.xrc_qp.as_mut().ok_or(Refusal::Silent)?;
         if !qp.is_current() {
@@ -240,9 +307,7 @@ impl Responder {
         let outcome = match entered {
             Err(Refusal::Busy) => Err(Refusal::Busy),
             // The QP may have been closed before our mark was there to be waited for.
-            _ if !self.qp().is_current() || !self.qp().slot().is_ok_and(Slot::is_open) => {
-                Err(Refusal::Busy)
-            }
+            _ if !self.qp().is_current() || !self.qp().slot.is_open() => Err(Refusal::Busy),
             Ok(()) if self.inbox.record.kind == XRC_SRQ && self.inbox.record.xrcd == domain => {
                 Ok(())
             }
@@ -253,8 +318,9 @@ impl Responder {
 
     /// Enters for a request that was admitted earlier, in the inbox's life `life`.
     pub fn resume(&mut self, life: u32) -> Result<()> {
+        self.leave();
         self.set_mark(self.number())?;
-        let open = self.inbox.slot()?.is_open() && self.life() == life;
+        let open = self.inbox.slot.is_open() && self.life() == life;
         require(open, Refusal::Silent).inspect_err(|_| self.leave())
     }
 
@@ -278,7 +344,7 @@ impl Responder {
             door = Door::Broken;
         }
         // The door comes first: whoever polls the error must find the QP failed.
-        let failed = self.qp().slot().is_ok_and(|slot| slot.move_door(Door::Open, door));
+        let failed = self.qp().slot.move_door(Door::Open, door);
         if let Some(status) = status {
             self.fail_receive(status);
         }

@@ -16,6 +16,7 @@ pub struct Peer {
     pub space: Space,
     /// Our own node id.
     pub sender: u8,
+    pub may_lease: bool,
     /// Whether requests must go to it as packets. Relaxed: a copy that is denied finds out again.
     pub needs_packets: AtomicBool,
     /// By the offset of the CQ's porch, with the CQ's serial.
@@ -23,9 +24,17 @@ pub struct Peer {
 }
 
 impl Peer {
-    pub fn new(space: Space, sender: u8, needs_packets: bool) -> Arc<Peer> {
-        let peer =
-            Peer { space, sender, needs_packets: needs_packets.into(), lanes: Mutex::default() };
+    pub fn new(space: Space, own: &Segment, needs_packets: bool) -> Arc<Peer> {
+        let sender = own.node;
+        let may_lease =
+            [own, &space.segment].iter().all(|node| node.header().gate.barriers.load(Relaxed) != 0);
+        let peer = Peer {
+            space,
+            sender,
+            may_lease,
+            needs_packets: needs_packets.into(),
+            lanes: Mutex::default(),
+        };
         peer.row().pid.store(std::process::id(), Relaxed);
         peer.segment().header().senders.insert(sender);
         Arc::new(peer)

@@ -98,7 +98,7 @@ impl Responder {
     pub fn mapped_receive(&mut self, len: u64) -> Option<*mut u8> {
         let first = self.receive.list.first().filter(|sge| len <= sge.length.into())?;
         let rights = (self.inbox.record.receive_pd, IBV_ACCESS_LOCAL_WRITE);
-        self.regions.mapped(&self.inbox.peer.space, first, rights, len)
+        self.regions.mapped(first, rights, len)
     }
 
     /// Completes the receive that is held.

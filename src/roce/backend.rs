@@ -96,6 +96,10 @@ impl Destination {
         Destination { responder, origin, qpn, own, directory, errand: None }
     }
 
+    pub fn port_mtu(&self) -> u64 {
+        self.directory.mtu()
+    }
+
     pub fn leave(&mut self) {
         self.responder.leave();
     }

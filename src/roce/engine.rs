@@ -156,10 +156,9 @@ impl Engine {
     }
 
     fn receive_datagrams(&mut self, arrival: &Arrival) {
-        let address = Address::of_route(arrival.route);
+        let (address, mtu) = (Address::of_route(arrival.route), self.destination.port_mtu());
         for (header, payload) in arrival.packets {
-            let fits =
-                header.transport == Transport::Ud && payload.len() as u64 <= self.connection.mtu;
+            let fits = header.transport == Transport::Ud && payload.len() as u64 <= mtu;
             if let Err(refusal) = if fits {
                 self.destination.receive_datagram(header, &address, payload)
             } else {

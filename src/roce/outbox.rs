@@ -95,7 +95,7 @@ impl Output for Outbox<'_> {
         // Only the last packet of a batch may be shorter than the others.
         if held > 0
             && (len > self.segment
-                || held % self.segment != 0
+                || !held.is_multiple_of(self.segment)
                 || held + len > MAX_BATCH_BYTES.min(MAX_BATCH_PACKETS * self.segment))
         {
             self.flush();

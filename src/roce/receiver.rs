@@ -62,7 +62,7 @@ fn is_send(header: &Header) -> bool {
 
 impl Receiver {
     pub fn new(connection: Connection, psn: u32) -> Receiver {
-        let (incoming, outgoing, due, results) = Default::default();
+        let ((incoming, outgoing, due), results) = (Default::default(), [None; _]);
         Receiver {
             connection,
             expected: Psn::new(psn.into()),
@@ -126,7 +126,10 @@ impl Receiver {
             return admitted.map_or((), |()| self.repeat(opcode, header, memory, output));
         } else if ahead > 0 || self.outgoing.is_some() {
             // We have nowhere to keep a request while a READ is being answered.
-            return if self.complained { () } else { self.complain(Syndrome::Sequence) };
+            if !self.complained {
+                self.complain(Syndrome::Sequence);
+            }
+            return;
         }
         match admitted.and_then(|()| self.execute(opcode, header, payload, memory, output)) {
             Ok(()) => self.complained = false,

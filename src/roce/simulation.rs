@@ -204,7 +204,7 @@ fn path() -> Path {
         origin,
         partner: Qpn(7),
         qkey: 0,
-        max_message: 1 << 31,
+
         timeout: 12,
         retry_count: 7,
         rnr_retry: 7,

@@ -3,17 +3,21 @@
 //! A sender sets a mark in the target's segment, then checks the QP and keys, then moves bytes, then
 //! clears the mark. An owner withdraws a QP or key, then waits for the marks that are set. Both do
 //! their two steps in sequentially consistent order, so one always sees the other.
+//!
+//! That costs the sender an atomic instruction. A busy QP leases a mark instead and sets it with a
+//! plain store, and an owner that finds a lease makes up for the missing fence with a `membarrier`.
 
 use super::segment::Segment;
-use crate::sys::lock::Backoff;
+use crate::sys::lock::{Backoff, wait_instead_of_barrier};
 use crate::sys::{Errno, now};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::process::{Pid, PidfdFlags};
-use softhca_control::segment::{MARKS, Row};
+use rustix::thread::{MembarrierCommand, membarrier};
+use softhca_control::segment::{Gate, LEASES, MARKS, Row};
 use std::ptr::NonNull;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicU32, compiler_fence};
 
 /// A mark that is set. Its holder must wait for nothing that may itself wait for marks.
 pub struct Mark {
@@ -49,6 +53,74 @@ impl Drop for Mark {
     }
 }
 
+/// Lets this node lease marks, and lets others lease marks in it.
+pub fn enable_leases(own: &Segment) {
+    let works = membarrier(MembarrierCommand::RegisterGlobalExpedited).is_ok();
+    own.header().gate.barriers.store(works.into(), Relaxed);
+}
+
+/// A mark that one user keeps for itself.
+pub struct Lease {
+    word: NonNull<AtomicU32>,
+    gate: NonNull<Gate>,
+    /// The word's value while it is clear.
+    clear: u32,
+    bit: u32,
+    sender: u8,
+    segment: Arc<Segment>,
+}
+
+// SAFETY: it is a reference to an atomic in a segment that it keeps.
+unsafe impl Send for Lease {}
+
+impl Lease {
+    /// Both nodes must have enabled leases.
+    pub fn take(segment: &Arc<Segment>, sender: u8) -> Option<Lease> {
+        let row = &segment.header().rows[usize::from(sender)];
+        let free = |taken: u32| Some(taken.trailing_ones()).filter(|&bit| bit < LEASES as u32);
+        let bit = free(
+            row.leases
+                .fetch_update(SeqCst, SeqCst, |taken| Some(taken | 1 << free(taken)?))
+                .ok()?,
+        )?;
+        let word = &row.marks[MARKS + bit as usize].0;
+        Some(Lease {
+            word: word.into(),
+            gate: (&segment.header().gate).into(),
+            clear: word.load(Relaxed) & !1,
+            bit,
+            sender,
+            segment: segment.clone(),
+        })
+    }
+
+    #[inline(always)]
+    pub fn gate(&self) -> &Gate {
+        // SAFETY: we keep the segment.
+        unsafe { self.gate.as_ref() }
+    }
+
+    /// # Safety
+    /// The mark must be dropped before the lease, and before this is called again.
+    #[inline(always)]
+    pub unsafe fn set(&mut self) -> Mark {
+        // SAFETY: we keep the segment.
+        unsafe { self.word.as_ref() }.store(self.clear + 1, Relaxed);
+        // `Grace::include` makes this a full fence when it matters.
+        compiler_fence(SeqCst);
+        self.clear = self.clear.wrapping_add(2);
+        Mark { word: self.word, cleared: self.clear }
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        self.segment.header().rows[usize::from(self.sender)]
+            .leases
+            .fetch_and(!(1 << self.bit), SeqCst);
+    }
+}
+
 struct Seen {
     segment: Arc<Segment>,
     sender: u8,
@@ -62,12 +134,23 @@ pub struct Grace {
     seen: Vec<Seen>,
     /// When to ask next whether their holders still exist.
     ask_at: Option<u64>,
+    fenced: bool,
 }
 
 impl Grace {
     /// Adds the marks of one sender in one segment.
     pub fn include(&mut self, segment: &Arc<Segment>, sender: u8) {
-        for (at, mark) in segment.header().rows[usize::from(sender)].marks.iter().enumerate() {
+        let row = &segment.header().rows[usize::from(sender)];
+        let leased = row.leases.load(SeqCst) != 0;
+        if leased
+            && !std::mem::replace(&mut self.fenced, true)
+            && membarrier(MembarrierCommand::GlobalExpedited).is_err()
+        {
+            wait_instead_of_barrier();
+        }
+        for (at, mark) in
+            row.marks.iter().enumerate().take(if leased { MARKS + LEASES } else { MARKS })
+        {
             let value = mark.0.load(SeqCst);
             if value & 1 != 0 {
                 self.seen.push(Seen { segment: segment.clone(), sender, at, value });

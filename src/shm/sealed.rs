@@ -43,6 +43,10 @@ pub struct Sealed<const WORDS: usize> {
 }
 
 impl<const WORDS: usize> Sealed<WORDS> {
+    pub const fn empty() -> Self {
+        Sealed { seal: AtomicU64::new(Seal::EMPTY.0), words: [const { AtomicU64::new(0) }; WORDS] }
+    }
+
     /// Sequentially consistent, as a sender loads it after setting its mark.
     #[inline]
     pub fn seal(&self) -> Seal {

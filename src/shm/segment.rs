@@ -23,6 +23,7 @@ use softhca_control::VERSION;
 use softhca_control::mapping::Mapping;
 use softhca_control::segment::{self, Header, MappedHeader, NODE_IDS};
 use std::ops::{Deref, Range};
+use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, Release};
@@ -71,16 +72,36 @@ impl<T> Deref for View<T> {
     }
 }
 
-/// One `T` in a mapping.
-pub struct One<T>(View<T>);
+/// One `T` in a mapping, which it keeps alive.
+pub struct One<T> {
+    value: NonNull<T>,
+    _mapping: Option<Arc<Mapping>>,
+}
+
+// SAFETY: it is a shared reference to a `T`.
+unsafe impl<T: Sync> Send for One<T> {}
+// SAFETY: as above.
+unsafe impl<T: Sync> Sync for One<T> {}
+
+impl<T> View<T> {
+    pub fn one(&self, index: usize) -> Option<One<T>> {
+        Some(One { value: self.get(index)?.into(), _mapping: Some(self._mapping.clone()) })
+    }
+}
+
+impl<T> From<&'static T> for One<T> {
+    fn from(value: &'static T) -> One<T> {
+        One { value: value.into(), _mapping: None }
+    }
+}
 
 impl<T> Deref for One<T> {
     type Target = T;
 
     #[inline]
     fn deref(&self) -> &T {
-        // SAFETY: it was made from a view of one element.
-        unsafe { &*self.0.start }
+        // SAFETY: it came from a reference into the mapping.
+        unsafe { self.value.as_ref() }
     }
 }
 
@@ -183,7 +204,12 @@ impl Segment {
     }
 
     pub fn one<T: FromBytes + Sync>(&self, offset: u64) -> Result<One<T>> {
-        self.view(offset, 1).map(One)
+        self.view(offset, 1)?.one(0).ok_or(Errno::INVAL)
+    }
+
+    /// Unmaps the windows that no view uses.
+    pub fn trim(&self) {
+        self.windows.lock().retain(|_, window| Arc::strong_count(window) > 1);
     }
 
     /// Makes a range read as zeros, and frees its whole pages.

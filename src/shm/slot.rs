@@ -83,6 +83,9 @@ pub struct Slot {
     door: AtomicU32,
 }
 
+/// Stands for a slot that does not exist.
+pub static NO_SLOT: Slot = Slot { record: Sealed::empty(), door: AtomicU32::new(0) };
+
 const _: () = assert!(size_of::<Slot>() as u64 == SLOT_SIZE);
 
 // Sequentially consistent: senders look after setting their marks, and the owner then waits for those.

@@ -21,9 +21,19 @@ pub fn enable_bias() {
     HAVE_BARRIER.store(membarrier(MembarrierCommand::RegisterPrivateExpedited).is_ok(), Relaxed);
 }
 
+/// For when a seccomp filter has come to deny `membarrier`: gives other cores' stores ample time to land.
+#[cold]
+pub fn wait_instead_of_barrier() {
+    HAVE_BARRIER.store(false, Relaxed);
+    std::thread::sleep(Duration::from_millis(10));
+}
+
 /// A lock that excludes nothing if the program has promised to make one call at a time.
 pub fn unless_single_threaded<T>(single_threaded: bool, value: T) -> Lock<T> {
-    Lock::from_raw(Biased { skip: single_threaded, ..Biased::INIT }, value)
+    Lock::from_raw(
+        Biased { skip: single_threaded, away: single_threaded.into(), ..Biased::INIT },
+        value,
+    )
 }
 
 #[inline]
@@ -67,6 +77,8 @@ pub struct Biased {
     home: AtomicUsize,
     inside: AtomicBool,
     skip: bool,
+    /// Whether the lock is held through the mutex, or skipped. Only its holder looks.
+    away: AtomicBool,
     mutex: parking_lot::RawMutex,
     // Guarded by `mutex`.
     last: AtomicUsize,
@@ -95,15 +107,14 @@ impl Biased {
         if self.privileged.load(Relaxed) != 0 {
             self.privileged.store(0, SeqCst);
             if membarrier(MembarrierCommand::PrivateExpedited).is_err() {
-                // A seccomp filter came later. Give the other core's store ample time to land.
-                HAVE_BARRIER.store(false, Relaxed);
-                std::thread::sleep(Duration::from_millis(10));
+                wait_instead_of_barrier();
             }
         }
     }
 
     /// With the lock held through the mutex.
     fn count_turn(&self) {
+        self.away.store(true, Relaxed);
         let me = this_thread();
         let streak = if self.last.load(Relaxed) == me { self.streak.load(Relaxed) + 1 } else { 1 };
         self.last.store(me, Relaxed);
@@ -161,6 +172,7 @@ unsafe impl RawMutex for Biased {
         home: AtomicUsize::new(0),
         inside: AtomicBool::new(false),
         skip: false,
+        away: AtomicBool::new(false),
         mutex: parking_lot::RawMutex::INIT,
         last: AtomicUsize::new(0),
         streak: AtomicU32::new(0),
@@ -182,10 +194,11 @@ unsafe impl RawMutex for Biased {
 
     #[inline(always)]
     unsafe fn unlock(&self) {
-        if self.inside.load(Relaxed) && self.home.load(Relaxed) == this_thread() {
+        if !self.away.load(Relaxed) {
             // Release: hands the data to whoever waits for `inside` to clear.
             self.inside.store(false, Release);
         } else if !self.skip {
+            self.away.store(false, Relaxed);
             // SAFETY: the caller holds the lock, and not by the privilege.
             unsafe { self.mutex.unlock() };
         }

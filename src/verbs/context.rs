@@ -13,6 +13,7 @@ use softhca_control::limits::*;
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 /// No vendor's: IEEE assigns no OUI with the "local" bit set.
 const VENDOR_ID: u32 = 0x02_5348;
@@ -22,6 +23,8 @@ pub struct Context {
     pub node: Arc<Node>,
     pub notify: NotifyTable,
     pub device: u32,
+    /// The port's active MTU in bytes, as last heard. Relaxed: it stands alone.
+    pub(super) mtu: AtomicU32,
     /// How much of the port's history has been reported.
     pub(super) history: Mutex<History>,
     async_pipe: EventPipe,
@@ -48,6 +51,7 @@ impl Context {
             node,
             notify,
             device,
+            mtu: AtomicU32::new(0),
             history: Mutex::new(zerocopy::FromZeros::new_zeroed()),
             async_pipe,
             allocations,
@@ -77,7 +81,10 @@ impl Context {
     }
 
     pub fn port(&self, port: u8) -> Result<PortReply> {
-        self.node.peers.service.call(&QueryPort { device: self.device, port: port.into() })
+        let reply =
+            self.node.peers.service.call(&QueryPort { device: self.device, port: port.into() })?;
+        self.mtu.store(mtu_bytes(reply.config.active_mtu), Relaxed);
+        Ok(reply)
     }
 
     pub fn describe_port(&self, port: u8) -> Result<ibv_port_attr> {

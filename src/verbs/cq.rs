@@ -258,7 +258,7 @@ impl Sink for Cq {
 
 impl Attend for Cq {
     fn attend(self: Arc<Cq>) {
-        drop(self.absorb());
+        self.absorb().lanes.forget_the_dead();
     }
 }
 

@@ -104,6 +104,7 @@ impl Node {
         let (objects, is_networked) = (Arc::<Objects>::default(), info.networked != 0);
         let wire = std::env::var_os(WIRE_VARIABLE).is_some_and(|value| value == "1");
         lock::enable_bias();
+        crate::shm::marks::enable_leases(&segment);
         Ok(Arc::new(Node {
             waiting: Waiting::new(segment.clone()),
             links: Links::new(inbox, segment.clone(), objects.clone())?,

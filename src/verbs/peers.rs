@@ -66,10 +66,10 @@ pub struct Peers {
 impl Peers {
     pub fn new(service: Service, own: Space, wire: bool) -> Arc<Peers> {
         reach::describe_self(&own.segment, wire);
-        let id = own.segment.node;
+        let segment = own.segment.clone();
         Arc::new(Peers {
             service,
-            own: Peer::new(own, id, wire),
+            own: Peer::new(own, &segment, wire),
             others: Mutex::default(),
             lore: Mutex::default(),
         })
@@ -127,7 +127,7 @@ impl Peers {
         lore.absent.extend(matches!(found, Err(Errno::SRCH | Errno::IO)).then_some(node));
         let segment = Arc::new(Segment::open(node, found.ok()?.1).ok()?);
         let (pid, needs_packets) = reach::probe(self.own.segment(), &segment);
-        let peer = Peer::new(Space::of_peer(segment, pid), self.own.sender, needs_packets);
+        let peer = Peer::new(Space::of_peer(segment, pid), self.own.segment(), needs_packets);
         if peer.segment().is_alive() {
             self.others.lock().insert(node, peer.clone());
         }

@@ -101,6 +101,10 @@ impl Directory for Context {
         self.node.peers.members(group)
     }
 
+    fn mtu(&self) -> u64 {
+        self.mtu.load(Relaxed).into()
+    }
+
     fn report_failure(&self, qpn: Qpn) {
         let _ = self.node.peers.service.call(&ReportFailure { qpn: qpn.0 });
     }

@@ -131,4 +131,7 @@ fn answer_calls(node: &Node) {
     for object in header.take_attention() {
         node.objects.get(object).into_iter().for_each(Attend::attend);
     }
+    if notices & notice::PEER_LEFT != 0 {
+        node.segment.trim();
+    }
 }

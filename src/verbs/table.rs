@@ -3,7 +3,9 @@
 use super::qp::Status;
 use crate::roce::engine::Arrival;
 use crate::shm::Qpn;
-use crate::shm::segment::Segment;
+use crate::shm::sealed::Seal;
+use crate::shm::segment::{One, Segment};
+use crate::shm::slot::Slot;
 use crate::sys::lock::Backoff;
 use crate::sys::scramble::Scramble;
 use crate::sys::{Errno, Result, random, require};
@@ -115,6 +117,7 @@ struct NumberState {
 /// A slot, which is freed when dropped.
 pub struct Number {
     pub qpn: Qpn,
+    slot: One<Slot>,
     numbers: Arc<Numbers>,
 }
 
@@ -137,9 +140,7 @@ impl Numbers {
         let (mut state, slots) = (self.state.lock(), &self.segment.slots);
         let exhausted = state.used == slots.len();
         // A freed slot is still taken while other processes hold its XRC QP.
-        let vacant = |index: &u16| {
-            slots[usize::from(*index)].record.seal() == crate::shm::sealed::Seal::EMPTY
-        };
+        let vacant = |index: &u16| slots[usize::from(*index)].record.seal() == Seal::EMPTY;
         let rested = (exhausted || state.freed.len() > Numbers::RESTING)
             .then(|| state.freed.iter().position(vacant));
         let index = match rested.flatten().and_then(|at| state.freed.remove(at)) {
@@ -151,14 +152,18 @@ impl Numbers {
                 state.scramble.map_or(next, |scramble| scramble.apply(next)) as u16
             }
         };
-        Ok(Number { qpn: Qpn::new(self.segment.node, index), numbers: self.clone() })
+        Ok(Number {
+            qpn: Qpn::new(self.segment.node, index),
+            slot: slots.one(index.into()).ok_or(Errno::NOMEM)?,
+            numbers: self.clone(),
+        })
     }
 }
 
 impl Number {
     #[inline]
-    pub fn slot(&self) -> &crate::shm::slot::Slot {
-        &self.numbers.segment.slots[usize::from(self.qpn.index())]
+    pub fn slot(&self) -> &Slot {
+        &self.slot
     }
 }
 

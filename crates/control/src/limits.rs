@@ -12,7 +12,8 @@ pub const MAX_CQE: u32 = 4_000_000;
 pub const MAX_WR: u32 = 32_768;
 pub const MAX_SGE: u32 = 30;
 pub const MAX_INLINE: u32 = 512;
-pub const MAX_RD_ATOMIC: u32 = 16;
+/// As many as Soft-RoCE has: perftest asks its own device for its peer's limit.
+pub const MAX_RD_ATOMIC: u32 = 128;
 pub const MAX_MESSAGE: u32 = 1 << 31;
 pub const MAX_DEVICE_MEMORY: u64 = 128 << 10;
 

@@ -17,6 +17,8 @@ pub const MIN_SIZE: u64 = 16 << 20;
 pub const NODE_IDS: usize = 256;
 /// How many threads of one node can be at work in another at once.
 pub const MARKS: usize = 16;
+/// How many more marks there are, which busy QPs keep for themselves.
+pub const LEASES: usize = 16;
 /// How many QPs, CQs and SRQs can ask for their owner's attention.
 pub const OBJECTS: usize = 1 << 18;
 
@@ -116,6 +118,8 @@ pub struct Gate {
     pub sealed_off: AtomicU32,
     /// As its own PID namespace knows it.
     pub pid: AtomicU32,
+    /// Nonzero if the node can issue barriers in other processes, and take them from those.
+    pub barriers: AtomicU32,
     /// Equal in nodes that have the same PID and user namespaces.
     pub namespaces: AtomicU64,
 }
@@ -133,7 +137,9 @@ pub struct Mailbox {
 #[repr(C)]
 pub struct Row {
     /// Odd while one of the sender's threads may be touching the node's memory.
-    pub marks: [Line<AtomicU32>; MARKS],
+    pub marks: [Line<AtomicU32>; MARKS + LEASES],
+    /// A bit for each of the last `LEASES` marks that is taken.
+    pub leases: AtomicU32,
     pub mailboxes: [Mailbox; 16],
     pub pid: AtomicU32,
 }
@@ -228,6 +234,7 @@ impl Header {
         for mailbox in &row.mailboxes {
             mailbox.state.store(0, Release);
         }
+        row.leases.store(0, SeqCst);
         self.senders.remove(node);
     }
 }

@@ -153,10 +153,10 @@ pub unsafe extern "C" fn softhcadv_dereg_notify(
     context: *mut ibv_context,
     notify_idx: u16,
 ) -> c_int {
-    // SAFETY: C's pointers.
     status(|| {
-        unsafe { ours(context) }
-            .and_then(|context| context.notify.remove(&context.node, notify_idx))
+        // SAFETY: C's pointers.
+        let context = unsafe { ours(context) }?;
+        context.notify.remove(&context.node, notify_idx)
     })
 }
 

@@ -26,7 +26,7 @@ impl Batch {
         self.poster.begin();
     }
 
-    #[cold]
+    #[inline(always)]
     pub fn fail(&mut self, errno: Errno) {
         self.error.get_or_insert(errno);
     }

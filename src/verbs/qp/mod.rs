@@ -251,9 +251,14 @@ impl Qp {
         receiving.queue.post(wr_id, list)?;
         // A failing QP sets its state before it takes the queue's lock, so one of us flushes this.
         if self.state.load(Relaxed) == State::Error as u8 {
-            self.ring();
+            self.flush_late_receive();
         }
         Ok(())
+    }
+
+    #[cold]
+    fn flush_late_receive(self: &Arc<Qp>) {
+        self.run_and_list(&mut self.core.lock());
     }
 
     /// Ends the QP. Unless `forced`, one that is still in a multicast group refuses.

@@ -10,9 +10,9 @@ use crate::shm::Qpn;
 use crate::shm::marks::Grace;
 use crate::shm::slot::Door;
 use crate::sys::{Errno, Result, require};
-use crate::verbs::context::mtu_bytes;
+
 use softhca_abi::*;
-use softhca_control::limits::{MAX_MESSAGE, PKEYS};
+use softhca_control::limits::PKEYS;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -26,8 +26,7 @@ pub fn path(kind: QpType, qpn: Qpn, attributes: &Attributes, skips_own_multicast
         },
         partner: Qpn(attributes.dest_qp_num),
         qkey: attributes.qkey,
-        max_message: if kind == QpType::Ud { mtu_bytes(attributes.path_mtu) } else { MAX_MESSAGE }
-            .into(),
+
         timeout: attributes.timeout,
         retry_count: attributes.retry_cnt,
         rnr_retry: attributes.rnr_retry,

@@ -34,7 +34,7 @@ pub fn event_for(door: Door) -> Option<ibv_event_type> {
 
 impl Qp {
     /// The doorbell: carries out what has been published, in the caller's thread.
-    #[inline(never)]
+    #[inline(always)]
     pub fn ring(self: &Arc<Qp>) {
         let core = &mut *self.core.lock();
         let mut stopped = None;
