@@ -112,9 +112,16 @@ impl Biased {
         }
     }
 
-    /// With the lock held through the mutex.
+    /// The privilege is granted here, on leaving, or its holder could enter a second time.
+    #[cold]
+    unsafe fn unlock_away(&self) {
+        self.away.store(false, Relaxed);
+        self.count_turn();
+        // SAFETY: the caller holds the mutex.
+        unsafe { self.mutex.unlock() };
+    }
+
     fn count_turn(&self) {
-        self.away.store(true, Relaxed);
         let me = this_thread();
         let streak = if self.last.load(Relaxed) == me { self.streak.load(Relaxed) + 1 } else { 1 };
         self.last.store(me, Relaxed);
@@ -139,7 +146,7 @@ impl Biased {
         while self.inside.load(Acquire) {
             backoff.wait();
         }
-        self.count_turn();
+        self.away.store(true, Relaxed);
     }
 
     #[cold]
@@ -154,7 +161,7 @@ impl Biased {
             unsafe { self.mutex.unlock() };
             return false;
         }
-        self.count_turn();
+        self.away.store(true, Relaxed);
         true
     }
 }
@@ -198,9 +205,8 @@ unsafe impl RawMutex for Biased {
             // Release: hands the data to whoever waits for `inside` to clear.
             self.inside.store(false, Release);
         } else if !self.skip {
-            self.away.store(false, Relaxed);
             // SAFETY: the caller holds the lock, and not by the privilege.
-            unsafe { self.mutex.unlock() };
+            unsafe { self.unlock_away() };
         }
     }
 }
