@@ -1,6 +1,7 @@
 //! What the provider, the preload, the command and the service agree on.
 
 pub mod client;
+pub mod cm;
 pub mod command;
 pub mod fabric;
 pub mod hooks;

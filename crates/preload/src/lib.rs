@@ -1,9 +1,11 @@
 //! Stands in for the kernel's RDMA interfaces by interposing a few libc functions.
 //!
 //! It hooks libc and not `ibv_*`, because many programs reach libibverbs through `dlopen`. A hook
-//! allocates nothing and takes no lock, and passes on every call that is not about RDMA. Hooks are
-//! "C-unwind" and own nothing, so that thread cancellation can pass through them.
+//! passes on every call that is not about RDMA, without allocating or taking a lock. Hooks are
+//! "C-unwind" and own nothing where they wait, so that thread cancellation can pass through them.
 
+mod cm;
+mod fork;
 mod paths;
 
 use libc::{c_int, c_void};
@@ -53,8 +55,8 @@ extern "C" fn softhca_preload_has_advised() -> bool {
     ADVISED.load(Relaxed)
 }
 
-/// libibverbs writes some commands straight to the kernel. The provider keeps the command
-/// descriptor read-only, so only writes that have already failed need a second look.
+/// librdmacm writes all its commands straight to the kernel, and libibverbs some. Their
+/// descriptors are read-only here, so only writes that have already failed need a second look.
 #[unsafe(no_mangle)]
 unsafe extern "C-unwind" fn write(fd: c_int, data: *const c_void, len: usize) -> isize {
     // SAFETY: the caller's arguments are passed on unchanged.
@@ -62,9 +64,18 @@ unsafe extern "C-unwind" fn write(fd: c_int, data: *const c_void, len: usize) ->
         let Some(real) = next!(write: fn(c_int, *const c_void, usize) -> isize) else {
             return fail(libc::ENOSYS, -1);
         };
-        match (real(fd, data, len), PROVIDER.get()) {
-            (-1, Some(provider)) if *errno() == libc::EBADF => (provider.command)(fd, data, len),
-            (result, _) => result,
+        let saved = *errno();
+        let result = real(fd, data, len);
+        if result != -1 || *errno() != libc::EBADF {
+            return result;
+        }
+        match (cm::channel(fd), PROVIDER.get()) {
+            (Some(channel), _) => {
+                *errno() = saved;
+                cm::write(fd, channel, data, len)
+            }
+            (None, Some(provider)) => (provider.command)(fd, data, len),
+            (None, None) => result,
         }
     }
 }

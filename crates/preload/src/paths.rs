@@ -1,6 +1,6 @@
 //! Sends RDMA paths under /dev and /sys to the fabric's own files.
 
-use crate::{errno, fail, next};
+use crate::{cm, errno, fail, next};
 use libc::{c_char, c_int, c_uint, c_void};
 use softhca_control::fabric::SYSFS;
 use std::ffi::CStr;
@@ -43,6 +43,9 @@ fn is_folder(path: Path) -> bool {
 }
 
 fn redirect(path: &[u8], buffer: &mut Buffer) -> Option<Path> {
+    if path == cm::DEVICE {
+        return fabric().map(|_| c"/dev/null".as_ptr());
+    }
     if let Some(name) = path.strip_prefix(b"/dev/infiniband/") {
         let entry = in_tree([b"/class/infiniband_verbs/", name], buffer)?;
         return (name.starts_with(b"uverbs") && is_folder(entry)).then_some(c"/dev/null".as_ptr());
@@ -55,6 +58,7 @@ fn redirect(path: &[u8], buffer: &mut Buffer) -> Option<Path> {
 }
 
 /// Hooks functions that take a path: `[names] (arguments before; after) -> result = failure`.
+/// `opens flags` after the arguments marks those that can open the connection manager's device.
 ///
 /// The mode of the variadic `open` calls is declared as a plain argument, which is passed the same
 /// way on 64-bit Linux.
@@ -62,14 +66,18 @@ macro_rules! path_hooks {
     ($([$($name:ident),+] $signature:tt -> $result:ty = $failure:expr;)*) => {
         $($(path_hooks!(@one $name $signature -> $result = $failure);)+)*
     };
-    (@one $name:ident($($before:ident: $b:ty),*; $($after:ident: $a:ty),*) -> $result:ty = $failure:expr) => {
+    (@one $name:ident($($before:ident: $b:ty),*; $($after:ident: $a:ty),* $(; opens $flags:ident)?) -> $result:ty = $failure:expr) => {
         #[unsafe(no_mangle)]
         unsafe extern "C-unwind" fn $name($($before: $b,)* mut path: Path, $($after: $a),*) -> $result {
             let mut buffer = [MaybeUninit::uninit(); _];
             // SAFETY: a path is null or a C string; the other arguments are passed on unchanged.
             unsafe {
                 if !path.is_null() {
-                    path = redirect(CStr::from_ptr(path).to_bytes(), &mut buffer).unwrap_or(path);
+                    let bytes = CStr::from_ptr(path).to_bytes();
+                    $(if bytes == cm::DEVICE && fabric().is_some() {
+                        return cm::open($flags);
+                    })?
+                    path = redirect(bytes, &mut buffer).unwrap_or(path);
                 }
                 match next!($name: fn($($b,)* Path $(, $a)*) -> $result) {
                     Some(real) => real($($before,)* path, $($after),*),
@@ -81,9 +89,10 @@ macro_rules! path_hooks {
 }
 
 path_hooks! {
-    [open, open64] (; flags: c_int, mode: c_uint) -> c_int = -1;
-    [openat, openat64] (dir: c_int; flags: c_int, mode: c_uint) -> c_int = -1;
-    [__open_2, __open64_2, access, eaccess, euidaccess] (; flags: c_int) -> c_int = -1;
+    [open, open64] (; flags: c_int, mode: c_uint; opens flags) -> c_int = -1;
+    [openat, openat64] (dir: c_int; flags: c_int, mode: c_uint; opens flags) -> c_int = -1;
+    [__open_2, __open64_2] (; flags: c_int; opens flags) -> c_int = -1;
+    [access, eaccess, euidaccess] (; mode: c_int) -> c_int = -1;
     [faccessat] (dir: c_int; mode: c_int, flags: c_int) -> c_int = -1;
     [fopen, fopen64] (; mode: Path) -> *mut c_void = null_mut();
     [opendir] (;) -> *mut c_void = null_mut();

@@ -182,7 +182,6 @@ impl Device {
         self.set_mtu(self.mtu);
     }
 
-    #[expect(dead_code, reason = "the connection manager's way out")]
     pub fn send_mad(&self, local: Gid, remote: Gid, mad: &[u8; 256]) {
         self.port.iter().for_each(|port| port.send_mad(local, remote, mad));
     }

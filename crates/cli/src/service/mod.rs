@@ -1,6 +1,7 @@
 //! The service: one process per fabric that answers control commands and notices deaths. No data
 //! passes through it.
 
+mod cm;
 mod commands;
 mod device;
 mod interfaces;
@@ -36,6 +37,7 @@ pub struct Fabric {
     nodes: nodes::Nodes,
     domains: xrc::Domains,
     groups: multicast::Groups,
+    cm: cm::ConnectionManager,
 }
 
 impl Fabric {
@@ -57,13 +59,15 @@ impl Fabric {
             // A program that gets the event goes on to read the tree.
             let _ = sysfs::write_tree(&self.dir, &self.devices);
             self.nodes.announce_change(notice::PORT_CHANGED);
+            self.cm.serve(&self.devices);
         }
     }
 
     /// Takes the packets on a device's port that are for no node.
     fn receive(&mut self, device: usize) {
         let mads = self.devices[device].receive_mads(&mut self.nodes.counters);
-        self.nodes.counters[Counter::Misaddressed as usize] += mads.len() as u64;
+        let foreign = self.cm.receive(&self.devices, device, &mads);
+        self.nodes.counters[Counter::Misaddressed as usize] += foreign;
     }
 
     /// Releases all that a node held.
@@ -148,6 +152,7 @@ pub fn start(dir: &Path) -> Result<()> {
         nodes: nodes::Nodes::new()?,
         domains: xrc::Domains::default(),
         groups: multicast::Groups::default(),
+        cm: cm::ConnectionManager::new(dir).context("cannot start the connection manager")?,
     };
     sysfs::write_tree(dir, &fabric.devices)
         .with_context(|| format!("cannot write the sysfs tree in {}", dir.display()))?;

@@ -24,7 +24,6 @@ const MAD_HEADERS: [u8; 20] =
 const MAD_LEN: usize = 256;
 
 /// A management datagram.
-#[expect(dead_code, reason = "only the connection manager reads one")]
 pub struct Mad {
     pub local: Gid,
     pub remote: Gid,

@@ -17,8 +17,9 @@ use std::time::{Duration, Instant};
 const IDLE_EXIT: Duration = Duration::from_secs(2);
 const LISTENER: u64 = 0;
 const INTERFACES: u64 = 1;
+const CM: u64 = 2;
 /// The first of the tokens of the devices' ports.
-const PORTS: u64 = 2;
+const PORTS: u64 = 3;
 /// Added to a connection's token for its pidfd.
 const DIED: u64 = 1 << 63;
 
@@ -88,6 +89,7 @@ pub fn serve(listener: &OwnedFd, fabric: Fabric) -> Result<()> {
     let ports = PORTS..PORTS + fabric.devices.len() as u64;
     let mut server = Server { epoll, connections: BTreeMap::new(), last_token: ports.end, fabric };
     server.watch(listener, LISTENER)?;
+    server.watch(&server.fabric.cm, CM)?;
     server.fabric.watcher.iter().try_for_each(|watcher| server.watch(watcher, INTERFACES))?;
     for (token, device) in ports.clone().zip(&server.fabric.devices) {
         device.port.iter().try_for_each(|port| server.watch(port.own_socket(), token))?;
@@ -97,7 +99,8 @@ pub fn serve(listener: &OwnedFd, fabric: Fabric) -> Result<()> {
     loop {
         // Stray packets must not keep the service alive.
         let Some(left) = IDLE_EXIT.checked_sub(busy_at.elapsed()) else { return Ok(()) };
-        let timeout = Timespec::try_from(left).ok().filter(|_| server.connections.is_empty());
+        let idle = server.connections.is_empty() && server.fabric.cm.is_idle();
+        let timeout = Timespec::try_from(left).ok().filter(|_| idle);
         match epoll::wait(&server.epoll, spare_capacity(&mut events), timeout.as_ref()) {
             Ok(_) | Err(Errno::INTR) => {}
             Err(errno) => return Err(errno),
@@ -113,6 +116,7 @@ pub fn serve(listener: &OwnedFd, fabric: Fabric) -> Result<()> {
         for event in events.drain(..) {
             match event.data.u64() {
                 INTERFACES => server.fabric.follow_interfaces(),
+                CM => server.fabric.cm.serve(&server.fabric.devices),
                 token if ports.contains(&token) => server.fabric.receive((token - PORTS) as usize),
                 LISTENER => {
                     busy_at = Instant::now();

@@ -30,6 +30,13 @@ impl Tree {
         fs::rename(draft, path)
     }
 
+    fn put_only_folder(&self, parent: &Path, name: &str) -> Result<()> {
+        let parent = self.root.join(parent);
+        fs::create_dir_all(parent.join(name))?;
+        let mut others = fs::read_dir(parent)?.flatten().filter(|entry| entry.file_name() != name);
+        others.try_for_each(|entry| fs::remove_dir(entry.path()))
+    }
+
     /// Keeps the machine's real devices listed.
     fn link_real_devices(&self) -> Result<()> {
         for class in ["class/infiniband", VERBS, "class/infiniband_mad"] {
@@ -54,6 +61,9 @@ impl Tree {
         self.put(dir.join("node_desc"), "softhca")?;
         self.put(dir.join("fw_ver"), env!("CARGO_PKG_VERSION"))?;
         self.put(dir.join("device/numa_node"), "-1")?;
+        if let Some(entry) = device.gids.iter().flatten().next() {
+            self.put_only_folder(&dir.join("device/net"), &entry.interface)?;
+        }
 
         let port = dir.join(format!("ports/{PORT}"));
         self.put(port.join("link_layer"), "Ethernet")?;

@@ -1,0 +1,133 @@
+//! Binding, listening, and resolving addresses and routes.
+
+use super::channels::Event;
+use super::commands::{SPACE_IB, SPACE_TCP, SPACE_UDP, require};
+use super::host::{gid_of, ip_of, loopback_like};
+use super::ids::{Handle, Stage};
+use super::manager::Manager;
+use super::ports::Claim;
+use rustix::io::{Errno, Result};
+use softhca_control::cm::abi::EventType;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+
+const MAX_BACKLOG: u32 = 1024;
+const FIRST_UNPRIVILEGED_PORT: u16 = 1024;
+
+fn wildcard_like(address: SocketAddr) -> SocketAddr {
+    match address {
+        SocketAddr::V4(_) => (Ipv4Addr::UNSPECIFIED, 0).into(),
+        SocketAddr::V6(_) => (Ipv6Addr::UNSPECIFIED, 0).into(),
+    }
+}
+
+pub fn listener_name(space: u16, address: SocketAddr) -> String {
+    let space = match space {
+        SPACE_TCP => "tcp",
+        SPACE_UDP => "udp",
+        SPACE_IB => "ib",
+        _ => "ipoib",
+    };
+    format!("{space}:{address}")
+}
+
+impl Manager {
+    fn claim(&mut self, handle: Handle, address: SocketAddr, reuse: bool) -> Result<u16> {
+        let id = &self.ids[handle];
+        let one_family = id.one_family || address.ip().to_canonical().is_ipv4();
+        let claim = Claim { id: handle, ip: address.ip(), reuse, one_family };
+        self.ports.claim(id.space, address.port(), claim, self.exchange.random())
+    }
+
+    pub fn bind(&mut self, handle: Handle, mut address: SocketAddr) -> Result<()> {
+        require(self.ids[handle].stage == Stage::Idle, Errno::INVAL)?;
+        let local = self.host.find(address.ip());
+        let wildcard = address.ip().to_canonical().is_unspecified();
+        require(local.is_some() || wildcard, Errno::ADDRNOTAVAIL)?;
+        let privileged = (1..FIRST_UNPRIVILEGED_PORT).contains(&address.port());
+        require(!privileged || rustix::process::geteuid().is_root(), Errno::ACCESS)?;
+        address.set_port(self.claim(handle, address, self.ids[handle].reuse_address)?);
+        // As in Linux, loopback names no device, unless it is in a GID table. libfabric would
+        // otherwise give its peers that address.
+        let local = local.filter(|local| local.gid == gid_of(address.ip()));
+        self.unbound.remove(&handle);
+        let id = &mut self.ids[handle];
+        (id.stage, id.source, id.local) = (Stage::Bound(self.exchange.now), Some(address), local);
+        Ok(())
+    }
+
+    pub fn listen(&mut self, handle: Handle, backlog: u32) -> Result<()> {
+        if self.ids[handle].stage == Stage::Idle {
+            self.bind(handle, (Ipv4Addr::UNSPECIFIED, 0).into())?;
+        }
+        let (Stage::Bound(_), Some(address)) = (self.ids[handle].stage, self.ids[handle].source)
+        else {
+            return Err(Errno::INVAL);
+        };
+        // A listener shares its address with nobody.
+        self.claim(handle, address, false)?;
+        let backlog = if backlog == 0 { MAX_BACKLOG } else { backlog.min(MAX_BACKLOG) };
+        self.ids[handle].stage = Stage::Listening(backlog);
+        self.listener_changes.push((listener_name(self.ids[handle].space, address), true));
+        Ok(())
+    }
+
+    /// Returns whether there is a path. The program hears that from an event.
+    pub fn resolve_address(
+        &mut self,
+        handle: Handle,
+        source: Option<SocketAddr>,
+        mut destination: SocketAddr,
+    ) -> Result<bool> {
+        if self.ids[handle].stage == Stage::Idle {
+            let source = source.unwrap_or(wildcard_like(destination));
+            require(source.is_ipv4() == destination.is_ipv4(), Errno::INVAL)?;
+            self.bind(handle, source)?;
+        }
+        let id = &mut self.ids[handle];
+        let (Stage::Bound(_), Some(mut source)) = (id.stage, id.source) else {
+            return Err(Errno::INVAL);
+        };
+        require(source.is_ipv4() == destination.is_ipv4(), Errno::INVAL)?;
+        if destination.ip().is_unspecified() {
+            destination.set_ip(id.local.map_or(loopback_like(destination), |_| source.ip()));
+        }
+        let path = match self.host.path(id.local, destination) {
+            Ok(path) => path,
+            Err(errno) => {
+                self.post(Event::failure(handle, EventType::AddrError, errno));
+                return Ok(false);
+            }
+        };
+        if id.local.is_none() || path.wired {
+            let port = source.port();
+            source = destination;
+            source.set_port(port);
+            if path.wired || destination.ip().to_canonical().is_multicast() {
+                source.set_ip(match ip_of(path.local.gid) {
+                    _ if destination.is_ipv6() => Ipv6Addr::from(path.local.gid).into(),
+                    ip => ip,
+                });
+            }
+        }
+        (id.source, id.destination) = (Some(source), Some(destination));
+        (id.stage, id.local, id.path) = (Stage::AddressResolved, Some(path.local), Some(path));
+        self.post(Event::new(handle, EventType::AddrResolved, 0));
+        Ok(true)
+    }
+
+    pub fn resolve_route(&mut self, handle: Handle) -> Result<()> {
+        let id = &mut self.ids[handle];
+        let (Stage::AddressResolved, Some(path)) = (id.stage, id.path) else {
+            return Err(Errno::INVAL);
+        };
+        let port = &self.host.ports[path.local.device];
+        let event = if port.active && self.host.gid_index(path.local).is_some() {
+            (id.stage, id.terms.mtu) = (Stage::RouteResolved, port.mtu);
+            Event::new(handle, EventType::RouteResolved, 0)
+        } else {
+            Event::failure(handle, EventType::RouteError, Errno::NETUNREACH)
+        };
+        self.post(event);
+        Ok(())
+    }
+}

@@ -1,0 +1,93 @@
+//! This process's one connection to the connection manager. It holds no state in the service, so a
+//! forked child, or a program that has closed every descriptor, just makes another.
+
+use rustix::fd::{AsFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd};
+use rustix::io::{Errno, Result};
+use softhca_control::client::Client;
+use softhca_control::cm::{self, Description, Reply, Request};
+use softhca_control::fabric::{COMMAND_VARIABLE, DIR_VARIABLE};
+use softhca_control::{VERSION, socket};
+use std::path::PathBuf;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::{env, io};
+use zerocopy::{FromBytes, IntoBytes};
+
+pub struct Link {
+    /// With its inode, since the program may close the descriptor and reuse its number.
+    socket: Option<(RawFd, u64)>,
+    /// From the last reply, with its channel.
+    pub last: Option<(u64, Description)>,
+}
+
+static LINK: Mutex<Link> = Mutex::new(Link { socket: None, last: None });
+
+pub fn lock() -> MutexGuard<'static, Link> {
+    LINK.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn connect() -> io::Result<OwnedFd> {
+    let path = |variable| env::var_os(variable).map(PathBuf::from).ok_or(Errno::NODEV);
+    let dir = path(DIR_VARIABLE)?;
+    // Starts the service if need be, checks its version, and keeps it from leaving meanwhile.
+    let _client = Client::connect(&dir, &path(COMMAND_VARIABLE)?)?;
+    let socket = socket::connect(&dir.join(cm::FOLDER))?;
+    socket::peer_pid(socket.as_fd())?;
+    Ok(socket)
+}
+
+impl Link {
+    fn current(&self) -> Option<BorrowedFd<'static>> {
+        let (fd, inode) = self.socket?;
+        // SAFETY: the descriptor is only used further if it is still our socket.
+        let fd = unsafe { BorrowedFd::borrow_raw(fd) };
+        let found = rustix::fs::fstat(fd).ok()?;
+        (found.st_ino == inode && found.st_mode & libc::S_IFMT == libc::S_IFSOCK).then_some(fd)
+    }
+
+    pub fn socket(&mut self) -> Result<BorrowedFd<'static>> {
+        if let Some(socket) = self.current() {
+            return Ok(socket);
+        }
+        let socket = connect().map_err(|error| {
+            Errno::from_io_error(&error).unwrap_or_else(|| {
+                super::say(format_args!("{error}"));
+                Errno::NODEV
+            })
+        })?;
+        let inode = rustix::fs::fstat(&socket)?.st_ino;
+        self.socket = Some((socket.into_raw_fd(), inode));
+        self.current().ok_or(Errno::BADF)
+    }
+
+    pub fn close(&mut self) {
+        if let (Some(_), Some((fd, _))) = (self.current(), self.socket.take()) {
+            // SAFETY: the descriptor is ours, and has been forgotten.
+            unsafe { rustix::io::close(fd) };
+        }
+        self.last = None;
+    }
+
+    /// Gives ENODEV if the service has died. The next call then starts another.
+    pub fn call(&mut self, request: Request, written: &[u8], fds: &[BorrowedFd]) -> Result<Reply> {
+        const HEAD: usize = size_of::<Request>();
+        let mut buffer = [0; HEAD + cm::MAX_WRITE_LEN];
+        let body = buffer.get_mut(..HEAD + written.len()).ok_or(Errno::INVAL)?;
+        body[..HEAD].copy_from_slice(request.as_bytes());
+        body[HEAD..].copy_from_slice(written);
+
+        self.last = None;
+        let socket = self.socket()?;
+        let sent = socket::send(socket, VERSION, body, fds);
+        let Ok(message) = sent.and_then(|()| socket::receive(socket, &mut buffer)) else {
+            self.close();
+            return Err(Errno::NODEV);
+        };
+        let reply = match message.word {
+            0 => Reply::read_from_bytes(message.body).map_err(|_| Errno::PROTO)?,
+            errno @ 1..4096 => return Err(Errno::from_raw_os_error(errno as i32)),
+            _ => return Err(Errno::PROTO),
+        };
+        self.last = Some((request.channel, reply.description));
+        Ok(reply)
+    }
+}
