@@ -78,6 +78,18 @@ impl Network {
 }
 
 impl Sandbox {
+    /// The first host alone: its [`INTERFACE`] has a carrier but leads nowhere.
+    pub fn lone_host(run_flags: &[&str]) -> Option<Self> {
+        let host = Self::isolated(run_flags)?;
+        host.configure(&format!(
+            "ip link add {INTERFACE} type veth peer name nowhere
+             ip link set nowhere addrgenmode none up"
+        ));
+        host.address_interface(0);
+        host.wait_for_carrier();
+        Some(host)
+    }
+
     /// Runs shell commands, which must succeed, as the administrator of an isolated sandbox.
     #[track_caller]
     pub fn configure(&self, script: &str) -> Output {

@@ -121,6 +121,14 @@ impl Sandbox {
         Cmd::new(self, program.as_ref(), None)
     }
 
+    /// Whether a connection manager listener has `port`, in any of this sandbox's fabrics.
+    pub fn has_cm_listener(&self, port: u32) -> bool {
+        let entries = |dir: PathBuf| fs::read_dir(dir).into_iter().flatten().flatten();
+        entries(self.runtime_dir())
+            .flat_map(|fabric| entries(fabric.path().join("cm/listeners")))
+            .any(|listener| listener.file_name().to_string_lossy().ends_with(&format!(":{port}")))
+    }
+
     /// The process ids of the services now running for fabrics anywhere in this sandbox.
     pub fn services(&self) -> Vec<u32> {
         let mut pids = Vec::new();

@@ -1,0 +1,268 @@
+/* Event channels as descriptors: waiting, signals, threads, fork, and many connections. */
+#include <pthread.h>
+#include <signal.h>
+#include <sys/epoll.h>
+#include <sys/time.h>
+#include <sys/wait.h>
+
+#include "cm.h"
+#include "support/usage.h"
+
+#define MANY 10000
+
+/* Leaves one event waiting. */
+static struct rdma_cm_id *id_with_event(struct rdma_event_channel *channel)
+{
+	struct rdma_cm_id *id = new_id(channel, RDMA_PS_TCP);
+
+	CHECK_OK(rdma_resolve_addr(id, NULL, address(LOOPBACK, 7000), DEADLINE_MS));
+	return id;
+}
+
+TEST(readable_exactly_while_events_wait)
+{
+	struct rdma_event_channel *channel = new_channel();
+	struct epoll_event watch = { .events = EPOLLIN | EPOLLET };
+	int epoll = epoll_create1(0);
+	struct rdma_cm_event *event;
+	struct rdma_cm_id *ids[3];
+
+	CHECK_OK(epoll_ctl(epoll, EPOLL_CTL_ADD, channel->fd, &watch));
+	CHECK_OK(fcntl(channel->fd, F_SETFL, O_NONBLOCK));
+	for (int round = 0; round < 2; round++) {
+		CHECK_FAILS(rdma_get_cm_event(channel, &event), EAGAIN);
+		CHECK_EQ(epoll_wait(epoll, &watch, 1, 0), 0);
+		FOR_EACH(id, ids)
+			*id = id_with_event(channel);
+		CHECK_EQ(epoll_wait(epoll, &watch, 1, 0), 1);
+		CHECK_OK(rdma_destroy_id(ids[0]));
+		CHECK(EXPECT_EVENT(ids[1], ADDR_RESOLVED, 0).cm.id == ids[1]);
+		CHECK(is_readable(channel->fd, 0));
+		CHECK_OK(rdma_destroy_id(ids[2]));
+		CHECK(!is_readable(channel->fd, 0));
+	}
+}
+
+TEST(events_migrate_with_their_id)
+{
+	struct rdma_cm_id *listener = listen_on(LOOPBACK, RDMA_PS_TCP, 1), *passive;
+	struct rdma_cm_id *active = request(resolved_id(LOOPBACK, port_of(listener)));
+	struct rdma_event_channel *old = listener->channel;
+
+	CHECK_OK(rdma_migrate_id(listener, new_channel()));
+	CHECK(!is_readable(old->fd, 0));
+	rdma_destroy_event_channel(old);
+	passive = EXPECT_EVENT(listener, CONNECT_REQUEST, 0).cm.id;
+	CHECK_OK(rdma_migrate_id(passive, new_channel()));
+	CHECK_OK(rdma_accept(passive, &(struct rdma_conn_param){ .qp_num = 8 }));
+	EXPECT_EVENT(active, CONNECT_RESPONSE, 0);
+	CHECK_OK(rdma_establish(active));
+	EXPECT_EVENT(passive, ESTABLISHED, 0);
+	EXPECT_NO_EVENT(listener);
+}
+
+TEST(synchronous_ids_wait_in_each_call)
+{
+	struct peer *peer = peer_fork();
+	struct rdma_cm_id *id = new_id(NULL, RDMA_PS_TCP), *listener = id;
+
+	if (peer->is_child) {
+		CHECK_OK(rdma_listen(listener, 1));
+		peer_swap(peer, port_of(listener));
+		CHECK_OK(rdma_get_request(listener, &id));
+		CHECK_OK(rdma_reject(id, NULL, 0));
+		CHECK_OK(rdma_get_request(listener, &id));
+		add_qp(id, NULL);
+		CHECK_OK(rdma_accept(id, NULL));
+	} else {
+		int port = peer_swap(peer, 0);
+
+		for (int attempt = 0; attempt < 2; attempt++) {
+			id = new_id(NULL, RDMA_PS_TCP);
+			CHECK_OK(rdma_resolve_addr(id, NULL, address(LOOPBACK, port), DEADLINE_MS));
+			CHECK_OK(rdma_resolve_route(id, DEADLINE_MS));
+			add_qp(id, NULL);
+			CHECK_EQ(rdma_connect(id, NULL) ? errno : 0, attempt ? 0 : ECONNREFUSED);
+		}
+	}
+	CHECK_EQ(id->event->event, RDMA_CM_EVENT_ESTABLISHED);
+	CHECK_OK(rdma_disconnect(id));
+	CHECK_EQ(id->event->event, RDMA_CM_EVENT_DISCONNECTED);
+}
+
+static void ignore(int signal)
+{
+}
+
+/* Returns the next event, or NULL. */
+static void *wait_in_thread(void *channel)
+{
+	struct rdma_cm_event *event;
+
+	return rdma_get_cm_event(channel, &event) ? NULL : event;
+}
+
+static pthread_t start_waiter(struct rdma_event_channel *channel)
+{
+	pthread_t thread;
+
+	CHECK_OK(pthread_create(&thread, NULL, wait_in_thread, channel));
+	sleep_ms(QUIET_MS);
+	return thread;
+}
+
+static void *join(pthread_t thread)
+{
+	void *result;
+
+	CHECK_OK(pthread_join(thread, &result));
+	return result;
+}
+
+TEST(a_wait_obeys_signals_and_cancellation)
+{
+	struct sigaction action = { .sa_handler = ignore, .sa_flags = SA_RESTART };
+	struct itimerval often = { { 0, 1000 }, { 0, 1000 } };
+	struct rdma_event_channel *channel = new_channel();
+	pthread_t thread = start_waiter(channel);
+
+	CHECK_OK(pthread_cancel(thread));
+	CHECK(join(thread) == PTHREAD_CANCELED);
+
+	CHECK_OK(sigaction(SIGALRM, &action, NULL));
+	thread = start_waiter(channel);
+	CHECK_OK(pthread_kill(thread, SIGALRM));
+	sleep_ms(QUIET_MS);
+	id_with_event(channel);
+	CHECK(join(thread));
+
+	action.sa_flags = 0;
+	CHECK_OK(sigaction(SIGALRM, &action, NULL));
+	CHECK_OK(setitimer(ITIMER_REAL, &often, NULL));
+	CHECK(!wait_in_thread(channel));
+	CHECK_EQ(errno, EINTR);
+	CHECK_OK(setitimer(ITIMER_REAL, &(struct itimerval){}, NULL));
+}
+
+TEST(each_event_wakes_one_waiter)
+{
+	struct rdma_event_channel *channel = new_channel();
+	pthread_t threads[4];
+
+	FOR_EACH(thread, threads)
+		*thread = start_waiter(channel);
+	FOR_EACH(thread, threads)
+		id_with_event(channel);
+	FOR_EACH(thread, threads)
+		CHECK(join(*thread));
+	CHECK(!is_readable(channel->fd, 0));
+}
+
+/* With a call that takes none of librdmacm's own locks, which a child would find held. */
+static void *keep_busy(void *id)
+{
+	for (uint8_t tos = 0;; tos++)
+		CHECK_OK(rdma_set_option(id, RDMA_OPTION_ID, RDMA_OPTION_ID_TOS, &tos, 1));
+	return NULL;
+}
+
+TEST(fork_is_safe_while_another_thread_is_in_a_call)
+{
+	struct pair pair = connect_ids(LOOPBACK, LOOPBACK);
+	pthread_t thread;
+	int status;
+
+	CHECK_OK(pthread_create(&thread, NULL, keep_busy, pair.listener));
+	for (int i = 0; i < 20; i++) {
+		pid_t child = fork_bound();
+
+		if (!child)
+			_exit(!port_of(listen_on("0.0.0.0", RDMA_PS_TCP, 1)));
+		CHECK_EQ(waitpid(child, &status, 0), child);
+		CHECK_EQ(status, 0);
+	}
+	EXPECT_NO_EVENT(pair.active);
+	check_carries(pair.active, pair.passive);
+}
+
+TEST(closing_every_descriptor_is_survived)
+{
+	int reused[2];
+
+	new_id(new_channel(), RDMA_PS_TCP);
+	for (int fd = 3; fd < 64; fd++)
+		close(fd);
+	for (int fd = 3; fd < 64; fd += 2)
+		CHECK_OK(socketpair(AF_UNIX, SOCK_SEQPACKET, 0, reused));
+	CHECK(port_of(listen_on("0.0.0.0", RDMA_PS_TCP, 1)));
+	for (int fd = 3; fd < 64; fd++)
+		CHECK(!is_readable(fd, 0));
+}
+
+TEST(a_dead_service_fails_old_channels_only)
+{
+	struct rdma_cm_id *old = listen_on("0.0.0.0", RDMA_PS_TCP, 1), *id;
+	struct rdma_cm_event *event;
+
+	CHECK_OK(kill(service_pid(), SIGKILL));
+	CHECK_FAILS(rdma_get_cm_event(old->channel, &event), ENODEV);
+	CHECK(port_of(listen_on("0.0.0.0", RDMA_PS_TCP, 1)));
+	CHECK_FAILS(rdma_create_id(old->channel, &id, NULL, RDMA_PS_TCP), ENODEV);
+}
+
+static void destroy(struct rdma_cm_id *id)
+{
+	rdma_destroy_qp(id);
+	CHECK_OK(rdma_destroy_id(id));
+}
+
+TEST(one_listener_holds_ten_thousand_connections)
+{
+	static struct rdma_cm_id *active[MANY], *passive[MANY];
+	struct rdma_cm_id *listener = listen_on(LOOPBACK, RDMA_PS_TCP, 1);
+	struct ibv_cq *cq = MUST(ibv_create_cq(listener->verbs, 16, NULL, NULL, 0));
+	struct rdma_event_channel *channel = new_channel();
+
+	for (int i = 0; i < MANY; i++) {
+		active[i] = resolve(new_id(channel, RDMA_PS_TCP), LOOPBACK, port_of(listener));
+		passive[i] = establish(active[i], listener, cq);
+	}
+	for (int i = 0; i < MANY; i++)
+		check_carries(active[i], passive[i]);
+	rdma_destroy_event_channel(channel);
+	for (int i = 0; i < MANY; i++)
+		destroy(EXPECT_EVENT(listener, DISCONNECTED, 0).cm.id);
+}
+
+static void cycle(struct rdma_cm_id *listener, struct ibv_cq *cq, int count)
+{
+	while (count--) {
+		struct rdma_cm_id *active = resolved_id(LOOPBACK, port_of(listener));
+		struct rdma_cm_id *passive = establish(active, listener, cq);
+		struct rdma_event_channel *channel = active->channel;
+
+		check_carries(active, passive);
+		CHECK_OK(rdma_disconnect(active));
+		EXPECT_EVENT(passive, DISCONNECTED, 0);
+		destroy(passive);
+		destroy(active);
+		rdma_destroy_event_channel(channel);
+	}
+}
+
+TEST(ten_thousand_cycles_leak_nothing)
+{
+	struct rdma_cm_id *listener = listen_on(LOOPBACK, RDMA_PS_TCP, 1);
+	struct ibv_cq *cq = MUST(ibv_create_cq(listener->verbs, 16, NULL, NULL, 0));
+	pid_t pids[] = { getpid(), service_pid() };
+	struct usage before[2];
+
+	cycle(listener, cq, 200);
+	for (int i = 0; i < 2; i++)
+		before[i] = usage_of(pids[i]);
+	cycle(listener, cq, MANY);
+	for (int i = 0; i < 2; i++) {
+		note(i ? "the service" : "the program");
+		check_flat(pids[i], before[i]);
+	}
+}
