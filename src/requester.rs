@@ -20,7 +20,9 @@ pub enum Stop {
     Idle,
     /// It has done its share for one call.
     Yield,
-    /// It is waiting for the other side.
+    /// Only a packet or a time-out can move it on.
+    Listen,
+    /// It is waiting for the other side, and should look again soon.
     Wait,
     /// The oldest WQE never leaves the node, and is the QP's to carry out.
     Local,

@@ -10,7 +10,7 @@ use super::{Connection, Output};
 use crate::local::Directory;
 use crate::memory::copy::{Pieces, copy};
 use crate::queue::send::Request;
-use crate::queue::wqe::{Address, QpType};
+use crate::queue::wqe::{Address, Opcode, QpType};
 use crate::requester::{Buffers, Path, Requester, Stop};
 use crate::responder::Refusal;
 use crate::responder::peer::Peer;
@@ -174,7 +174,7 @@ impl Engine {
         self.destination.leave();
     }
 
-    /// Takes packets. Returns true if the acknowledgement should wait for the program's answer;
+    /// Takes packets. Returns true if the acknowledgement may wait for the QP's next turn;
     /// otherwise call `advance`.
     pub fn receive(&mut self, arrival: &Arrival, mut requester: Option<&mut Requester>) -> bool {
         if self.kind == QpType::Ud {
@@ -211,10 +211,16 @@ impl Engine {
             }
         }
         self.destination.leave();
-        arrival.polled
-            && self.prompt_answers >= STREAK
-            && self.message_at.is_some()
-            && self.receiver.owes_only_an_ack()
+        let will_answer = self.prompt_answers >= STREAK && self.message_at.is_some();
+        // The progress thread acknowledges a stream of WRITEs when it has emptied the socket.
+        let is_stream = || {
+            arrival.packets.len() > 1
+                && arrival
+                    .packets
+                    .iter()
+                    .all(|packet| packet.0.kind == Kind::Request(Opcode::Write))
+        };
+        self.receiver.owes_only_an_ack() && if arrival.polled { will_answer } else { is_stream() }
     }
 
     /// Sends the requests that may go, and then what the responder owes.

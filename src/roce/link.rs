@@ -2,6 +2,7 @@
 
 use crate::shm::segment::Segment;
 use crate::sys::fork::Uninherited;
+use crate::sys::lock::Lock;
 use crate::sys::{Errno, Result};
 use parking_lot::Mutex;
 use rustix::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -47,7 +48,8 @@ pub struct Link {
     capacity: u64,
     /// When the unreliable packets sent so far will have drained.
     drained_at: Mutex<u64>,
-    pub buffer: Mutex<Vec<u8>>,
+    /// Where batches are put together.
+    pub buffer: Lock<Vec<u8>>,
 }
 
 /// What a packet of `len` bytes takes of a socket's buffer, at worst.
@@ -71,7 +73,7 @@ impl Link {
             batches_work: AtomicBool::new(true),
             capacity: capacity.unwrap_or(0).max(64 << 10) as u64,
             drained_at: Mutex::new(0),
-            buffer: Mutex::new(Vec::with_capacity(MAX_BATCH_BYTES)),
+            buffer: Lock::new(vec![0; MAX_BATCH_BYTES]),
         })
     }
 

@@ -5,7 +5,7 @@ use super::link::Link;
 use super::packet::{Header, MAX_OVERHEAD};
 use crate::shm::segment::Segment;
 use crate::sys::Errno;
-use parking_lot::MutexGuard;
+use crate::sys::lock::Guard;
 use softhca_control::segment::Counter;
 use softhca_wire::{MAX_BATCH_BYTES, MAX_BATCH_PACKETS, Route};
 use std::collections::VecDeque;
@@ -37,7 +37,9 @@ pub struct Outbox<'a> {
     mtu: u64,
     now: u64,
     /// Locked from the first packet on.
-    batch: Option<MutexGuard<'a, Vec<u8>>>,
+    buffer: Option<Guard<'a, Vec<u8>>>,
+    /// The batch's length, and that of its packets.
+    held: usize,
     segment: usize,
 }
 
@@ -55,11 +57,12 @@ impl<'a> Outbox<'a> {
         {
             leftovers.backlog.pop_front();
         }
-        Outbox { link, route, leftovers, node, mtu, now, batch: None, segment: 0 }
+        Outbox { link, route, leftovers, node, mtu, now, buffer: None, held: 0, segment: 0 }
     }
 
     fn flush(&mut self) {
-        let Some(batch) = self.batch.as_mut().filter(|batch| !batch.is_empty()) else { return };
+        let Some(buffer) = self.buffer.as_mut().filter(|_| self.held > 0) else { return };
+        let batch = &mut buffer[..std::mem::take(&mut self.held)];
         self.node.header().count(Counter::PacketsSent, batch.len().div_ceil(self.segment));
         let backlog = &mut self.leftovers.backlog;
         match if backlog.is_empty() {
@@ -68,13 +71,12 @@ impl<'a> Outbox<'a> {
             Err(Errno::AGAIN)
         } {
             Err(Errno::AGAIN) if backlog.len() < MAX_BACKLOG => {
-                backlog.push_back((batch.clone(), self.segment))
+                backlog.push_back((batch.to_vec(), self.segment))
             }
             Err(Errno::MSGSIZE) => self.leftovers.too_long = true,
             // Any other failure is a lost packet.
             _ => {}
         }
-        batch.clear();
     }
 }
 
@@ -91,7 +93,7 @@ impl Output for Outbox<'_> {
         fill: impl FnOnce(&mut [u8]) -> Result<(), E>,
     ) -> Result<(), E> {
         let (start, len) = header.encode(payload);
-        let held = self.batch.as_ref().map_or(0, |batch| batch.len());
+        let held = self.held;
         // Only the last packet of a batch may be shorter than the others.
         if held > 0
             && (len > self.segment
@@ -100,14 +102,17 @@ impl Output for Outbox<'_> {
         {
             self.flush();
         }
-        let batch = self.batch.get_or_insert_with(|| self.link.buffer.lock());
-        let at = batch.len();
-        if at == 0 {
+        let packet =
+            &mut self.buffer.get_or_insert_with(|| self.link.buffer.lock())[self.held..][..len];
+        let (headers, rest) = packet.split_at_mut(start.len());
+        headers.copy_from_slice(&start);
+        rest[payload..].fill(0);
+        fill(&mut rest[..payload])?;
+        if self.held == 0 {
             self.segment = len;
         }
-        batch.extend_from_slice(&start);
-        batch.resize(at + len, 0);
-        fill(&mut batch[at + start.len()..][..payload]).inspect_err(|_| batch.truncate(at))
+        self.held += len;
+        Ok(())
     }
 
     fn count(&mut self, counter: Counter) {

@@ -19,7 +19,8 @@ const FIRST_WINDOW: u64 = 32;
 const MIN_WINDOW: u64 = 4;
 /// A READ is asked for in parts of this many packets, as nothing else would pace its responses.
 const READ_PART: u64 = 30;
-const ACK_EVERY: u64 = 16;
+/// The last packet of each burst asks for an acknowledgement.
+const BURST: u64 = 16;
 /// How many packets one call sends.
 const SHARE: u64 = 256;
 
@@ -299,17 +300,21 @@ impl Sender {
             wqe.has(IBV_SEND_FENCE) && self.next.psn == self.next.first && !self.fetches.is_empty();
         let crowded =
             is_answered(wqe.opcode) && self.fetches.len() >= path.max_fetches.max(1).into();
-        if fenced
-            || crowded
-            || in_flight > 0 && in_flight + span > window
-            || !output.has_room(reliable)
-        {
+        // A few packets at a time would each cost a system call, so wait for room for a burst.
+        let index = self.next.psn - self.next.first;
+        let burst = if index.is_multiple_of(BURST) {
+            (self.packets(wqe) - index).min(BURST).min(window / 2)
+        } else {
+            1
+        };
+        if fenced || crowded || in_flight > 0 && in_flight + span.max(burst) > window {
+            return Err(Stop::Listen);
+        }
+        if !output.has_room(reliable) {
             return Err(Stop::Wait);
         }
-        let pauses =
-            header.last || in_flight + 1 >= window || self.next.psn.is_multiple_of(ACK_EVERY);
-        let (number, offset) =
-            (self.next.number, (self.next.psn - self.next.first) * self.connection.mtu);
+        let pauses = header.last || in_flight + 1 >= window || (index + 1).is_multiple_of(BURST);
+        let (number, offset) = (self.next.number, index * self.connection.mtu);
         let header = Header { wants_ack: reliable && pauses, ..header };
         output
             .send(&header, payload as usize, |data| work.read(number, offset, data))
@@ -372,9 +377,9 @@ impl Sender {
             }
         }
         match stop {
-            Stop::Idle if self.has_unacknowledged() => Stop::Wait,
+            Stop::Idle if self.has_unacknowledged() => Stop::Listen,
             // These wait until the WQEs before them have completed.
-            Stop::Local | Stop::Failed(_) if self.next.number != self.acked.number => Stop::Wait,
+            Stop::Local | Stop::Failed(_) if self.next.number != self.acked.number => Stop::Listen,
             stop => stop,
         }
     }

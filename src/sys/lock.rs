@@ -11,6 +11,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, compiler_fence};
 use std::time::Duration;
 
 pub type Lock<T> = lock_api::Mutex<Biased, T>;
+pub type Guard<'a, T> = lock_api::MutexGuard<'a, Biased, T>;
 
 /// How many turns in a row earn the privilege.
 const STREAK: u32 = 256;

@@ -12,7 +12,7 @@ use crate::queue::lane::{Arming, Lanes};
 use crate::queue::receive::{ReceiveQueue, Ticket};
 use crate::shm::slot::CqInfo;
 use crate::sys::event_pipe::EventPipe;
-use crate::sys::lock::Lock;
+use crate::sys::lock::{Guard, Lock};
 use crate::sys::{Errno, Result, now, require};
 use slab::Slab;
 use softhca_abi::*;
@@ -147,7 +147,7 @@ impl Cq {
 
     /// Locks the CQ, and moves what has arrived into its ring.
     #[inline(always)]
-    fn absorb(&self) -> parking_lot::lock_api::MutexGuard<'_, crate::sys::lock::Biased, State> {
+    fn absorb(&self) -> Guard<'_, State> {
         let mut state = self.state.lock();
         self.absorb_into(&mut state);
         state

@@ -13,6 +13,7 @@ use crate::shm::Qpn;
 use crate::shm::segment::Segment;
 use crate::shm::slot::SlotRecord;
 use crate::sys::fork::Uninherited;
+use crate::sys::lock::Lock;
 use crate::sys::{Errno, Result, now};
 use arrayvec::ArrayVec;
 use parking_lot::Mutex;
@@ -54,10 +55,10 @@ pub struct Links {
     thread_needed: AtomicBool,
     standing_back: AtomicBool,
     pub inbox: Arc<Link>,
-    listeners: Mutex<Arc<[Listener]>>,
+    listeners: Lock<Arc<[Listener]>>,
     to_nodes: Mutex<FxHashMap<u8, Arc<Link>>>,
     epoll: Uninherited<OwnedFd>,
-    intake: Mutex<Intake>,
+    intake: Lock<Intake>,
     segment: Arc<Segment>,
     objects: Arc<Objects>,
 }
@@ -77,10 +78,10 @@ impl Links {
             thread_needed: AtomicBool::new(false),
             standing_back: AtomicBool::new(false),
             inbox: Link::inbox(inbox),
-            listeners: Mutex::default(),
+            listeners: Lock::default(),
             to_nodes: Mutex::default(),
             epoll: Uninherited::new(epoll::create(epoll::CreateFlags::CLOEXEC)?),
-            intake: Mutex::new(Intake {
+            intake: Lock::new(Intake {
                 buffer: vec![0; 1 << 16],
                 checker: Default::default(),
                 empty_looks: 0,
@@ -180,7 +181,8 @@ impl Links {
     }
 
     /// The progress thread's turn. Says whether it should watch the sockets until the next.
-    pub fn tend(&self, watch: &mut Watch, readable: bool) -> bool {
+    /// It calls `emptied` whenever it has taken what there was.
+    pub fn tend(&self, watch: &mut Watch, readable: bool, emptied: impl Fn()) -> bool {
         if readable {
             let (mut intake, listeners) = (self.intake.lock(), self.listeners.lock().clone());
             let (started, mut until) = (now(), 0);
@@ -191,6 +193,9 @@ impl Links {
                 let longest = worth_a_look
                     .filter_map(|listener| self.drain(listener, &mut intake, SHARE, false))
                     .max();
+                if longest.is_some() {
+                    emptied();
+                }
                 let now = now();
                 if longest >= Some(LONG_BATCH) {
                     until = now + EXPECT_MORE;

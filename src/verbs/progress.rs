@@ -85,7 +85,7 @@ fn run(node: &Node, stopping: &AtomicBool) {
         if service.take_if(|_| service_left).is_some() {
             lose_service(node);
         }
-        watching = node.links.tend(&mut watch, readable);
+        watching = node.links.tend(&mut watch, readable, || node.waiting.serve_urgent());
         answer_calls(node);
         sleep = node
             .waiting

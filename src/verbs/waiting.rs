@@ -12,6 +12,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 
 /// How many QPs one poll gives a turn.
 const TURNS: usize = 4;
+const POLLS_PER_TIMER_CHECK: u32 = 256;
 // How long the progress thread sleeps, in nanoseconds.
 const SHORTEST_SLEEP: u64 = 20_000;
 const LONGEST_SLEEP: u64 = 4_000_000;
@@ -29,8 +30,10 @@ struct List {
 }
 
 pub struct Waiting {
-    // Relaxed: both are hints, and the list has its own lock.
+    // Relaxed: these are hints, and the list has its own lock.
     any: AtomicBool,
+    /// Whether any is waiting for more than a time-out.
+    urgent: AtomicBool,
     polls: AtomicU32,
     list: Mutex<List>,
     segment: Arc<Segment>,
@@ -48,6 +51,7 @@ impl Waiting {
     pub fn new(segment: Arc<Segment>) -> Waiting {
         Waiting {
             any: AtomicBool::new(false),
+            urgent: AtomicBool::new(false),
             polls: AtomicU32::new(0),
             list: Mutex::default(),
             segment,
@@ -73,6 +77,11 @@ impl Waiting {
         }
     }
 
+    /// Notes that a listed QP needs its turn soon.
+    pub fn hurry(&self) {
+        self.urgent.store(true, Relaxed);
+    }
+
     pub fn remove<T>(&self, qp: &Arc<T>) {
         self.list
             .lock()
@@ -95,15 +104,24 @@ impl Waiting {
     /// Called by a poll that found nothing.
     pub fn help(&self) {
         if self.any.load(Relaxed) {
-            self.polls.store(self.polls.load(Relaxed).wrapping_add(1), Relaxed);
-            self.take_turns(TURNS);
+            let polls = self.polls.load(Relaxed).wrapping_add(1);
+            self.polls.store(polls, Relaxed);
+            if self.urgent.load(Relaxed) || polls.is_multiple_of(POLLS_PER_TIMER_CHECK) {
+                self.take_turns(TURNS);
+            }
         }
     }
 
     /// Called when a CQ is armed: the polling is probably about to stop.
     pub fn hand_over(&self) {
-        if self.any.load(Relaxed) {
+        if self.any() && self.urgent.load(Relaxed) {
             self.segment.wake();
+        }
+    }
+
+    pub fn serve_urgent(&self) {
+        if self.urgent.load(Relaxed) {
+            self.take_turns(usize::MAX);
         }
     }
 
@@ -111,11 +129,17 @@ impl Waiting {
     #[inline(never)]
     pub fn take_turns(&self, most: usize) -> bool {
         let (mut list, mut eager) = (self.list.lock(), false);
+        if most >= list.qps.len() {
+            self.urgent.store(false, Relaxed);
+        }
         for _ in 0..most.min(list.qps.len()) {
             let Some(qp) = list.qps.pop_front() else { break };
             // Others can add QPs meanwhile, and a QP's turn takes its locks.
             let status = parking_lot::MutexGuard::unlocked(&mut list, || qp.take_turn());
             eager |= status == Status::Yielded;
+            if status > Status::Listening {
+                self.hurry();
+            }
             if status != Status::Idle {
                 list.qps.push_back(qp);
                 if !std::mem::replace(&mut list.ticking, true) {
@@ -142,6 +166,9 @@ impl Waiting {
             pacing.idle_ticks = if joined { 0 } else { pacing.idle_ticks.saturating_add(1) };
             list.ticking &= pacing.idle_ticks < LINGER;
             return list.ticking.then_some(WHILE_POLLED);
+        }
+        if !self.urgent.load(Relaxed) {
+            return Some(WHILE_POLLED);
         }
         pacing.sleep = if joined || eager {
             SHORTEST_SLEEP

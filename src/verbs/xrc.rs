@@ -230,6 +230,7 @@ impl Attend for XrcQp {
         engine.advance(None);
         if engine.owes() && !std::mem::replace(&mut wire.listed, true) {
             context.node.waiting.add(self.clone(), false);
+            context.node.waiting.hurry();
         }
         Some(())
     }

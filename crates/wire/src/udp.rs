@@ -85,7 +85,7 @@ pub fn send(
     let (mut address, mut control): (SocketAddress, _) = (unsafe { zeroed() }, Control::default());
     let (class, hops) = (c_int::from(route.traffic_class), c_int::from(route.hop_limit));
     // An IPv6 socket that takes IPv4 traffic also takes an IPv4 address.
-    let hop_option = if let Some([source, destination]) = route.ipv4_ends() {
+    let (level, class_option, hop_option) = if let Some([source, destination]) = route.ipv4_ends() {
         let sin_family = libc::AF_INET as _;
         address.v4 = libc::sockaddr_in {
             sin_family,
@@ -103,8 +103,7 @@ pub fn send(
                 ipi_addr: in_addr(source),
             },
         );
-        control.push(SOL_IP, libc::IP_TOS, class);
-        (SOL_IP, libc::IP_TTL)
+        (SOL_IP, libc::IP_TOS, libc::IP_TTL)
     } else {
         let (sin6_family, sin6_addr) =
             (libc::AF_INET6 as _, in6_addr { s6_addr: route.destination });
@@ -122,12 +121,13 @@ pub fn send(
             libc::IPV6_PKTINFO,
             libc::in6_pktinfo { ipi6_addr: in6_addr { s6_addr: route.source }, ipi6_ifindex },
         );
-        control.push(SOL_IPV6, libc::IPV6_TCLASS, class);
-        (SOL_IPV6, libc::IPV6_HOPLIMIT)
+        (SOL_IPV6, libc::IPV6_TCLASS, libc::IPV6_HOPLIMIT)
     };
     // Many programs leave the hop limit at 0, which a socket refuses. They get the system's default.
-    if hops != 0 {
-        control.push(hop_option.0, hop_option.1, hops);
+    for (option, value) in [(hop_option, hops), (class_option, class)] {
+        if value != 0 {
+            control.push(level, option, value);
+        }
     }
     if packets.len() > segment {
         control.push(SOL_UDP, UDP_SEGMENT, segment as u16);

@@ -17,6 +17,8 @@ use std::sync::Arc;
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Status {
     Idle,
+    /// It needs turns only for its time-out.
+    Listening,
     Waiting,
     /// It could go on at once.
     Yielded,
@@ -55,11 +57,12 @@ impl Qp {
 
     #[inline(never)]
     pub(super) fn list(self: &Arc<Qp>, core: &mut Core, status: Status) {
+        let (waiting, is_urgent) = (&self.context.node.waiting, status > Status::Listening);
         if status != Status::Idle && !std::mem::replace(&mut core.listed, true) {
-            self.context
-                .node
-                .waiting
-                .add(self.clone(), self.sending.cq.completion_events.is_some());
+            waiting.add(self.clone(), is_urgent && self.sending.cq.completion_events.is_some());
+        }
+        if is_urgent {
+            waiting.hurry();
         }
     }
 
@@ -99,6 +102,7 @@ impl Qp {
                 }
                 Stop::Wire if self.switch_to_packets(core).is_some() => {}
                 Stop::Wait | Stop::Wire => return Status::Waiting,
+                Stop::Listen => return Status::Listening,
                 Stop::Yield => return Status::Yielded,
                 Stop::Local if self.change_key(core).is_some() => {}
                 Stop::Local => self.fail_request(core, IBV_WC_MW_BIND_ERR),
