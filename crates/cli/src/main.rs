@@ -1,5 +1,6 @@
 //! The `softhca` command.
 
+mod debugging;
 mod doctor;
 mod environment;
 mod libraries;
@@ -8,6 +9,7 @@ mod service;
 mod status;
 
 use clap::{Parser, Subcommand};
+use debugging::Debugging;
 use options::Options;
 use std::ffi::OsString;
 use std::io::{self, ErrorKind, Write};
@@ -33,13 +35,13 @@ enum Action {
     /// Run a command with softhca0 visible
     Run {
         #[command(flatten)]
-        options: Options,
+        options: RunOptions,
         /// The command and its arguments
-        #[arg(required = true, trailing_var_arg = true)]
+        #[arg(required = true, trailing_var_arg = true, help_heading = None)]
         command: Vec<OsString>,
     },
     /// Print shell commands that make softhca0 visible: eval "$(softhca env)"
-    Env(Options),
+    Env(RunOptions),
     /// Check that softhca works here, and say how to fix what does not
     Doctor(Options),
     /// Show a fabric's devices and counters
@@ -48,6 +50,21 @@ enum Action {
     Probe { probe: doctor::probe::Probe, provider: PathBuf },
     #[command(hide = true)]
     Service { dir: PathBuf },
+}
+
+#[derive(clap::Args)]
+struct RunOptions {
+    #[command(flatten)]
+    fabric: Options,
+    #[command(flatten)]
+    debugging: Debugging,
+}
+
+impl RunOptions {
+    fn variables(&self) -> anyhow::Result<impl Iterator<Item = (&'static str, OsString)>> {
+        let debugging = self.debugging.prepare()?;
+        Ok(environment::prepare(&self.fabric)?.into_iter().chain(debugging))
+    }
 }
 
 /// Rust ignores SIGPIPE before `main`, so what our caller chose must be read before that.
@@ -64,9 +81,9 @@ static READ_SIGPIPE: extern "C" fn() = {
     read
 };
 
-fn run(options: &Options, words: &[OsString]) -> anyhow::Result<ExitCode> {
+fn run(options: &RunOptions, words: &[OsString]) -> anyhow::Result<ExitCode> {
     let mut command = process::Command::new(&words[0]);
-    command.args(&words[1..]).envs(environment::prepare(options)?);
+    command.args(&words[1..]).envs(options.variables()?);
     if SIGPIPE_IGNORED.load(Relaxed) {
         // SAFETY: `signal` is async-signal-safe.
         unsafe {
@@ -81,9 +98,9 @@ fn run(options: &Options, words: &[OsString]) -> anyhow::Result<ExitCode> {
     Ok(ExitCode::from(if error.kind() == ErrorKind::NotFound { 127 } else { 126 }))
 }
 
-fn print_environment(options: &Options) -> anyhow::Result<ExitCode> {
+fn print_environment(options: &RunOptions) -> anyhow::Result<ExitCode> {
     let mut script = Vec::new();
-    for (name, value) in environment::prepare(options)? {
+    for (name, value) in options.variables()? {
         let pieces: Vec<_> = value.as_bytes().split(|&byte| byte == b'\'').collect();
         write!(script, "export {name}='")?;
         script.extend(pieces.join(&br"'\''"[..]));

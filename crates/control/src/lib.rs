@@ -3,6 +3,7 @@
 pub mod client;
 pub mod cm;
 pub mod command;
+pub mod debug;
 pub mod fabric;
 pub mod hooks;
 pub mod limits;

@@ -1,0 +1,77 @@
+//! The names by which options and messages speak of verbs, completion statuses and errnos.
+
+use rustix::io::Errno;
+
+macro_rules! verbs {
+    ($($name:ident)*) => {
+        /// A call that reaches the provider. Its `_ex` and `_iova` forms count as the same.
+        #[derive(Clone, Copy, PartialEq, Eq, Debug)]
+        #[allow(non_camel_case_types)]
+        pub enum Verb { $($name),* }
+
+        pub(super) const VERBS: &[(&str, Verb)] = &[$((stringify!($name), Verb::$name)),*];
+    };
+}
+
+verbs! {
+    ibv_advise_mr ibv_alloc_buf ibv_alloc_dm ibv_alloc_mw ibv_alloc_null_mr ibv_alloc_parent_domain
+    ibv_alloc_pd ibv_alloc_td ibv_attach_mcast ibv_bind_mw ibv_close_xrcd ibv_create_ah
+    ibv_create_comp_channel ibv_create_cq ibv_create_qp ibv_create_srq ibv_dealloc_mw ibv_dealloc_pd
+    ibv_dealloc_td ibv_dereg_mr ibv_destroy_ah ibv_destroy_cq ibv_destroy_qp ibv_destroy_srq
+    ibv_detach_mcast ibv_free_buf ibv_free_dm ibv_get_srq_num ibv_memcpy_from_dm ibv_memcpy_to_dm
+    ibv_modify_qp ibv_modify_srq ibv_open_device ibv_open_qp ibv_open_xrcd ibv_poll_cq ibv_post_recv
+    ibv_post_send ibv_post_srq_recv ibv_query_device ibv_query_port ibv_query_qp ibv_query_rt_values
+    ibv_query_srq ibv_reg_dm_mr ibv_reg_mr ibv_req_notify_cq ibv_rereg_mr ibv_resize_cq
+    ibv_start_poll ibv_wr_complete
+    softhcadv_alloc softhcadv_create_cq_ex softhcadv_dereg_notify softhcadv_free
+    softhcadv_query_device softhcadv_query_qp_semantics softhcadv_reg_notify
+}
+
+/// The `ibv_wc_status`es that a send can end in, without their `IBV_WC_`.
+pub(super) const STATUSES: &[(&str, u8)] = &[
+    ("LOC_LEN_ERR", 1),
+    ("LOC_QP_OP_ERR", 2),
+    ("LOC_PROT_ERR", 4),
+    ("WR_FLUSH_ERR", 5),
+    ("MW_BIND_ERR", 6),
+    ("BAD_RESP_ERR", 7),
+    ("LOC_ACCESS_ERR", 8),
+    ("REM_INV_REQ_ERR", 9),
+    ("REM_ACCESS_ERR", 10),
+    ("REM_OP_ERR", 11),
+    ("RETRY_EXC_ERR", 12),
+    ("RNR_RETRY_EXC_ERR", 13),
+    ("REM_ABORT_ERR", 16),
+    ("FATAL_ERR", 19),
+    ("RESP_TIMEOUT_ERR", 20),
+    ("GENERAL_ERR", 21),
+];
+
+pub(super) const ERRNOS: &[(&str, Errno)] = &[
+    ("EACCES", Errno::ACCESS),
+    ("EAGAIN", Errno::AGAIN),
+    ("EBADF", Errno::BADF),
+    ("EBUSY", Errno::BUSY),
+    ("EEXIST", Errno::EXIST),
+    ("EFAULT", Errno::FAULT),
+    ("EINVAL", Errno::INVAL),
+    ("EIO", Errno::IO),
+    ("EMFILE", Errno::MFILE),
+    ("ENETUNREACH", Errno::NETUNREACH),
+    ("ENODEV", Errno::NODEV),
+    ("ENOMEM", Errno::NOMEM),
+    ("ENOSPC", Errno::NOSPC),
+    ("EOPNOTSUPP", Errno::OPNOTSUPP),
+    ("EPERM", Errno::PERM),
+    ("ETIMEDOUT", Errno::TIMEDOUT),
+];
+
+pub fn status_name(status: u32) -> String {
+    let known = STATUSES.iter().find(|known| u32::from(known.1) == status);
+    known.map_or_else(|| format!("status {status}"), |known| format!("IBV_WC_{}", known.0))
+}
+
+pub fn errno_name(errno: Errno) -> String {
+    let known = ERRNOS.iter().find(|known| known.1 == errno);
+    known.map_or_else(|| format!("errno {}", errno.raw_os_error()), |known| known.0.into())
+}
