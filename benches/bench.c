@@ -4,6 +4,7 @@
 #include <sched.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -66,4 +67,14 @@ void *alloc_pages(size_t size)
 	if (!pages)
 		err(1, "aligned_alloc");
 	return memset(pages, 0, rounded);
+}
+
+void *alloc_shared(size_t size)
+{
+	void *pages = mmap(NULL, size, PROT_READ | PROT_WRITE,
+			   MAP_SHARED | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
+
+	if (pages == MAP_FAILED)
+		err(1, "mmap");
+	return pages;
 }

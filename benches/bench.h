@@ -3,7 +3,7 @@
  *
  *	PROGRAM TEST SIZE ITERATIONS CLIENT_CPU SERVER_CPU
  *
- * forks its own peer, and prints one number: for a timed test, nanoseconds per message.
+ * forks its own peer, and prints only numbers. Most tests print one: nanoseconds per message.
  */
 #ifndef BENCH_H
 #define BENCH_H
@@ -37,5 +37,8 @@ double now_ns(void);
 
 /* Whole pages of ordinary memory, zeroed and already faulted in. */
 void *alloc_pages(size_t size);
+
+/* The same, shared with the processes that are forked afterwards. */
+void *alloc_shared(size_t size);
 
 #endif

@@ -5,22 +5,11 @@
 #include <stdatomic.h>
 #include <stdio.h>
 #include <string.h>
-#include <sys/mman.h>
 #include <sys/uio.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include "bench.h"
-
-static void *alloc_shared(size_t size)
-{
-	void *pages = mmap(NULL, size, PROT_READ | PROT_WRITE,
-			   MAP_SHARED | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
-
-	if (pages == MAP_FAILED)
-		err(1, "mmap");
-	return pages;
-}
 
 static void spin_until(_Atomic long *word, long value)
 {

@@ -1,7 +1,7 @@
-"""Measures softhca beside UCX and the machine's floors, and prints a Markdown table of ratios.
+"""Measures softhca beside UCX, TCP and the machine's floors, as Markdown tables and SVG plots.
 
-Every program runs once a round, in an order that reverses each time, with its client and its server
-on a core each. A run gives a mean; the table compares each side's best run.
+Every program of a table runs once a round, in an order that reverses each time, with its client and
+its server on a core each. A run gives a mean; the table compares each side's best run.
 """
 
 import argparse
@@ -10,47 +10,28 @@ import os
 import platform
 import re
 import sys
-from dataclasses import dataclass
 from pathlib import Path
 
-from programs import BenchError, Job, Program, Way
-from rows import ROWS, Load, Row, Unit
+from guest import run_in_guest
+from measure import Results
+from plots import SIZES, Plot
+from programs import TARGET, BenchError, Way
+from rows import EMULATED, PLOTS, TABLES
+from tables import Table
 
-HEADINGS = ["row", "program", "bytes", "way", "softhca", "against", "", "ratio", "target", ""]
-
-
-@dataclass(frozen=True)
-class Measurement:
-    """Rows that need the same measurement share it."""
-
-    program: Program
-    load: Load
-    way: Way | None
-
-    @staticmethod
-    def of(program: Program, load: Load, way: Way) -> "Measurement":
-        return Measurement(program, load, way if program.on_device else None)
-
-    def take(self, cpus: list[int], quick: bool) -> float:
-        iterations = self.load.iterations
-        # A system call for each small message is far slower: keep the runs alike in length.
-        if self.way is Way.COPIED and self.load.unit is not Unit.BANDWIDTH:
-            iterations //= 5
-        if quick:
-            iterations //= 100
-        launchers = self.way.launchers() if self.way else [[], []]
-        return self.program.run(Job(self.load.size, iterations, cpus[0], cpus[1], *launchers))
+PAGE = TARGET.parent / "docs/performance.md"
+PLOT_ROUNDS = 2
 
 
 def parse_arguments() -> argparse.Namespace:
+    names = [row.name for table in [*TABLES, EMULATED] for row in table.rows]
+    names += [f"plot-{plot.name}" for plot in PLOTS]
     parser = argparse.ArgumentParser(
-        prog="scripts/bench",
-        description=__doc__,
-        epilog=f"rows: {', '.join(row.name for row in ROWS)}",
+        prog="scripts/bench", description=__doc__, epilog=f"rows: {', '.join(names)}"
     )
     parser.add_argument("rows", nargs="*", metavar="ROW", help="only these rows; * is a wildcard")
-    parser.add_argument("--way", choices=[str(way) for way in Way], help="only this way")
-    parser.add_argument("--rounds", type=int, default=5, help="default: 5")
+    parser.add_argument("--way", choices=[str(way) for way in Way], help="only this way's rows")
+    parser.add_argument("--rounds", type=int, help="default: 2 to 12, by table")
     parser.add_argument(
         "--cpus",
         type=int,
@@ -59,102 +40,105 @@ def parse_arguments() -> argparse.Namespace:
         default=sorted(os.sched_getaffinity(0))[-2:],
         help="default: the last two",
     )
-    parser.add_argument("--quick", action="store_true", help="one short round, to see that it runs")
-    parser.add_argument("--verbose", action="store_true", help="show every run's figure")
+    parser.add_argument("--quick", action="store_true", help="only see that everything runs")
+    parser.add_argument("--verbose", action="store_true", help="show every run's figures")
+    parser.add_argument(
+        "--record",
+        action="store_true",
+        help="put the plots, and each table whose rows all ran, in docs/",
+    )
+    parser.add_argument(
+        "--emulated",
+        action="store_true",
+        help="compare with Soft-RoCE instead (the rxe-* rows), both inside a QEMU guest",
+    )
+    parser.add_argument("--in-guest", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     for pattern in arguments.rows:
-        if not fnmatch.filter([row.name for row in ROWS], pattern):
+        if not fnmatch.filter(names, pattern):
             parser.error(f"no row matches {pattern}; see --help")
-    if arguments.rounds < 1:
+    if arguments.rounds is not None and arguments.rounds < 1:
         parser.error("--rounds must be at least 1")
     if len(set(arguments.cpus)) != 2:
         parser.error("two CPUs are needed, because both sides spin")
+    if arguments.quick and arguments.record:
+        parser.error("the figures of --quick mean nothing, so they cannot be recorded")
     if arguments.quick:
         arguments.rounds = 1
     return arguments
 
 
-def measure(
-    lines: list[tuple[Row, Way]], arguments: argparse.Namespace
-) -> dict[Measurement, float]:
-    """Returns the best figure of each measurement that the lines of the table need."""
-    figures: dict[Measurement, list[float]] = {
-        Measurement.of(program, row.load, way): []
-        for row, way in lines
-        for program in (row.ours, row.against)
-        if program
-    }
-    order = list(figures)
-    for round_number in range(1, arguments.rounds + 1):
-        print(f"round {round_number} of {arguments.rounds}", file=sys.stderr)
-        for each in order:
-            figure = each.take(arguments.cpus, arguments.quick)
-            figures[each].append(figure)
-            if arguments.verbose:
-                shown = show(each.load.unit.convert(figure, each.load.size), each.load.unit)
-                print(f"  {each.program.name:18} {each.way or ''!s:6} {shown}", file=sys.stderr)
-        order.reverse()
-    return {
-        each: each.load.unit.convert(min(runs), each.load.size) for each, runs in figures.items()
-    }
+def is_chosen(name: str, arguments: argparse.Namespace) -> bool:
+    return any(fnmatch.fnmatch(name, pattern) for pattern in arguments.rows or ["*"])
 
 
-def show(figure: float, unit: Unit) -> str:
-    decimals = 0 if figure >= 100 else 1 if figure >= 10 else 2
-    return f"{figure:,.{decimals}f} {unit.value}"
+def record(name: str, markdown: str) -> None:
+    """Replaces what lies between the page's two marks for `name`."""
+    opening, closing = f"<!-- {name} -->\n", f"<!-- /{name} -->\n"
+    before, _, rest = PAGE.read_text().partition(opening)
+    _, found, after = rest.partition(closing)
+    if not found:
+        raise BenchError(f"{PAGE} has no place for {name}")
+    PAGE.write_text(f"{before}{opening}\n{markdown}\n{closing}{after}")
 
 
-def cells(row: Row, way: Way, best: dict[Measurement, float]) -> list[str]:
-    unit = row.load.unit
-    judged = ours = best[Measurement.of(row.ours, row.load, way)]
-    comparison = ["", "", ""]
-    if row.against:
-        theirs = best[Measurement.of(row.against, row.load, way)]
-        judged = ours / theirs
-        comparison = [row.against.name, show(theirs, unit), f"{judged:.2f}"]
+def run_table(table: Table, arguments: argparse.Namespace, results: Results) -> None:
+    every = [(row, way) for row in table.rows for way in row.ways]
+    lines = [
+        (row, way)
+        for row, way in every
+        if is_chosen(row.name, arguments) and arguments.way in (None, str(way))
+    ]
+    if not lines:
+        return
+    measurements = (each for row, way in lines for each in row.measurements(way))
+    results.take(table.name, measurements, arguments.rounds or table.rounds)
+    markdown = table.markdown(lines, results)
+    if not arguments.quick:
+        print(f"\n{markdown}", flush=True)
+    if arguments.record and lines == every:
+        record(table.name, markdown)
 
-    verdict = ["", ""]
-    if (target := row.target(way)) is not None:
-        sign, met = (">=", judged >= target) if unit.more_is_better else ("<=", judged <= target)
-        verdict = [f"{sign} {target:g}", "met" if met else "MISSED"]
 
-    traffic = [str(row.load.size), str(way)] if row.load.size else ["", ""]
-    return [row.name, row.ours.name, *traffic, show(ours, unit), *comparison, *verdict]
-
-
-def print_table(table: list[list[str]]) -> None:
-    widths = [max(3, *map(len, column)) for column in zip(*table, strict=True)]
-    table.insert(1, ["-" * width for width in widths])
-    for line in table:
-        print("|", " | ".join(map(str.ljust, line, widths)), "|")
+def run_plot(plot: Plot, arguments: argparse.Namespace, results: Results) -> None:
+    if arguments.way or not is_chosen(f"plot-{plot.name}", arguments):
+        return
+    sizes = SIZES[-1:] if arguments.quick else SIZES
+    results.take(f"plot-{plot.name}", plot.measurements(sizes), arguments.rounds or PLOT_ROUNDS)
+    svg = plot.svg(sizes, results)
+    if not arguments.quick:
+        file = (PAGE.parent if arguments.record else TARGET / "benches") / f"{plot.name}.svg"
+        file.write_text(svg)
+        print(f"Drew {file}", flush=True)
 
 
 def describe_machine() -> str:
     model = re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
-    return f"{model[1] if model else platform.machine()}, Linux {platform.release()}"
+    processor = model[1] if model else platform.machine()
+    kernel = re.split(r"[^\d.]", platform.release())[0]
+    return f"{processor}, {os.cpu_count()} CPUs, Linux {kernel}.\n"
 
 
 def main() -> None:
     arguments = parse_arguments()
-    lines = [
-        (row, way)
-        for row in ROWS
-        if any(fnmatch.fnmatch(row.name, pattern) for pattern in arguments.rows or ["*"])
-        for way in row.ways
-        if arguments.way in (None, str(way))
-    ]
-    try:
-        best = measure(lines, arguments)
-    except BenchError as error:
-        sys.exit(f"scripts/bench: {error}")
-
-    client, server = arguments.cpus
-    print(f"\n{describe_machine()}; CPUs {client} and {server}; best of {arguments.rounds}.")
-    if arguments.quick:
-        print("These runs were too short for their figures to mean anything.")
-    print()
-    print_table([HEADINGS, *(cells(row, way, best) for row, way in lines)])
+    results = Results(tuple(arguments.cpus), arguments.quick, arguments.verbose)
+    if arguments.in_guest:
+        run_table(EMULATED, arguments, results)
+        return
+    print(describe_machine(), flush=True)
+    if arguments.emulated:
+        run_in_guest(sys.argv[1:])
+        return
+    for table in TABLES:
+        run_table(table, arguments, results)
+    for plot in PLOTS:
+        run_plot(plot, arguments, results)
+    if arguments.record:
+        record("machine", describe_machine())
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except BenchError as error:
+        sys.exit(f"scripts/bench: {error}")

@@ -1,16 +1,20 @@
-"""Runs each kind of program once, pinned to its cores, and reads one figure from its output."""
+"""Runs each kind of program once, pinned to its cores, and reads its figures from its output."""
 
 import contextlib
 import csv
 import enum
+import itertools
 import os
+import re
 import signal
 import socket
 import subprocess
+import tempfile
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 TARGET = Path(__file__).resolve().parent.parent / "target"
 TIMEOUT_S = 120
@@ -25,27 +29,26 @@ class Way(enum.Enum):
 
     MAPPED = ("--adopt=auto", "--adopt=auto")
     COPIED = ("--adopt=never", "--adopt=never")
+    PACKETS = ("--wire", "--wire")
     WIRE = ("--addr=127.0.0.2", "--addr=127.0.0.3")
 
     def __str__(self) -> str:
         return self.name.lower()
 
-    def launchers(self) -> list[list[str]]:
-        """What to put before the client and before the server to run them on the device."""
-        softhca = str(TARGET / "release/softhca")
-        return [[softhca, "run", "--fabric=bench", flag, "--"] for flag in self.value]
-
 
 @dataclass(frozen=True)
 class Job:
-    """One run of a program."""
+    """One run of a program. One that does not use softhca has no way."""
 
     size: int
     iterations: int
-    client_cpu: int
-    server_cpu: int
-    client_launcher: list[str]
-    server_launcher: list[str]
+    cpus: tuple[int, int]
+    way: Way | None
+
+    def launcher(self, side: int) -> list[str]:
+        """What to put before the client (0) or the server (1) to run it on the device."""
+        softhca = str(TARGET / "release/softhca")
+        return [softhca, "run", "--fabric=bench", self.way.value[side], "--"] if self.way else []
 
 
 @dataclass(frozen=True)
@@ -55,60 +58,127 @@ class Perftest:
     name: str
     on_device = True
 
-    def run(self, job: Job) -> float:
-        # The usual report rounds latency to 10 ns. --output gives the same mean in six decimals.
-        latency = self.name.endswith("_lat")
-        report = ["--output=latency"] if latency else ["--output=message_rate", "-N"]
-        command = [self.name, "-d", "softhca0", "-F", *report]
-        figure = last_number(run_pair(command, job))
-        return figure * 1e3 if latency else 1e3 / figure
+    def run(self, job: Job) -> list[float]:
+        return [run_perftest(self.name, ["-d", "softhca0"], job)]
+
+
+@dataclass(frozen=True)
+class SoftRoce:
+    """The same on the kernel's rxe0."""
+
+    program: str
+    name = "Soft-RoCE"
+    on_device = False
+
+    def run(self, job: Job) -> list[float]:
+        # The GID of its IPv4 address.
+        return [run_perftest(self.program, ["-d", "rxe0", "-x", "1"], job)]
+
+
+def run_perftest(program: str, device: list[str], job: Job) -> float:
+    # The usual report rounds latency to 10 ns. --output gives the same mean in six decimals.
+    latency = program.endswith("_lat")
+    report = ["--output=latency"] if latency else ["--output=message_rate", "-N"]
+    figure = numbers_in(run_pair([program, *device, "-F", *report], job))[-1]
+    return figure * 1e3 if latency else 1e3 / figure
 
 
 @dataclass(frozen=True)
 class Ucx:
-    """A test of ucx_perftest over shared memory. Gives nanoseconds per message."""
+    """A test of ucx_perftest. Gives nanoseconds per message."""
 
-    name: str
-    on_device = False
+    test: str
+    transports: str = "sm,self"
 
-    def run(self, job: Job) -> float:
-        command = ["env", "UCX_TLS=sm,self", "ucx_perftest", "-t", self.name, "-f", "-v"]
+    @property
+    def name(self) -> str:
+        return f"UCX {self.test} on {self.transports.split(',')[0]}"
+
+    @property
+    def on_device(self) -> bool:
+        return "verbs" in self.transports
+
+    def run(self, job: Job) -> list[float]:
+        device = "softhca0:1" if self.on_device else "lo"
+        settings = [f"UCX_TLS={self.transports}"]
+        if not self.transports.startswith("sm"):
+            settings.append(f"UCX_NET_DEVICES={device}")
+        warm_up = str(min(job.iterations // 10 + 1, 10_000))
+        command = ["env", *settings, "ucx_perftest", "-t", self.test, "-w", warm_up, "-f", "-v"]
         lines = [line for line in run_pair(command, job).splitlines() if "," in line]
         # The rate is over the whole run. In a ping-pong it counts each way as a message.
-        return 1e9 / float(next(csv.DictReader(lines[-2:]))["overall_mr"])
+        return [1e9 / float(next(csv.DictReader(lines[-2:]))["overall_mr"])]
+
+
+@dataclass(frozen=True)
+class Libfabric:
+    """fi_pingpong on a provider's connected endpoints. Gives nanoseconds per message."""
+
+    provider: str
+
+    @property
+    def name(self) -> str:
+        return f"fi_pingpong on {self.provider}"
+
+    @property
+    def on_device(self) -> bool:
+        return self.provider == "verbs"
+
+    def run(self, job: Job) -> list[float]:
+        command = ["fi_pingpong", "-p", self.provider, "-e", "msg"]
+        output = run_pair(command, job, Flags("-S", "-I", "-P", "-B"))
+        # The last two columns are usec/xfer and its inverse.
+        return [numbers_in(output)[-2] * 1e3]
 
 
 @dataclass(frozen=True)
 class Own:
-    """A test of one of the C programs in this folder. Gives the figure that it prints."""
+    """A test of one of the C programs in this folder. Gives the figures that it prints."""
 
     program: str
     name: str
     on_device: bool
 
-    def run(self, job: Job) -> float:
-        numbers = (job.size, job.iterations, job.client_cpu, job.server_cpu)
-        program = str(TARGET / "benches" / self.program)
-        with started([*job.client_launcher, program, self.name, *map(str, numbers)]) as process:
-            return last_number(output_of(process))
+    def run(self, job: Job) -> list[float]:
+        numbers = (job.size, job.iterations, *job.cpus)
+        command = [str(TARGET / "benches" / self.program), self.name, *map(str, numbers)]
+        # A service of its own, whose memory no earlier run has grown.
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as runtime_dir:
+            private = ["env", f"SOFTHCA_RUNTIME_DIR={runtime_dir}"]
+            with started([*private, *job.launcher(0), *command]) as process:
+                return numbers_in(output_of(process))
 
 
-Program = Perftest | Ucx | Own
+Program = Perftest | SoftRoce | Ucx | Libfabric | Own
 
 
-def run_pair(command: list[str], job: Job) -> str:
+class Flags(NamedTuple):
+    """How a program spells its options."""
+
+    size: str = "-s"
+    iterations: str = "-n"
+    client_port: str = "-p"
+    server_port: str = "-p"
+
+
+USUAL_FLAGS = Flags()
+
+
+def run_pair(command: list[str], job: Job, flags: Flags = USUAL_FLAGS) -> str:
     """Runs a server and then its client, and returns what the client printed."""
     port = free_port()
-    command = [*command, "-s", str(job.size), "-n", str(job.iterations), "-p", str(port)]
-    as_server = ["taskset", "-c", str(job.server_cpu), *job.server_launcher, *command]
-    as_client = ["taskset", "-c", str(job.client_cpu), *job.client_launcher, *command, "127.0.0.1"]
+    command = [*command, flags.size, str(job.size), flags.iterations, str(job.iterations)]
+    as_client, as_server = (
+        ["taskset", "-c", str(job.cpus[side]), *job.launcher(side), *command, flag, str(port)]
+        for side, flag in enumerate([flags.client_port, flags.server_port])
+    )
     with started(as_server) as server:
         deadline = time.monotonic() + TIMEOUT_S
         while not is_listening(port):
             if server.poll() is not None or time.monotonic() > deadline:
                 raise BenchError(f"{' '.join(command)} did not listen:\n{output_of(server)}")
             time.sleep(0.01)
-        with started(as_client) as client:
+        with started([*as_client, "127.0.0.1"]) as client:
             output = output_of(client)
         output_of(server)
     return output
@@ -137,11 +207,12 @@ def output_of(process: subprocess.Popen[str]) -> str:
     return output
 
 
-def last_number(output: str) -> float:
-    try:
-        return float(output.split()[-1])
-    except (IndexError, ValueError):
-        raise BenchError(f"expected a figure at the end of:\n{output}") from None
+def numbers_in(output: str) -> list[float]:
+    """The numbers with which the output ends."""
+    last = re.search(r"(\s+-?\d+(\.\d+)?)+\Z", f" {output.rstrip()}")
+    if not last:
+        raise BenchError(f"expected a figure at the end of:\n{output}")
+    return [float(word) for word in last[0].split()]
 
 
 def free_port() -> int:
@@ -152,9 +223,13 @@ def free_port() -> int:
 
 def is_listening(port: int) -> bool:
     """Looks the port up, since these servers take any connection for their one client."""
-    listen = "0A"
-    return any(
-        fields[1].endswith(f":{port:04X}") and fields[3] == listen
-        for table in Path("/proc/net").glob("tcp*")
-        for fields in map(str.split, table.read_text().splitlines())
-    )
+    listening = "0A"
+    for table in Path("/proc/net").glob("tcp*"):
+        with table.open() as lines:
+            # Listeners come first. Thousands of closed connections may follow.
+            for fields in map(str.split, itertools.islice(lines, 1, None)):
+                if fields[3] != listening:
+                    break
+                if fields[1].endswith(f":{port:04X}"):
+                    return True
+    return False

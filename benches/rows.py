@@ -1,98 +1,136 @@
-"""What the benchmark compares. To add a row, add a line to ROWS."""
+"""What the benchmark measures. To add a row, add a line to a table."""
 
-import enum
-from dataclasses import dataclass
+from measure import Unit
+from plots import Plot, Series
+from programs import Libfabric, Own, Perftest, Program, SoftRoce, Ucx, Way
+from tables import LOCAL, Growth, Load, Row, Table
 
-from programs import Own, Perftest, Program, Ucx, Way
+KIB, MIB = 1 << 10, 1 << 20
 
+LATENCY = Load(Unit.TIME, 8, 300_000, copied_iterations=30_000)
+BANDWIDTH = Load(Unit.BANDWIDTH, 64 * KIB, 100_000, copied_iterations=40_000)
+RATE = Load(Unit.RATE, 8, 5_000_000, copied_iterations=300_000)
+SLOW_LATENCY = Load(Unit.TIME, 8, 30_000)
+WIRE_BANDWIDTH = Load(Unit.BANDWIDTH, 64 * KIB, 20_000)
+CYCLES = 10_000
 
-class Unit(enum.Enum):
-    LATENCY = "ns"
-    BANDWIDTH = "GB/s"
-    RATE = "M/s"
-    MEMORY = "MiB"
-    CPU = "% CPU"
-
-    def convert(self, figure: float, size: int) -> float:
-        """Takes what a program gave, of which less is always better."""
-        match self:
-            case Unit.LATENCY:
-                return figure
-            case Unit.BANDWIDTH:
-                return size / figure
-            case Unit.RATE:
-                return 1e3 / figure
-            case Unit.MEMORY:
-                return figure / 2**20
-            case Unit.CPU:
-                return figure * 100
-
-    @property
-    def more_is_better(self) -> bool:
-        return self in (Unit.BANDWIDTH, Unit.RATE)
-
-
-@dataclass(frozen=True)
-class Load:
-    unit: Unit
-    size: int
-    iterations: int
-
-
-@dataclass(frozen=True)
-class Row:
-    """softhca's figure, on each way, over that of `against`."""
-
-    name: str
-    load: Load
-    ours: Program
-    against: Program | None
-    # The worst ratio that meets the goal; with nothing to compare with, the worst figure.
-    mapped: float | None = None
-    copied: float | None = None
-    wire: float | None = None
-    ways: tuple[Way, ...] = (Way.MAPPED, Way.COPIED)
-
-    def target(self, way: Way) -> float | None:
-        return {Way.MAPPED: self.mapped, Way.COPIED: self.copied, Way.WIRE: self.wire}[way]
+WRITE_LAT, SEND_LAT = Perftest("ib_write_lat"), Perftest("ib_send_lat")
+WRITE_BW, READ_BW, SEND_BW = Perftest("ib_write_bw"), Perftest("ib_read_bw"), Perftest("ib_send_bw")
+CM_CYCLE = Own("connections", "cm_cycle", on_device=True)
+TCP_CYCLE = Own("connections", "tcp_cycle", on_device=False)
 
 
 def floor(test: str) -> Own:
     return Own("floors", test, on_device=False)
 
 
+def sockets(test: str) -> Own:
+    return Own("sockets", test, on_device=False)
+
+
 def verbs(test: str) -> Own:
     return Own("verbs", test, on_device=True)
 
 
-def wire_row(name: str, load: Load, program: str, against: str, target: float | None = None) -> Row:
+def scale(test: str) -> Own:
+    return Own("scale", test, on_device=True)
+
+
+def wire(name: str, load: Load, ours: Program, against: str, target: float | None = None) -> Row:
     """Between two loopback addresses, beside a test of sockets.c."""
-    sockets = Own("sockets", against, on_device=False)
-    return Row(name, load, Perftest(program), sockets, wire=target, ways=(Way.WIRE,))
+    return Row(name, load, ours, sockets(against), wire=target, ways=(Way.WIRE,))
 
 
-LATENCY = Load(Unit.LATENCY, 8, 500_000)
-BANDWIDTH = Load(Unit.BANDWIDTH, 65536, 200_000)
-RATE = Load(Unit.RATE, 8, 5_000_000)
-WIRE_LATENCY = Load(Unit.LATENCY, 8, 50_000)
-WIRE_BANDWIDTH = Load(Unit.BANDWIDTH, 65536, 30_000)
-IDLE_MEMORY = Load(Unit.MEMORY, 0, 1)
-IDLE_CPU = Load(Unit.CPU, 0, 1_000_000)
+def limit(name: str, load: Load, ours: Program, most: float) -> Row:
+    """A figure with a bound of its own."""
+    return Row(name, load, ours, mapped=most, copied=most)
 
-ROWS = [
-    Row("write-lat", LATENCY, Perftest("ib_write_lat"), Ucx("ucp_put_lat"), mapped=1.6),
-    Row("write-lat-floor", LATENCY, Perftest("ib_write_lat"), floor("cache_line")),
-    Row("send-lat", LATENCY, Perftest("ib_send_lat"), Ucx("tag_lat"), mapped=1.3),
-    Row("write-bw", BANDWIDTH, Perftest("ib_write_bw"), floor("memcpy"), mapped=0.8),
-    Row("write-bw-vm", BANDWIDTH, Perftest("ib_write_bw"), floor("process_vm_writev"), copied=0.85),
-    Row("send-bw", BANDWIDTH, Perftest("ib_send_bw"), Ucx("tag_bw"), mapped=2),
-    Row("write-rate", RATE, Perftest("ib_write_bw"), Ucx("ucp_put_bw"), mapped=0.5),
-    Row("notify-lat", LATENCY, verbs("write_notify"), verbs("write_with_imm"), mapped=1),
-    Row("builder-rate", RATE, verbs("builders"), verbs("post_send"), mapped=1),
-    wire_row("wire-lat", WIRE_LATENCY, "ib_send_lat", "udp_ping_pong", 1.5),
-    wire_row("wire-lat-tcp", WIRE_LATENCY, "ib_send_lat", "tcp_ping_pong"),
-    wire_row("wire-bw", WIRE_BANDWIDTH, "ib_write_bw", "udp_stream", 0.5),
-    wire_row("wire-bw-tcp", WIRE_BANDWIDTH, "ib_write_bw", "tcp_stream"),
-    Row("idle-memory", IDLE_MEMORY, verbs("idle_memory"), None, mapped=10, ways=(Way.MAPPED,)),
-    Row("idle-cpu", IDLE_CPU, verbs("idle_cpu"), None, mapped=0.05, ways=(Way.MAPPED,)),
-]
+
+def idle(name: str, load: Load, test: str, most: float) -> Row:
+    """With no region, there is no way to choose."""
+    return Row(name, load, verbs(test), mapped=most, ways=(Way.MAPPED,))
+
+
+def registration(name: str, size: int, regions: int) -> list[Row]:
+    return [
+        Row(f"{verb}-{name}", Load(Unit.TIME, size, regions, index=index), scale("registration"))
+        for index, verb in enumerate(["register", "deregister"])
+    ]
+
+
+def emulated(name: str, load: Load, program: Perftest) -> Row:
+    return Row(f"rxe-{name}", load, program, SoftRoce(program.name), ways=(*LOCAL, Way.PACKETS))
+
+
+def on_each_way(program: Perftest) -> list[Series]:
+    return [Series(f"softhca, {way}", program, way) for way in (*LOCAL, Way.WIRE)]
+
+
+TABLES = [
+    Table("latency", 12, [
+        Row("write-lat", LATENCY, WRITE_LAT, Ucx("ucp_put_lat"), mapped=1.25),
+        Row("write-lat-floor", LATENCY, WRITE_LAT, floor("cache_line")),
+        Row("send-lat", LATENCY, SEND_LAT, Ucx("tag_lat"), mapped=0.95),
+        Row("notify-lat", LATENCY, verbs("write_notify"), verbs("write_with_imm"), mapped=1),
+    ]),
+    Table("throughput", 5, [
+        Row("write-bw", BANDWIDTH, WRITE_BW, floor("memcpy"), mapped=0.9),
+        Row("write-bw-vm", BANDWIDTH, WRITE_BW, floor("process_vm_writev"), copied=0.85),
+        Row("read-bw", BANDWIDTH, READ_BW, floor("memcpy"), mapped=0.9),
+        Row("send-bw", BANDWIDTH, SEND_BW, Ucx("tag_bw"), mapped=3),
+        Row("write-rate", RATE, WRITE_BW, Ucx("ucp_put_bw"), mapped=1),
+        Row("builder-rate", RATE, verbs("builders"), verbs("post_send"), mapped=1),
+    ]),
+    Table("wire", 5, [
+        wire("wire-lat", SLOW_LATENCY, SEND_LAT, "udp_ping_pong", 1.5),
+        wire("wire-lat-tcp", SLOW_LATENCY, SEND_LAT, "tcp_ping_pong"),
+        wire("wire-bw", WIRE_BANDWIDTH, WRITE_BW, "udp_stream", 0.7),
+        wire("wire-bw-tcp", WIRE_BANDWIDTH, WRITE_BW, "tcp_stream"),
+    ]),
+    Table("middleware", 3, [
+        Row("ucx-lat", SLOW_LATENCY, Ucx("tag_lat", "rc_verbs,ud_verbs"), Ucx("tag_lat", "tcp")),
+        Row("libfabric-lat", SLOW_LATENCY, Libfabric("verbs"), Libfabric("tcp")),
+    ]),
+    Table("connections", 2, [
+        Row("connect", Load(Unit.TIME, 8, CYCLES), CM_CYCLE, TCP_CYCLE, mapped=10, copied=10),
+        limit("connect-memory", Load(Unit.MEMORY, 8, CYCLES, index=1), CM_CYCLE, 256 * KIB),
+        limit("connect-descriptors", Load(Unit.COUNT, 8, CYCLES, index=2), CM_CYCLE, 0),
+    ]),
+    Table("scale", 3, [
+        Growth("scale-qps", scale("qps"), (1000, 10_000), "QPs"),
+        Growth("scale-regions", scale("regions"), (10_000, 100_000), "regions"),
+        Growth("scale-processes", scale("processes"), (6, 60), "processes", pairs=True),
+        Growth("scale-message", scale("message"), (100, 1024), "MiB"),
+        Growth("scale-listener", Own("connections", "cm_hold", True), (1000, 10_000), "held"),
+    ]),
+    Table("idle", 3, [
+        idle("idle-memory", Load(Unit.MEMORY, 0, 1), "idle_memory", 10 * MIB),
+        idle("idle-cpu", Load(Unit.CPU, 0, 1_000_000), "idle_cpu", 0.0005),
+        limit("idle-qp-memory", Load(Unit.MEMORY, 8, 10_000, index=2), scale("qps"), 16 * KIB),
+        Row("idle-qp-lat", LATENCY, scale("crowded_qp"), scale("lone_qp"), mapped=1.1, copied=1.1),
+    ]),
+    Table("registration", 3, [
+        *registration("page", 4 * KIB, 200),
+        *registration("large", MIB, 100),
+    ]),
+]  # fmt: skip
+
+# What runs inside the Soft-RoCE guest.
+EMULATED = Table("emulated", 3, [
+    emulated("write-lat", Load(Unit.TIME, 8, 2000), WRITE_LAT),
+    emulated("send-lat", Load(Unit.TIME, 8, 2000), SEND_LAT),
+    emulated("write-bw", Load(Unit.BANDWIDTH, 64 * KIB, 500), WRITE_BW),
+])  # fmt: skip
+
+PLOTS = [
+    Plot("latency", "One-way latency of a SEND ping-pong", Unit.TIME, [
+        *on_each_way(SEND_LAT),
+        Series("UCX, shared memory", Ucx("tag_lat")),
+        Series("TCP, loopback", sockets("tcp_ping_pong")),
+    ]),
+    Plot("bandwidth", "Bandwidth of a stream of SENDs", Unit.BANDWIDTH, [
+        *on_each_way(SEND_BW),
+        Series("UCX, shared memory", Ucx("tag_bw")),
+        Series("TCP, loopback", sockets("tcp_stream")),
+    ]),
+]  # fmt: skip

@@ -69,23 +69,14 @@ impl Guest<'_> {
 }
 
 fn qemu<'a>(host: &'a Sandbox, files: &Path) -> Cmd<'a> {
-    let file = |name: &str| files.join(name).display().to_string();
-    let libraries = ["lib", "usr/lib"].map(|lib| file(&format!("qemu/{lib}/x86_64-linux-gnu")));
     let settings = format!("IPV4={} IPV6={} MTU={MTU}", IPV4[1], IPV6[1]);
     // With no offloads, so that the guest gets the packets that a wire would carry.
     let tap = format!("tap,id=wire,ifname={INTERFACE},script=no,downscript=no,vnet_hdr=off");
-    let root = "local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap";
 
-    host.command(file("qemu/usr/bin/qemu-system-x86_64"))
-        .env("LD_LIBRARY_PATH", libraries.join(":"))
-        .env("QEMU_MODULE_DIR", format!("{}/qemu", libraries[1]))
-        .args(["-L", &file("qemu/usr/share/qemu"), "-L", &file("qemu/usr/share/seabios")])
-        .args(["-accel", "tcg", "-m", "512", "-nodefaults", "-no-reboot", "-display", "none"])
-        .args(["-kernel", &file("vmlinuz"), "-initrd", &file("initramfs"), "-serial", "stdio"])
-        .args(["-append", &format!("console=ttyS0 quiet panic=-1 mitigations=off {settings}")])
-        .args(["-netdev", &tap, "-device", "virtio-net-pci,netdev=wire,romfile="])
-        .args(["-virtfs", root])
+    host.command(source_dir().join("tests/soft_roce/boot"))
+        .arg(files)
+        .args([&settings, "-netdev", &tap])
         .timeout(LIFETIME)
-        // The files under target/ may be closed to other users.
+        // The checkout may be closed to other users.
         .keep_user()
 }
