@@ -16,6 +16,7 @@ use crate::sys::{now, require};
 use rustc_hash::FxHashMap;
 use softhca_abi::*;
 use softhca_control::command::Gid;
+use softhca_control::segment::Counter;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use transfer::{Halt, Transfer};
@@ -170,7 +171,7 @@ impl Engine {
             (queue.current()?, self.current.as_mut().filter(|_| self.is_straight)?);
         responder.enter_again().or_else(|| responder.enter(&path.origin).ok())?;
         transfer::run_mapped(path, buffers, request, responder)?;
-        queue.succeed(request.wqe.has(IBV_SEND_SIGNALED));
+        queue.succeed(request.wqe.has(IBV_SEND_SIGNALED), request.wqe.len);
         Some(())
     }
 
@@ -314,11 +315,15 @@ impl Engine {
         let now = now();
         let since =
             self.refused.filter(|earlier| earlier.0 == refusal).map_or(now, |earlier| earlier.1);
+        let counters = buffers.node.segment().header();
+        let is_rnr = refusal == Refusal::NotReady && path.kind.is_reliable();
+        counters.count(Counter::RnrNaks, (is_rnr && since == now).into());
         if patience.is_none_or(|patience| now - since < patience) {
             self.refused = Some((refusal, since));
             return Err(Stop::Wait);
         }
         (self.refused, self.transfer) = Default::default();
+        counters.count(Counter::Dropped, (!path.kind.is_reliable()).into());
         self.current
             .iter_mut()
             .for_each(|responder| responder.is_clogged |= refusal == Refusal::Busy);

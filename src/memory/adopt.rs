@@ -10,8 +10,9 @@ use crate::shm::marks::{Grace, Pause};
 use crate::shm::segment::Segment;
 use crate::sys::lock::StaticLock;
 use crate::sys::maps::{self, Area};
-use crate::sys::{Result, global_symbol, now, page_size};
+use crate::sys::{Result, global_symbol, now, page_size, require};
 use rustix::mm::{self, MremapFlags, MsyncFlags};
+use softhca_control::cards::Way;
 use softhca_control::mapping::{Mapping, READ_WRITE};
 use softhca_control::signals;
 use std::ops::Range;
@@ -29,13 +30,19 @@ const SHORT_LIFE: u64 = 1_000_000_000;
 /// A peer that is stopped inside a copy must not hold up a registration.
 const PATIENCE: u64 = 50_000_000;
 
+/// The error is why the pages are copied instead.
+pub type Verdict<T> = std::result::Result<T, Way>;
+
 /// Held by the progress thread whenever it is awake.
 pub static OWN_THREAD: StaticLock = StaticLock::new();
 
-/// Whether the only threads are the caller and ours.
-fn caller_is_alone() -> bool {
-    const OWN_LINKS: u64 = 2;
-    rustix::fs::stat(c"/proc/self/task").is_ok_and(|tasks| tasks.st_nlink == (OWN_LINKS + 2) as _)
+/// Checks that the only threads are the caller and ours.
+fn check_alone() -> Verdict<()> {
+    // A folder has two links of its own, and one thread is ours.
+    const NOT_THE_PROGRAMS: usize = 3;
+    let links = rustix::fs::stat(c"/proc/self/task").or(Err(Way::NO_RESOURCES))?.st_nlink as usize;
+    let threads = links.saturating_sub(NOT_THE_PROGRAMS);
+    require(threads == 1, Way::threads(threads))
 }
 
 /// Whether the kernel or a device may write to our pages behind our back.
@@ -85,22 +92,24 @@ pub struct Adopter {
 }
 
 impl Adopter {
-    /// `None` if this process must never adopt.
-    pub fn new() -> Option<Adopter> {
-        (advice::is_hooked() && !under_checker()).then(Adopter::default)
+    /// Fails if this process must never adopt.
+    pub fn new(wanted: bool) -> Verdict<Adopter> {
+        require(wanted, Way::ADOPTION_OFF)?;
+        require(advice::is_hooked(), Way::NO_PRELOAD)?;
+        require(!under_checker(), Way::CHECKER).map(|()| Adopter::default())
     }
 
     /// The cheap checks, on a whole mapping.
-    pub fn may_adopt(&self, area: &Area, name: &[u8]) -> bool {
+    pub fn may_adopt(&self, area: &Area, name: &[u8]) -> Verdict<()> {
         let anonymous = area.file.inode == 0
             && (name.is_empty() || name == b"[heap]" || name.starts_with(b"[anon:"));
         let stack = (&raw const anonymous).addr();
+        require(!(area.start..area.end).contains(&stack), Way::STACK)?;
+        require(anonymous, Way::NOT_ANONYMOUS)?;
+        require(area.protection == READ_WRITE, Way::PROTECTED)?;
         // Relaxed: the counters only matter while there is one thread.
-        anonymous
-            && area.protection == READ_WRITE
-            && !(area.start..area.end).contains(&stack)
-            && self.live.load(Relaxed) < MAX_ADOPTIONS
-            && self.churn.load(Relaxed) < MAX_CHURN
+        require(self.live.load(Relaxed) < MAX_ADOPTIONS, Way::TOO_MANY)?;
+        require(self.churn.load(Relaxed) < MAX_CHURN, Way::CHURN)
     }
 
     /// Adopts whole pages if that is safe. `place` finds room in the file.
@@ -110,7 +119,7 @@ impl Adopter {
         file: PageFile,
         area: Area,
         place: impl FnOnce(u64) -> Option<u64>,
-    ) -> Option<Adoption> {
+    ) -> Verdict<Adoption> {
         // SAFETY: `errno_location` has no preconditions, and `msync` does nothing to anonymous pages.
         let (thread_data, locked) = unsafe {
             let locked = mm::msync(
@@ -120,33 +129,31 @@ impl Adopter {
             );
             (libc::__errno_location().addr(), locked.is_err())
         };
-        if locked
-            || (area.start..area.end).contains(&thread_data)
-            || !caller_is_alone()
-            || has_pinned_io()
-        {
-            return None;
-        }
-        let flags = Flags::of(area.start).filter(Flags::survive_adoption)?;
+        require(!locked, Way::LOCKED)?;
+        require(!(area.start..area.end).contains(&thread_data), Way::STACK)?;
+        check_alone()?;
+        require(!has_pinned_io(), Way::PINNED_IO)?;
+        let flags = Flags::of(area.start).ok_or(Way::NO_RESOURCES)?;
+        require(flags.survive_adoption(), Way::ADVISED)?;
         let room = area.len() as u64 + GAP;
-        let offset = place(room)?;
-        let copy = file.map(offset, area.len()).ok()?;
+        let offset = place(room).ok_or(Way::NO_RESOURCES)?;
+        let copy = file.map(offset, area.len()).or(Err(Way::NO_RESOURCES))?;
 
-        let _quiet = quiet(segment, true).ok()?;
+        let _quiet = quiet(segment, true).or(Err(Way::PEER_STOPPED))?;
         // SAFETY: nothing else can write to the pages now.
         if unsafe { swap_in(area, copy) }.is_err() {
             file.punch(offset..offset + room);
-            return None;
+            return Err(Way::NO_RESOURCES);
         }
         advice::remember(offset, area, flags);
         file.add_user();
         self.live.fetch_add(1, Relaxed);
-        Some(Adoption { offsets: offset..offset + room, len: area.len(), since: now() })
+        Ok(Adoption { offsets: offset..offset + room, len: area.len(), since: now() })
     }
 
     /// Makes adopted pages private again, wherever the program has moved them.
     pub fn give_back(&self, segment: &Arc<Segment>, file: PageFile, adoption: &Adoption) {
-        let alone = caller_is_alone() && !has_pinned_io();
+        let alone = check_alone().is_ok() && !has_pinned_io();
         // Peers may still reach the pages through another region.
         let _quiet = loop {
             match quiet(segment, alone) {

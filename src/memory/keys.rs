@@ -3,12 +3,14 @@
 //! The table exists twice: in the segment for peers, and in private memory for the node itself,
 //! which so never takes an address to write to from memory that others can damage.
 
+use super::pages::Backed;
 use crate::shm::Qpn;
 use crate::shm::segment::{KeyEntry, Segment, View};
 use crate::sys::scramble::Scramble;
 use crate::sys::{Errno, Result, random, require};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
+use softhca_control::cards::{RegionCard, RegionFacts};
 use softhca_control::mapping::Mapping;
 use softhca_control::plain;
 use std::collections::VecDeque;
@@ -81,6 +83,7 @@ const RESTING: usize = 1024;
 pub struct Keys {
     pub(super) segment: Arc<Segment>,
     pub(super) private: View<KeyEntry>,
+    cards: View<RegionCard>,
     pub(super) salt: Salt,
     /// Chooses the low byte of each new key.
     secret: u64,
@@ -104,6 +107,7 @@ impl Keys {
         Ok(Keys {
             salt: Salt::of(&segment),
             secret: random(),
+            cards: segment.region_cards()?,
             segment,
             private,
             state: Mutex::default(),
@@ -135,6 +139,17 @@ impl Keys {
         self.segment.keys[index].write(record);
     }
 
+    /// Publishes a region's record, with a card that says how peers reach it.
+    pub fn publish_region(&self, record: &KeyRecord, backed: &Backed) {
+        let KeyRecord { key, addr, len, .. } = *record;
+        let (way, mapped) = match backed {
+            Ok(backing) => (backing.way(), backing.overlap(addr, len)),
+            Err(way) => (*way, 0),
+        };
+        self.publish(record);
+        self.cards[self.salt.index(key)].set(RegionFacts { addr, len, mapped, key, way });
+    }
+
     pub(super) fn clear(&self, index: usize) {
         self.segment.keys[index].clear();
         self.private[index].clear();
@@ -157,6 +172,7 @@ impl Keys {
         require(!in_use, Errno::BUSY)?;
         state.bound.remove(&index);
         self.clear(index);
+        self.cards[index].clear();
         Ok(())
     }
 

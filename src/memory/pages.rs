@@ -1,6 +1,6 @@
 //! Our own side of registration: checks a range, and finds or makes shared memory behind it.
 
-use super::adopt::{Adopter, Adoption};
+use super::adopt::{Adopter, Adoption, Verdict};
 use super::backing::{BackingEntry, BackingRecord};
 use super::page_file::{PageFile, check_commit};
 use crate::shm::heap::{Block, Heap};
@@ -9,6 +9,7 @@ use crate::sys::maps::{self, Area};
 use crate::sys::{Errno, Result, page_size, random, require};
 use parking_lot::Mutex;
 use rustix::mm::{Advice, ProtFlags};
+use softhca_control::cards::Way;
 use softhca_control::mapping::Mapping;
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -55,6 +56,9 @@ pub struct Backing {
     pages: Arc<Pages>,
 }
 
+/// A region's backing, or why it has none.
+pub type Backed = Verdict<Arc<Backing>>;
+
 enum Origin {
     Adopted(Adoption),
     Allocated {
@@ -75,7 +79,7 @@ pub struct Pages {
     segment: Arc<Segment>,
     heap: Arc<Heap>,
     file: PageFile,
-    adopter: Option<Adopter>,
+    adopter: Verdict<Adopter>,
     state: Mutex<State>,
 }
 
@@ -89,12 +93,12 @@ struct State {
 impl Pages {
     pub fn new(segment: Arc<Segment>, heap: Arc<Heap>, adopt: bool) -> Result<Arc<Pages>> {
         let state = Mutex::new(State { unused: segment.page_area(), backings: BTreeMap::new() });
-        let (file, adopter) = (PageFile::of(&segment)?, adopt.then(Adopter::new).flatten());
+        let (file, adopter) = (PageFile::of(&segment)?, Adopter::new(adopt));
         Ok(Arc::new(Pages { segment, heap, file, adopter, state }))
     }
 
     pub fn adopts(&self) -> bool {
-        self.adopter.is_some()
+        self.adopter.is_ok()
     }
 
     fn take_offset(&self, len: u64) -> Result<u64> {
@@ -153,62 +157,74 @@ impl Pages {
     }
 
     /// How many bytes of `range` can be backed through `area`, and how.
-    fn consider(&self, area: Area, name: &[u8], range: &Range<usize>) -> Option<(usize, Choice)> {
+    fn consider(&self, area: Area, name: &[u8], range: &Range<usize>) -> Verdict<(usize, Choice)> {
         let page = page_size();
-        let overlap = area.within(range)?.len();
+        let overlap = area.within(range).ok_or(Way::NO_WHOLE_PAGE)?.len();
         if self.file.backs(&area) {
-            Some((overlap, Choice::Share(self.existing(&area, range)?)))
+            Ok((overlap, Choice::Share(self.existing(&area, range).ok_or(Way::MOVED)?)))
         } else if area.shared {
             // Huge pages can only be mapped whole, so a file is described by its entire mapping.
-            Some((overlap, Choice::Describe(Box::new(BackingRecord::foreign(&area, name)?))))
+            let record = BackingRecord::foreign(&area, name).ok_or(Way::NAMELESS)?;
+            Ok((overlap, Choice::Describe(Box::new(record))))
         } else {
-            let inner =
-                area.within(&(range.start.next_multiple_of(page)..range.end / page * page))?;
-            self.adopter
-                .as_ref()?
-                .may_adopt(&area, name)
-                .then_some((inner.len(), Choice::Adopt(inner)))
+            self.adopter()?.may_adopt(&area, name)?;
+            let whole_pages = range.start.next_multiple_of(page)..range.end / page * page;
+            let inner = area.within(&whole_pages).ok_or(Way::NO_WHOLE_PAGE)?;
+            Ok((inner.len(), Choice::Adopt(inner)))
         }
     }
 
+    fn adopter(&self) -> Verdict<&Adopter> {
+        self.adopter.as_ref().map_err(|&way| way)
+    }
+
     /// Checks a range that is being registered, and backs the largest part of it that can be.
-    pub fn prepare(
-        self: &Arc<Self>,
-        range: Range<usize>,
-        writing: bool,
-    ) -> Result<Option<Arc<Backing>>> {
-        let mut best: Option<(usize, Choice)> = None;
+    pub fn prepare(self: &Arc<Self>, range: Range<usize>, writing: bool) -> Result<Backed> {
+        let mut best: Verdict<(usize, Choice)> = Err(Way::NO_WHOLE_PAGE);
         let mut has_files = false;
         survey(&range, writing, |area, name| {
             has_files |= area.file.inode != 0 && !self.file.backs(&area);
-            best = best
-                .take()
-                .into_iter()
-                .chain(self.consider(area, name, &range))
-                .max_by_key(|choice| choice.0);
+            let found = self.consider(area, name, &range);
+            let [old, new] = [&best, &found].map(|one| one.as_ref().ok().map(|choice| choice.0));
+            if new >= old {
+                best = found;
+            }
         })?;
         if has_files {
             // A page that its file cannot supply must fail here, and not as SIGBUS later.
             fault_in(range, writing)?;
         }
-        let block = || self.heap.allocate(size_of::<BackingEntry>()).ok();
+        let block = || self.heap.allocate(size_of::<BackingEntry>()).or(Err(Way::NO_RESOURCES));
         Ok(best.and_then(|(_, choice)| match choice {
-            Choice::Share(backing) => Some(backing),
-            Choice::Describe(record) => Some(self.publish(*record, block()?, Origin::Foreign)),
+            Choice::Share(backing) => Ok(backing),
+            Choice::Describe(record) => Ok(self.publish(*record, block()?, Origin::Foreign)),
             Choice::Adopt(area) => {
                 let block = block()?;
                 let place = |len| self.take_offset(len).ok();
-                let adoption =
-                    self.adopter.as_ref()?.adopt(&self.segment, self.file, area, place)?;
+                let adoption = self.adopter()?.adopt(&self.segment, self.file, area, place)?;
                 let record =
                     BackingRecord::in_segment(area.start, area.len(), adoption.offsets.start);
-                Some(self.publish(record, block, Origin::Adopted(adoption)))
+                Ok(self.publish(record, block, Origin::Adopted(adoption)))
             }
         }))
     }
 }
 
 impl Backing {
+    pub fn way(&self) -> Way {
+        match self.origin {
+            Origin::Adopted(_) => Way::ADOPTED,
+            Origin::Allocated { .. } => Way::ALLOCATED,
+            Origin::Foreign => Way::SHARED,
+        }
+    }
+
+    /// How many of `len` bytes from `addr` it holds.
+    pub fn overlap(&self, addr: u64, len: u64) -> u64 {
+        let (start, end) = (self.start as u64, (self.start + self.len) as u64);
+        end.min(addr + len).saturating_sub(start.max(addr))
+    }
+
     fn offset(&self) -> Option<u64> {
         match &self.origin {
             Origin::Adopted(adoption) => Some(adoption.offsets.start),
@@ -223,7 +239,7 @@ impl Drop for Backing {
         let Pages { segment, file, adopter, state, .. } = &*self.pages;
         let Some(offset) = self.offset() else { return };
         state.lock().backings.remove(&offset);
-        if let (Origin::Adopted(adoption), Some(adopter)) = (&self.origin, adopter) {
+        if let (Origin::Adopted(adoption), Ok(adopter)) = (&self.origin, adopter) {
             return adopter.give_back(segment, *file, adoption);
         }
         // SAFETY: `allocate` mapped the range, and the program has freed it.

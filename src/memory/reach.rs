@@ -3,6 +3,7 @@
 use crate::shm::segment::Segment;
 use crate::sys::{Errno, last_errno};
 use rustix::process::{DumpableBehavior, PTracer};
+use softhca_control::segment::namespaces;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 /// Whether the kernel lets us at a process's memory. A bad address is only noticed if it does.
@@ -22,13 +23,15 @@ pub fn describe_self(segment: &Segment, wire: bool) {
     let _ = rustix::process::set_ptracer(PTracer::Any);
     let dumpable =
         rustix::process::dumpable_behavior().is_ok_and(|found| found == DumpableBehavior::Dumpable);
-    let namespace = |path| rustix::fs::stat(path).map_or(0, |found| found.st_ino);
     let (gate, pid) = (&segment.header().gate, std::process::id());
     gate.wire.store(wire.into(), Relaxed);
     gate.sealed_off.store((!dumpable || !may_copy(pid as i32)).into(), Relaxed);
+    gate.namespaces.store(namespaces(), Relaxed);
+    let name = std::fs::read("/proc/self/comm").unwrap_or_default();
+    for (shared, &byte) in gate.name.iter().zip(name.strip_suffix(b"\n").unwrap_or_default()) {
+        shared.store(byte, Relaxed);
+    }
     gate.pid.store(pid, Relaxed);
-    gate.namespaces
-        .store(namespace(c"/proc/self/ns/pid") << 32 ^ namespace(c"/proc/self/ns/user"), Relaxed);
 }
 
 /// The thread by which we can copy to and from `peer`, or 0; and whether to send it packets.

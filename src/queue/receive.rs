@@ -14,6 +14,7 @@ use crate::sys::{Errno, Result, prefetch, prefetch_for_write, require};
 use arrayvec::ArrayVec;
 use slab::Slab;
 use softhca_abi::ibv_sge;
+use softhca_control::cards::{POSTED, RingFacts};
 use softhca_control::limits::MAX_SGE;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -24,8 +25,7 @@ const LINE: usize = 8;
 const HEAD: usize = 0;
 const LIMIT: usize = 1;
 const OWNER: usize = 2;
-// An entry's first word holds its number, these bits, the claiming node and the slot it sent to.
-const POSTED: u64 = 1 << 32;
+// An entry's first word holds its number, `POSTED`, this bit, the claiming node and the slot it sent to.
 const CLAIMED: u64 = 1 << 33;
 const SENDER_SHIFT: u32 = 40;
 const CLAIMANT_SHIFT: u32 = 48;
@@ -345,6 +345,13 @@ impl ReceiveQueue {
     pub fn set_limit(&self, limit: u32, object: u32) {
         self.ring.words[OWNER].store(object.into(), Relaxed);
         self.ring.words[LIMIT].store(limit.into(), Release);
+    }
+
+    pub fn facts(&self, is_srq: bool) -> RingFacts {
+        let RingInfo { offset, entries, .. } = self.ring.info;
+        let [head, first_entry] = [HEAD, LINE].map(|word| offset + 8 * word as u64);
+        let stride = 8 * self.ring.stride as u32;
+        RingFacts { head, first_entry, stride, entries, depth: self.depth, is_srq: is_srq.into() }
     }
 
     /// 0 once the limit has been reached.

@@ -7,6 +7,8 @@
 use super::completion::{Completion, Credits, Sink};
 use super::wqe::{Address, Opcode, QpType, Wqe};
 use crate::shm::Qpn;
+use crate::shm::segment::One;
+use crate::shm::slot::Slot;
 use crate::sys::buffer::{self, Allocator, Buffer, Purpose};
 use crate::sys::{Errno, Result, require};
 use softhca_abi::*;
@@ -63,6 +65,7 @@ pub fn queue(
     credits: Arc<Credits>,
     sink: Arc<dyn Sink>,
     source: u32,
+    slot: One<Slot>,
 ) -> Result<(Poster, Worker)> {
     let Settings { kind, qpn, cap, signal_all, allocator } = *settings;
     let data_offset = size_of::<Wqe>() + if kind == QpType::Ud { size_of::<Address>() } else { 0 };
@@ -86,7 +89,7 @@ pub fn queue(
         staged: 0,
         last: None,
     };
-    Ok((poster, Worker { ring, oldest: 0, sink, source, qpn, reported: 0 }))
+    Ok((poster, Worker { ring, oldest: 0, sink, source, qpn, reported: 0, slot }))
 }
 
 /// The end where WQEs are staged, and then published or dropped.
@@ -296,6 +299,8 @@ pub struct Worker {
     qpn: Qpn,
     /// Completions cover the entries before this one.
     reported: u32,
+    /// Its card counts the bytes.
+    slot: One<Slot>,
 }
 
 impl Worker {
@@ -303,6 +308,11 @@ impl Worker {
     #[inline]
     pub fn oldest(&self) -> u32 {
         self.oldest
+    }
+
+    /// How many WQEs have been published and not retired.
+    pub fn pending(&self) -> u32 {
+        self.ring.head.load(Relaxed).wrapping_sub(self.oldest)
     }
 
     /// WQE `number`, if it has been published and not retired.
@@ -336,10 +346,11 @@ impl Worker {
 
     /// Ends the oldest WQE, which the caller has just read and carried out.
     #[inline(always)]
-    pub fn succeed(&mut self, signaled: bool) {
+    pub fn succeed(&mut self, signaled: bool, len: u64) {
         if signaled {
             self.retire(IBV_WC_SUCCESS);
         } else {
+            self.slot.card.add_bytes(len);
             self.release_oldest();
         }
     }
@@ -349,6 +360,7 @@ impl Worker {
     pub fn retire(&mut self, status: ibv_wc_status) -> bool {
         let Some(Request { wqe, .. }) = self.current() else { return false };
         let next = self.oldest.wrapping_add(1);
+        self.slot.card.add_bytes(if status == IBV_WC_SUCCESS { wqe.len } else { 0 });
         if status == IBV_WC_SUCCESS && !wqe.has(IBV_SEND_SIGNALED) {
             self.release_oldest();
             return true;

@@ -230,7 +230,9 @@ impl Responder {
         };
         let gate = &self.inbox.peer.segment().header().gate;
         require(life::is_alive(&gate.life), Refusal::Silent)?;
-        require(gate.paused.load(SeqCst) == 0, Refusal::Busy)?;
+        if gate.paused.load(SeqCst) != 0 {
+            return Err(if gate.is_port_down() { Refusal::Silent } else { Refusal::Busy });
+        }
         if !self.inbox.is_current() {
             self.refresh()?;
         }
@@ -306,6 +308,7 @@ impl Responder {
         let (domain, entered) = (qp.record.xrcd, self.set_mark(origin.qpn));
         let outcome = match entered {
             Err(Refusal::Busy) => Err(Refusal::Busy),
+            Err(_) if self.peer().segment().header().gate.is_port_down() => Err(Refusal::Silent),
             // The QP may have been closed before our mark was there to be waited for.
             _ if !self.qp().is_current() || !self.qp().slot.is_open() => Err(Refusal::Busy),
             Ok(()) if self.inbox.record.kind == XRC_SRQ && self.inbox.record.xrcd == domain => {

@@ -17,6 +17,7 @@ use crate::shm::Qpn;
 use crate::sys::lock::Backoff;
 use crate::sys::now;
 use softhca_abi::*;
+use softhca_control::segment::Counter;
 use std::sync::Arc;
 
 /// How long a packet waits for another process to do an atomic in an XRC SRQ's memory.
@@ -259,6 +260,10 @@ impl Memory for Destination {
     }
 
     fn refuse(&mut self, refusal: Refusal) -> u8 {
+        self.own
+            .segment()
+            .header()
+            .count(Counter::Dropped, (!self.origin.kind.is_reliable()).into());
         if self.responder.refuse(refusal, self.origin.kind)
             && self.origin.kind == QpType::XrcReceive
         {

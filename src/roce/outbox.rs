@@ -63,6 +63,9 @@ impl<'a> Outbox<'a> {
     fn flush(&mut self) {
         let Some(buffer) = self.buffer.as_mut().filter(|_| self.held > 0) else { return };
         let batch = &mut buffer[..std::mem::take(&mut self.held)];
+        if self.node.header().gate.is_port_down() {
+            return self.node.header().count(Counter::Dropped, batch.len().div_ceil(self.segment));
+        }
         self.node.header().count(Counter::PacketsSent, batch.len().div_ceil(self.segment));
         let backlog = &mut self.leftovers.backlog;
         match if backlog.is_empty() {

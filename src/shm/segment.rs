@@ -5,6 +5,7 @@
 //! | 0 | the header |
 //! | 1/16 | the slots of QPs and XRC SRQs |
 //! | 1/8 | the memory keys |
+//! | 3/16 | the cards of regions |
 //! | 1/4 | the heap: receive rings, CQ porches, backing records |
 //! | 1/2 | completion lanes, in an area for each sender |
 //! | 3/4 | the program's own pages: adopted or allocated |
@@ -20,6 +21,7 @@ use rustc_hash::FxHashMap;
 use rustix::fd::{AsFd, BorrowedFd, OwnedFd};
 use rustix::fs::FallocateFlags;
 use softhca_control::VERSION;
+use softhca_control::cards::{self, RegionCard};
 use softhca_control::mapping::Mapping;
 use softhca_control::segment::{self, Header, MappedHeader, NODE_IDS};
 use std::ops::{Deref, Range};
@@ -30,7 +32,7 @@ use std::sync::atomic::Ordering::{Relaxed, Release};
 use zerocopy::FromBytes;
 
 pub type KeyEntry = Sealed<7>;
-const MAX_KEYS: u64 = 1 << 21;
+const _: () = assert!(size_of::<KeyEntry>() as u64 == segment::KEY_SIZE);
 /// Small blocks are mapped a window at a time, so that they do not use up the process's mappings.
 const WINDOW: u64 = 4 << 20;
 
@@ -89,6 +91,12 @@ impl<T> View<T> {
     }
 }
 
+impl<T> Clone for One<T> {
+    fn clone(&self) -> One<T> {
+        One { value: self.value, _mapping: self._mapping.clone() }
+    }
+}
+
 impl<T> From<&'static T> for One<T> {
     fn from(value: &'static T) -> One<T> {
         One { value: value.into(), _mapping: None }
@@ -126,12 +134,12 @@ impl Segment {
         require(size >= segment::MIN_SIZE, Errno::PROTO)?;
         let header = MappedHeader::new(&file)?;
         require(header.gate.version.load(Relaxed) == VERSION, Errno::PROTO)?;
-        let table =
-            |offset: u64, most: u64| Mapping::shared(&file, offset, offset.min(most) as usize);
+        let table = |area: Range<u64>| Mapping::shared(&file, area.start, area.count());
+        let slots = segment::slot_offset(size, 0);
         Ok(Segment {
             node,
-            slots: View::whole(table(segment::slot_offset(size, 0), segment::SLOT_SIZE << 16)?)?,
-            keys: View::whole(table(size / 8, MAX_KEYS * size_of::<KeyEntry>() as u64)?)?,
+            slots: View::whole(table(slots..slots + slots.min(segment::SLOT_SIZE << 16))?)?,
+            keys: View::whole(table(segment::key_area(size))?)?,
             header,
             size,
             file,
@@ -162,6 +170,12 @@ impl Segment {
     /// The way into the node's inbox of packets.
     pub fn packet_fd(&self) -> BorrowedFd<'_> {
         self.packets.as_fd()
+    }
+
+    /// One for each key. Only the owner maps them.
+    pub fn region_cards(&self) -> Result<View<RegionCard>> {
+        let area = cards::region_cards(self.size);
+        View::whole(Mapping::shared(&self.file, area.start, area.count())?)
     }
 
     pub fn heap_area(&self) -> Range<u64> {

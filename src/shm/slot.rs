@@ -2,13 +2,14 @@
 
 use super::Qpn;
 use super::sealed::Sealed;
+use softhca_control::cards::{FIRST_FAILED_DOOR, QpCard, SlotImage};
 use softhca_control::plain;
 use softhca_control::segment::SLOT_SIZE;
+use std::mem::offset_of;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use zerocopy::FromBytes;
 
-/// The `kind` of an XRC SRQ. Other kinds are `ibv_qp_type`s.
-pub const XRC_SRQ: u8 = 0x80;
+pub use softhca_control::cards::XRC_SRQ;
 
 plain! {
     /// Where a receive ring is.
@@ -70,7 +71,7 @@ pub enum Door {
     Listening,
     Open,
     /// A receive completed in error, which is the only report.
-    ReceiveFailed,
+    ReceiveFailed = FIRST_FAILED_DOOR as isize,
     InvalidRequest,
     AccessViolation,
     Broken,
@@ -81,12 +82,16 @@ pub enum Door {
 pub struct Slot {
     pub record: Sealed<14>,
     door: AtomicU32,
+    pub card: QpCard,
 }
 
 /// Stands for a slot that does not exist.
-pub static NO_SLOT: Slot = Slot { record: Sealed::empty(), door: AtomicU32::new(0) };
+pub static NO_SLOT: Slot =
+    Slot { record: Sealed::empty(), door: AtomicU32::new(0), card: QpCard::empty() };
 
 const _: () = assert!(size_of::<Slot>() as u64 == SLOT_SIZE);
+const _: () = assert!(offset_of!(Slot, card) == offset_of!(SlotImage, card));
+const _: () = assert!(offset_of!(Slot, door) == offset_of!(SlotImage, door));
 
 // Sequentially consistent: senders look after setting their marks, and the owner then waits for those.
 impl Slot {

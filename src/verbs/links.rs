@@ -266,6 +266,9 @@ impl Links {
             }
             run.clear();
         };
+        if counters.gate.is_port_down() {
+            return counters.count(Counter::Dropped, batch.len().div_ceil(segment));
+        }
         counters.count(Counter::PacketsReceived, batch.len().div_ceil(segment).max(1));
         counters.count(Counter::Malformed, batch.is_empty().into());
         for (index, packet) in batch.chunks(segment).enumerate() {

@@ -5,10 +5,11 @@ use super::domain::Pd;
 use super::node::Node;
 use super::table::Share;
 use crate::memory::keys::{KeyRecord, kind};
-use crate::memory::pages::{self, Backing};
+use crate::memory::pages::{self, Backed, Backing};
 use crate::sys::{Errno, Result, page_size, require};
 use parking_lot::Mutex;
 use softhca_abi::*;
+use softhca_control::cards::Way;
 use softhca_control::limits::{MAX_DEVICE_MEMORY, MAX_MR, MAX_MW};
 use std::ops::Range;
 use std::sync::Arc;
@@ -31,7 +32,7 @@ fn check_access(access: u32) -> Result<u32> {
 /// A key, and the shared memory behind it.
 pub struct Registration {
     pub record: KeyRecord,
-    backing: Option<Arc<Backing>>,
+    backing: Backed,
 }
 
 impl Registration {
@@ -44,7 +45,8 @@ impl Registration {
                 let writable = record.access & (WRITES | IBV_ACCESS_MW_BIND | kind::NOTIFY) != 0;
                 node.pages.prepare(record.addr as usize..end as usize, writable)?
             }
-            _ => None,
+            kind::NULL => Err(Way::NULL),
+            _ => Err(Way::ON_DEMAND),
         };
         (record.backing, record.backing_seal) =
             backing.as_ref().map_or((0, 0), |backing| backing.reference);
@@ -54,7 +56,7 @@ impl Registration {
     pub fn new(node: &Node, record: KeyRecord) -> Result<Registration> {
         let mut registration = Registration::prepare(node, record)?;
         registration.record.key = node.keys.reserve()?;
-        node.keys.publish(&registration.record);
+        node.keys.publish_region(&registration.record, &registration.backing);
         Ok(registration)
     }
 
@@ -63,7 +65,7 @@ impl Registration {
         node.keys.withdraw(self.record.key)?;
         node.peers.grace().wait();
         node.keys.release(self.record.key);
-        self.backing = None;
+        self.backing = Err(Way::NULL);
         Ok(())
     }
 }
@@ -152,7 +154,7 @@ impl Mr {
         }
         let changed = Registration::prepare(&node, record)?;
         node.keys.withdraw(record.key)?;
-        node.keys.publish(&changed.record);
+        node.keys.publish_region(&changed.record, &changed.backing);
         node.peers.grace().wait();
         *registration = changed;
         new_pd.into_iter().for_each(|new| *pd = new);

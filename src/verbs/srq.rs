@@ -10,6 +10,7 @@ use crate::shm::slot::{Door, SlotRecord, XRC_SRQ};
 use crate::sys::{Errno, Result, require};
 use parking_lot::Mutex;
 use softhca_abi::*;
+use softhca_control::cards::QpFacts;
 use softhca_control::limits::{MAX_SGE, MAX_SRQ, MAX_WR};
 use std::sync::Arc;
 use zerocopy::FromZeros;
@@ -59,6 +60,13 @@ impl Srq {
                 node.numbers.take()?,
                 cq.attach(object.number, queue.credits.clone(), Some(queue.clone())),
             );
+            let (ring, device) = (queue.facts(true), pd.context.device);
+            number.slot().card.set_facts(QpFacts {
+                kind: XRC_SRQ,
+                ring,
+                device,
+                ..QpFacts::new_zeroed()
+            });
             number.slot().set_door(Door::Open);
             number.slot().record.write(&SlotRecord {
                 kind: XRC_SRQ,

@@ -165,6 +165,10 @@ impl Number {
     pub fn slot(&self) -> &Slot {
         &self.slot
     }
+
+    pub fn share_slot(&self) -> One<Slot> {
+        self.slot.clone()
+    }
 }
 
 impl Drop for Number {

@@ -7,9 +7,9 @@ use super::context::Context;
 use super::events::Events;
 use super::qp::Status;
 use super::qp::attributes::Attributes;
-use super::qp::event_for;
 use super::qp::states::State;
 use super::qp::wire::{engine_for, owing};
+use super::qp::{card, event_for};
 use super::table::{Attend, Number, ObjectId, Share};
 use crate::queue::wqe::QpType;
 use crate::responder::peer::Peer;
@@ -101,6 +101,13 @@ impl XrcQp {
         })?;
         if number.is_some() {
             slot.set_door(Door::Closed);
+            let attributes = Attributes::new_zeroed();
+            slot.card.set_facts(card::facts(
+                &domain.context,
+                QpType::XrcReceive,
+                State::Reset,
+                &attributes,
+            ));
             let kind = QpType::XrcReceive as u8;
             slot.record.write(&SlotRecord {
                 kind,
@@ -153,6 +160,7 @@ impl XrcQp {
         context.node.peers.service.call(&shared)?;
         let life = record.life.wrapping_add((to == State::Rtr).into());
         slot.record.write(&attributes.publish(SlotRecord { life, ..record }));
+        slot.card.set_facts(card::facts(context, QpType::XrcReceive, to, &attributes));
         match to {
             State::Rtr => slot.set_door(Door::Listening),
             State::Rts => _ = slot.move_door(Door::Listening, Door::Open),

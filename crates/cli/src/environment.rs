@@ -65,20 +65,25 @@ fn add_to_list(variable: &str, separators: &[u8], ours: &Path) -> Result<OsStrin
     Ok(entries.join(OsStr::new(":")))
 }
 
-/// Starts the fabric's service if need be. Returns the fabric's folder, this executable and a connection.
-pub fn connect(options: &Options, runtime: &Path) -> Result<(PathBuf, PathBuf, Client)> {
+/// The folder of the fabric that the options choose.
+pub fn fabric_dir(options: &Options, runtime: &Path) -> PathBuf {
     let namespace = fs::metadata("/proc/self/ns/net").map_or(0, |namespace| namespace.ino());
     let devices = options.devices();
     let variant =
         if devices.is_empty() { String::new() } else { format!("+{:016x}", short_hash(&devices)) };
-    let dir = runtime.join(format!("{}@{namespace}{variant}", options.fabric));
+    runtime.join(format!("{}@{namespace}{variant}", options.fabric))
+}
+
+/// Starts the fabric's service if need be. Returns the fabric's folder, this executable and a connection.
+pub fn connect(options: &Options, runtime: &Path) -> Result<(PathBuf, PathBuf, Client)> {
+    let dir = fabric_dir(options, runtime);
     fabric::make_private(&dir)?;
     // A service that is starting must never see half of the list.
     let draft = dir.join(format!(
         "{DEVICES_FILE}.{:x}",
         short_hash((std::process::id(), std::time::SystemTime::now()))
     ));
-    fs::write(&draft, devices)
+    fs::write(&draft, options.devices())
         .and_then(|()| fs::rename(draft, dir.join(DEVICES_FILE)))
         .with_context(|| format!("cannot write in {}", dir.display()))?;
     let command = env::current_exe().context("cannot find this executable")?;

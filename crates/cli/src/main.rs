@@ -5,6 +5,8 @@ mod doctor;
 mod environment;
 mod libraries;
 mod options;
+mod port;
+mod running;
 mod service;
 mod status;
 
@@ -44,8 +46,11 @@ enum Action {
     Env(RunOptions),
     /// Check that softhca works here, and say how to fix what does not
     Doctor(Options),
-    /// Show a fabric's devices and counters
-    Status(Options),
+    /// Show a fabric's devices, processes, QPs, regions and counters
+    Status(status::Arguments),
+    /// Take a running fabric's ports down or up, or change their MTU
+    #[command(subcommand)]
+    Port(port::Change),
     #[command(hide = true)]
     Probe { probe: doctor::probe::Probe, provider: PathBuf },
     #[command(hide = true)]
@@ -113,7 +118,8 @@ fn print_environment(options: &RunOptions) -> anyhow::Result<ExitCode> {
 fn main() -> ExitCode {
     let outcome = match Arguments::parse().action {
         Action::Run { options, command } => run(&options, &command),
-        Action::Status(options) => status::print(&options).map(|()| ExitCode::SUCCESS),
+        Action::Status(arguments) => status::print(&arguments).map(|()| ExitCode::SUCCESS),
+        Action::Port(change) => port::apply(&change).map(|()| ExitCode::SUCCESS),
         Action::Env(options) => print_environment(&options),
         Action::Doctor(options) => Ok(doctor::run(&options)),
         Action::Probe { probe, provider } => Ok(probe.run(&provider)),

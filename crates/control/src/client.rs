@@ -4,15 +4,22 @@ use crate::command::{Command, Hello, MAX_MESSAGE_LEN};
 use crate::{VERSION, fabric, socket, spawn};
 use rustix::fd::{AsFd, BorrowedFd, OwnedFd};
 use rustix::io::{Errno, Result};
+use rustix::net::sockopt;
 use std::io;
 use std::path::Path;
 use std::time::{Duration, Instant};
 use zerocopy::FromBytes;
 
+const VISIT_TIMEOUT: Duration = Duration::from_secs(5);
 const START_TIMEOUT: Duration = Duration::from_secs(20);
 
 pub struct Client {
     socket: OwnedFd,
+}
+
+fn no_answer(dir: &Path) -> io::Error {
+    let message = format!("the service in {} does not answer", dir.display());
+    io::Error::new(io::ErrorKind::TimedOut, message)
 }
 
 impl Client {
@@ -22,29 +29,42 @@ impl Client {
         let deadline = Instant::now() + START_TIMEOUT;
         let mut pause = Duration::ZERO;
         while Instant::now() < deadline {
-            match Client::greet(dir) {
-                Ok((client, VERSION)) => return Ok(client),
-                Ok((_, theirs)) => {
-                    return Err(io::Error::other(format!(
-                        "the service in {} speaks protocol {theirs} and this softhca speaks \
-                         {VERSION}; let its programs end, or choose another --fabric",
-                        dir.display()
-                    )));
-                }
-                // There is no service, or it was just leaving.
-                Err(Errno::NOENT | Errno::CONNREFUSED | Errno::PIPE | Errno::CONNRESET) => {}
-                Err(errno) => return Err(errno.into()),
+            if let Some(client) = Client::find(dir, None)? {
+                return Ok(client);
             }
             std::thread::sleep(pause);
             pause = (pause * 2).clamp(Duration::from_millis(2), Duration::from_millis(200));
             spawn::start_service(command, dir)?;
         }
-        let message = format!("the service in {} does not answer", dir.display());
-        Err(io::Error::new(io::ErrorKind::TimedOut, message))
+        Err(no_answer(dir))
     }
 
-    fn greet(dir: &Path) -> Result<(Client, u32)> {
+    /// Connects only if the fabric has a service. Calls give up if that is stopped.
+    pub fn visit(dir: &Path) -> io::Result<Option<Client>> {
+        match fabric::check_private(dir) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            checked => checked.and_then(|()| Client::find(dir, Some(VISIT_TIMEOUT))),
+        }
+    }
+
+    fn find(dir: &Path, timeout: Option<Duration>) -> io::Result<Option<Client>> {
+        match Client::greet(dir, timeout) {
+            Ok((client, VERSION)) => Ok(Some(client)),
+            Ok((_, theirs)) => Err(io::Error::other(format!(
+                "the service in {} speaks protocol {theirs} and this softhca speaks {VERSION}; \
+                 let its programs end, or choose another --fabric",
+                dir.display()
+            ))),
+            // There is no service, or it was just leaving.
+            Err(Errno::NOENT | Errno::CONNREFUSED | Errno::PIPE | Errno::CONNRESET) => Ok(None),
+            Err(Errno::AGAIN) => Err(no_answer(dir)),
+            Err(errno) => Err(errno.into()),
+        }
+    }
+
+    fn greet(dir: &Path, timeout: Option<Duration>) -> Result<(Client, u32)> {
         let mut client = Client { socket: socket::connect(dir)? };
+        sockopt::set_socket_timeout(&client, sockopt::Timeout::Recv, timeout)?;
         socket::peer_pid(client.as_fd())?;
         let version = client.call(&Hello { version: VERSION })?.version;
         Ok((client, version))

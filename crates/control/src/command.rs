@@ -61,6 +61,8 @@ commands! {
     77: OpenPort => PortSocket,
     78: ConfMtu => (),
     79: QueryStatus => Status,
+    80: SwitchPorts => (),
+    81: LimitMtu => (),
 }
 
 plain! {
@@ -125,11 +127,17 @@ plain! {
     /// Tells a device its interface's MTU, in bytes.
     struct ConfMtu { device: u32, mtu: u32 }
 
+    /// Takes every device's port down, or lets it follow its interface again.
+    struct SwitchPorts { up: u32 }
+    /// Keeps every device's active MTU at or below this.
+    struct LimitMtu { bytes: u32 }
+
     /// The reply carries the caller's own socket on the device's UDP port.
     struct OpenPort { device: u32 }
     struct PortSocket { interface: u32 }
 
     struct QueryStatus {}
+    /// The bytes are those of the nodes that have left. The others' are on their cards.
     struct Status { counters: [u64; COUNTER_NAMES.len()], devices: u32, nodes: u32 }
 
     struct QueryGids { device: u32 }

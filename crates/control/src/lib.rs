@@ -1,5 +1,6 @@
 //! What the provider, the preload, the command and the service agree on.
 
+pub mod cards;
 pub mod client;
 pub mod cm;
 pub mod command;
@@ -14,4 +15,4 @@ pub mod socket;
 mod spawn;
 
 /// The version of the control protocol and of shared memory. Raise it when either changes.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;

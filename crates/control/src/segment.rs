@@ -6,8 +6,9 @@
 use crate::mapping::Mapping;
 use rustix::fd::AsFd;
 use rustix::io::Result;
+use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 pub const FILE_NAME: &str = "softhca";
@@ -23,11 +24,24 @@ pub const LEASES: usize = 16;
 pub const OBJECTS: usize = 1 << 18;
 
 /// The table of QPs and XRC SRQs starts a sixteenth of the way into a segment.
-pub const SLOT_SIZE: u64 = 128;
+pub const SLOT_SIZE: u64 = 256;
+pub const MAX_KEYS: u64 = 1 << 21;
+pub const KEY_SIZE: u64 = 64;
 
 /// Where a slot is. Its first eight bytes are zero when it is empty.
 pub fn slot_offset(segment_size: u64, index: u16) -> u64 {
     segment_size / 16 + u64::from(index) * SLOT_SIZE
+}
+
+/// Where the table of memory keys is.
+pub fn key_area(segment_size: u64) -> Range<u64> {
+    segment_size / 8..segment_size / 8 + (segment_size / 16).min(MAX_KEYS * KEY_SIZE)
+}
+
+/// Equal in processes that have the same PID and user namespaces.
+pub fn namespaces() -> u64 {
+    let inode = |path| rustix::fs::stat(path).map_or(0, |found| found.st_ino);
+    inode(c"/proc/self/ns/pid") << 32 ^ inode(c"/proc/self/ns/user")
 }
 
 #[derive(
@@ -105,7 +119,7 @@ impl NodeSet {
 pub struct Gate {
     /// A robust futex: holds a thread id while the node lives, and the kernel clears it at death.
     pub life: AtomicU32,
-    /// Nonzero while the node is swapping pages.
+    /// Nonzero while the node is swapping pages, or its port has been switched off.
     pub paused: AtomicU32,
     /// Raised by the service when a node joins, or a multicast group or a port changes.
     pub changes: AtomicU32,
@@ -120,8 +134,28 @@ pub struct Gate {
     pub pid: AtomicU32,
     /// Nonzero if the node can issue barriers in other processes, and take them from those.
     pub barriers: AtomicU32,
-    /// Equal in nodes that have the same PID and user namespaces.
     pub namespaces: AtomicU64,
+    /// The program's, padded with zeros.
+    pub name: [AtomicU8; 16],
+}
+
+impl Gate {
+    /// In `paused`, which senders load anyway.
+    const PORT_DOWN: u32 = 1 << 31;
+
+    /// Whether `softhca port down` is in force.
+    #[inline]
+    pub fn is_port_down(&self) -> bool {
+        self.paused.load(SeqCst) & Gate::PORT_DOWN != 0
+    }
+
+    pub fn set_port_down(&self, down: bool) {
+        if down {
+            self.paused.fetch_or(Gate::PORT_DOWN, SeqCst);
+        } else {
+            self.paused.fetch_and(!Gate::PORT_DOWN, SeqCst);
+        }
+    }
 }
 
 /// An atomic operation that the node is asked to do on a sender's behalf.
@@ -165,10 +199,12 @@ pub enum Counter {
     BadIcrc,
     Malformed,
     Misaddressed,
+    Dropped,
+    Bytes,
 }
 
 /// In the order of `Counter`.
-pub const COUNTER_NAMES: [&str; 11] = [
+pub const COUNTER_NAMES: [&str; 13] = [
     "pkey_violations",
     "qkey_violations",
     "packets_sent",
@@ -180,6 +216,8 @@ pub const COUNTER_NAMES: [&str; 11] = [
     "bad_icrc",
     "malformed",
     "misaddressed",
+    "dropped",
+    "bytes",
 ];
 
 #[derive(FromBytes)]

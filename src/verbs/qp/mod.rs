@@ -4,6 +4,7 @@
 
 pub mod attributes;
 mod batch;
+pub mod card;
 mod modify;
 mod multicast;
 mod run;
@@ -165,7 +166,8 @@ impl Qp {
             signal_all,
             allocator: pd.allocator.as_ref(),
         };
-        let (poster, queue) = send::queue(&queue, credits, sending.cq.clone(), sending.source)?;
+        let (poster, queue) =
+            send::queue(&queue, credits, sending.cq.clone(), sending.source, number.share_slot())?;
         let receiving =
             settings.receive_cq.map(|cq| settings.receiving(cq, object.number)).transpose()?;
 
@@ -221,6 +223,7 @@ impl Qp {
             _pd: pd.clone(),
             _share: share,
         });
+        qp.show_state(&qp.core.lock());
         qp.object.open(&qp);
         Ok(qp)
     }
@@ -274,6 +277,7 @@ impl Qp {
                 self.context.node.waiting.remove(self);
             }
         });
+        self.number.slot().card.clear();
         Ok(())
     }
 }

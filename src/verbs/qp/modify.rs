@@ -40,6 +40,7 @@ impl Qp {
     pub(super) fn set_state(&self, core: &mut Core, state: State) {
         self.state.store(state as u8, Relaxed);
         core.steady = false;
+        self.show_state(core);
     }
 
     /// Covers whoever may be at work on this QP's behalf in our node.

@@ -75,6 +75,7 @@ impl Qp {
         {
             wire.advance(None);
         }
+        self.show_work(core);
         status.max(super::wire::owing(core.wire.as_deref()))
     }
 

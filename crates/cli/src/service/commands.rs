@@ -74,6 +74,8 @@ const TABLE: &[(u32, Handler)] = &[
     entry::<OpenPort>(),
     entry::<ConfMtu>(),
     entry::<QueryStatus>(),
+    entry::<SwitchPorts>(),
+    entry::<LimitMtu>(),
 ];
 
 pub fn dispatch(fabric: &mut Fabric, session: &mut Session, request: Message) -> Result<Reply> {
@@ -107,7 +109,7 @@ impl Handle for QueryDevice {
 
 impl Handle for QueryPort {
     fn handle(self, call: &mut Call) -> Result<PortReply> {
-        if self.port != limits::PORT.into() {
+        if self.port != u32::from(limits::PORT) {
             return Err(Errno::INVAL);
         }
         let counters = call.fabric.nodes.total_counters();
@@ -127,6 +129,23 @@ impl Handle for QueryGids {
 impl Handle for ConfMtu {
     fn handle(self, call: &mut Call) -> Result<()> {
         call.device(self.device)?.set_mtu(self.mtu);
+        call.fabric.nodes.announce_change(notice::PORT_CHANGED);
+        Ok(())
+    }
+}
+
+impl Handle for SwitchPorts {
+    fn handle(self, call: &mut Call) -> Result<()> {
+        call.fabric.devices.iter_mut().for_each(|device| device.switch(self.up != 0));
+        call.fabric.nodes.set_port_down(self.up == 0);
+        call.fabric.nodes.announce_change(notice::PORT_CHANGED);
+        Ok(())
+    }
+}
+
+impl Handle for LimitMtu {
+    fn handle(self, call: &mut Call) -> Result<()> {
+        call.fabric.devices.iter_mut().for_each(|device| device.mtu_limit = self.bytes);
         call.fabric.nodes.announce_change(notice::PORT_CHANGED);
         Ok(())
     }
@@ -163,6 +182,7 @@ impl Handle for Join {
         FindNode { node: node.into() }.handle(call)?;
         call.reply_fds.push(Rc::new(inbox));
         let devices = &call.fabric.devices;
+        call.fabric.nodes.set_port_down(devices.iter().any(|device| device.is_switched_off));
         Ok(Joined {
             node: node.into(),
             devices: devices.len() as u32,

@@ -61,6 +61,9 @@ pub struct Device {
     pub mtu: u32,
     pub history: History,
     has_carrier: bool,
+    /// What `softhca port` has asked for.
+    pub is_switched_off: bool,
+    pub mtu_limit: u32,
 }
 
 /// Where the device of one line of the devices file listens.
@@ -105,6 +108,8 @@ impl Device {
                 mtu: u32::MAX,
                 history: History::new_zeroed(),
                 has_carrier: false,
+                is_switched_off: false,
+                mtu_limit: u32::MAX,
             };
             let link = device.link();
             device.mtu = link.as_ref().map_or(device.mtu, |link| link.mtu);
@@ -126,10 +131,10 @@ impl Device {
         self.history.link_changes % 2 == 1
     }
 
-    /// The largest `ibv_mtu` that fits the interface.
+    /// The largest `ibv_mtu` that fits the interface and the limit.
     pub fn active_mtu(&self) -> ibv_mtu {
         (IBV_MTU_256..=IBV_MTU_4096)
-            .rfind(|code| (128 << code) + HEADER_ROOM <= self.mtu)
+            .rfind(|code| 128 << code <= self.mtu.saturating_sub(HEADER_ROOM).min(self.mtu_limit))
             .unwrap_or(IBV_MTU_256)
     }
 
@@ -140,8 +145,13 @@ impl Device {
 
     pub fn set_mtu(&mut self, mtu: u32) {
         self.mtu = mtu;
-        let active = self.has_carrier && mtu >= 256 + HEADER_ROOM;
+        let active = self.has_carrier && !self.is_switched_off && mtu >= 256 + HEADER_ROOM;
         self.history.link_changes += u32::from(active != self.is_active());
+    }
+
+    pub fn switch(&mut self, up: bool) {
+        self.is_switched_off = !up;
+        self.set_mtu(self.mtu);
     }
 
     /// Takes on the interface's carrier and addresses. A GID keeps its index for as long as it lasts.
@@ -183,12 +193,18 @@ impl Device {
     }
 
     pub fn send_mad(&self, local: Gid, remote: Gid, mad: &[u8; 256]) {
-        self.port.iter().for_each(|port| port.send_mad(local, remote, mad));
+        if let Some(port) = self.port.as_ref().filter(|_| !self.is_switched_off) {
+            port.send_mad(local, remote, mad);
+        }
     }
 
     /// The management datagrams that have arrived. Everything else is counted and dropped.
     pub fn receive_mads(&mut self, counters: &mut Counters) -> Vec<Mad> {
-        self.port.as_mut().map_or_else(Vec::new, |port| port.receive_mads(counters))
+        let mut mads = self.port.as_mut().map_or_else(Vec::new, |port| port.receive_mads(counters));
+        if self.is_switched_off {
+            counters[Counter::Dropped as usize] += mads.drain(..).count() as u64;
+        }
+        mads
     }
 
     pub fn describe(&self) -> DeviceReply {

@@ -2,14 +2,14 @@
 
 use anyhow::ensure;
 use rustix::event::{EventfdFlags, eventfd};
-use rustix::fd::OwnedFd;
+use rustix::fd::{AsFd, OwnedFd};
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::io::{Errno, Result};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair, sockopt};
 use rustix::process::{Resource, getrlimit};
-use softhca_control::VERSION;
 use softhca_control::limits::MAX_PROCESSES;
-use softhca_control::segment::{self, COUNTER_NAMES, MappedHeader, Qpn, notice};
+use softhca_control::segment::{self, COUNTER_NAMES, Counter, MappedHeader, Qpn, notice};
+use softhca_control::{VERSION, cards};
 use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
 use std::rc::Rc;
@@ -112,6 +112,9 @@ impl Nodes {
             let keep = !node.left || needed(id);
             if !keep {
                 self.counters = plus(self.counters, node);
+                let bytes = &mut self.counters[Counter::Bytes as usize];
+                *bytes = bytes
+                    .saturating_add(cards::bytes_moved(node.fds[0].as_fd(), self.segment_size));
             }
             keep
         });
@@ -126,6 +129,10 @@ impl Nodes {
                 node.notify(notices);
             }
         }
+    }
+
+    pub fn set_port_down(&self, down: bool) {
+        self.nodes.values().for_each(|node| node.header.gate.set_port_down(down));
     }
 
     pub fn count(&self) -> u32 {
