@@ -3,7 +3,7 @@
 #[macro_use]
 mod harness;
 
-use harness::Sandbox;
+use harness::{INTERFACE, Sandbox, run_case};
 
 const FLAGS: &[&str] = &["-lrdmacm"];
 
@@ -19,6 +19,7 @@ c_cases! {
         an_id_without_a_qp_establishes_by_hand,
         a_request_waits_for_a_port_that_is_about_to_listen;
     elsewhere:
+        a_message_that_arrived_is_not_flushed_by_the_disconnection,
         every_local_address_works,
         multicast_reaches_members;
 }
@@ -44,10 +45,15 @@ c_cases! {
     flags: "-lrdmacm";
     once:
         readable_exactly_while_events_wait,
+        a_withdrawn_event_is_not_readable_without_vmsplice,
         events_migrate_with_their_id,
         synchronous_ids_wait_in_each_call,
         a_wait_obeys_signals_and_cancellation,
         each_event_wakes_one_waiter,
+        a_signal_handler_can_make_calls,
+        cancellation_waits_for_a_call_to_end,
+        fork_does_not_wait_for_the_service,
+        hooks_leave_dlerror_alone,
         fork_is_safe_while_another_thread_is_in_a_call,
         closing_every_descriptor_is_survived,
         a_dead_service_fails_old_channels_only,
@@ -58,12 +64,19 @@ c_cases! {
 /// Runs a case on a host with known addresses, and returns what it wrote to stderr.
 fn run_on_a_host(program: &str, case: &str, run_flags: &[&str]) -> Option<String> {
     let host = Sandbox::lone_host(run_flags)?;
+    host.configure(&format!("ip address add fe80::1/64 dev {INTERFACE} nodad"));
     Some(host.run(host.compile(program, FLAGS)).arg(case).succeeds().stderr)
 }
 
 #[test]
 fn every_local_address_works() {
     run_on_a_host("cm_connections", "every_local_address_works", &[]);
+}
+
+#[test]
+fn a_message_that_arrived_is_not_flushed_by_the_disconnection() {
+    let case = "a_message_that_arrived_is_not_flushed_by_the_disconnection";
+    run_case("cm_connections", FLAGS, case, &["--wire"]);
 }
 
 #[test]

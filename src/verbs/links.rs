@@ -162,6 +162,16 @@ impl Links {
         }
     }
 
+    /// Takes the packets that have arrived. Hardware would already have acted on them.
+    pub fn catch_up(&self) {
+        // Enough for a full socket, and yet a flood cannot keep the caller.
+        const MOST: usize = 16 << 10;
+        let (mut intake, listeners) = (self.intake.lock(), self.listeners.lock().clone());
+        for listener in listeners.iter() {
+            self.drain(listener, &mut intake, MOST, false);
+        }
+    }
+
     /// A polling thread's turn.
     pub fn poll(&self) {
         let Some(mut intake) = self.intake.try_lock() else { return };

@@ -1,7 +1,12 @@
 /* Event channels as descriptors: waiting, signals, threads, fork, and many connections. */
+#include <dlfcn.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
 #include <pthread.h>
 #include <signal.h>
 #include <sys/epoll.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
 #include <sys/time.h>
 #include <sys/wait.h>
 
@@ -41,6 +46,25 @@ TEST(readable_exactly_while_events_wait)
 		CHECK_OK(rdma_destroy_id(ids[2]));
 		CHECK(!is_readable(channel->fd, 0));
 	}
+}
+
+/* Some containers deny this call. */
+TEST(a_withdrawn_event_is_not_readable_without_vmsplice)
+{
+	struct sock_filter filter[] = {
+		BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
+		BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_vmsplice, 0, 1),
+		BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM),
+		BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+	};
+	struct rdma_event_channel *channel = new_channel();
+
+	CHECK_OK(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0));
+	CHECK_OK(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER,
+		       &(struct sock_fprog){ ARRAY_SIZE(filter), filter }));
+	CHECK_OK(rdma_destroy_id(id_with_event(channel)));
+	CHECK(!is_readable(channel->fd, 0));
+	EXPECT_EVENT(id_with_event(channel), ADDR_RESOLVED, 0);
 }
 
 TEST(events_migrate_with_their_id)
@@ -159,11 +183,82 @@ TEST(each_event_wakes_one_waiter)
 }
 
 /* With a call that takes none of librdmacm's own locks, which a child would find held. */
+static void make_a_call(struct rdma_cm_id *id)
+{
+	CHECK_OK(rdma_set_option(id, RDMA_OPTION_ID, RDMA_OPTION_ID_TOS, &(uint8_t){ 4 }, 1));
+}
+
 static void *keep_busy(void *id)
 {
-	for (uint8_t tos = 0;; tos++)
-		CHECK_OK(rdma_set_option(id, RDMA_OPTION_ID, RDMA_OPTION_ID_TOS, &tos, 1));
+	for (;;)
+		make_a_call(id);
 	return NULL;
+}
+
+static struct rdma_cm_id *handlers_id;
+static _Atomic int handled;
+
+static void call_from_handler(int signal)
+{
+	make_a_call(handlers_id);
+	handled++;
+}
+
+TEST(a_signal_handler_can_make_calls)
+{
+	pthread_t thread;
+
+	handlers_id = new_id(new_channel(), RDMA_PS_TCP);
+	signal(SIGUSR1, call_from_handler);
+	CHECK_OK(pthread_create(&thread, NULL, keep_busy, handlers_id));
+	for (int i = 1; i <= 20; i++) {
+		sleep_ms(1);
+		CHECK_OK(pthread_kill(thread, SIGUSR1));
+		WAIT_UNTIL(handled == i);
+	}
+}
+
+static void *open_while_cancelled(void *fd)
+{
+	CHECK_OK(pthread_cancel(pthread_self()));
+	*(int *)fd = open("/dev/infiniband/rdma_cm", O_RDWR);
+	pthread_testcancel();
+	return NULL;
+}
+
+TEST(cancellation_waits_for_a_call_to_end)
+{
+	pthread_t thread;
+	int fd = -1;
+
+	CHECK_OK(pthread_create(&thread, NULL, open_while_cancelled, &fd));
+	CHECK(join(thread) == PTHREAD_CANCELED);
+	CHECK_GE(fd, 0);
+	EXPECT_EVENT(id_with_event(new_channel()), ADDR_RESOLVED, 0);
+}
+
+TEST(fork_does_not_wait_for_the_service)
+{
+	struct rdma_cm_id *id = new_id(new_channel(), RDMA_PS_TCP);
+	pid_t service = service_pid(), child;
+	pthread_t thread;
+
+	CHECK_OK(kill(service, SIGSTOP));
+	CHECK_OK(pthread_create(&thread, NULL, keep_busy, id));
+	sleep_ms(QUIET_MS);
+	child = fork_bound();
+	if (!child)
+		_exit(0);
+	CHECK_EQ(waitpid(child, NULL, 0), child);
+	CHECK_OK(kill(service, SIGCONT));
+}
+
+TEST(hooks_leave_dlerror_alone)
+{
+	CHECK(!dlopen("/no/such/library.so", RTLD_NOW));
+	CHECK_EQ(write(STDERR_FILENO, "", 0), 0);
+	CHECK_OK(eaccess("/", F_OK));
+	CHECK(dlerror());
 }
 
 TEST(fork_is_safe_while_another_thread_is_in_a_call)

@@ -4,6 +4,7 @@
 /* The test gives its namespace these, beside loopback. */
 #define OWN_IPV4 "192.0.2.1"
 #define OWN_IPV6 "2001:db8::1"
+#define LINK_LOCAL "fe80::1%eth0"
 
 static bool is_at(struct sockaddr *found, const char *ip, int port)
 {
@@ -16,6 +17,7 @@ TEST(every_local_address_works)
 		{ LOOPBACK, LOOPBACK }, { "0.0.0.0", LOOPBACK }, { "0.0.0.0", "127.0.0.9" },
 		{ OWN_IPV4, OWN_IPV4 }, { "0.0.0.0", OWN_IPV4 }, { "::1", "::1" },
 		{ "::", "::1" },	{ OWN_IPV6, OWN_IPV6 },	 { "::", OWN_IPV4 },
+		{ "::", LINK_LOCAL },	{ LINK_LOCAL, LINK_LOCAL },
 	};
 
 	FOR_EACH(route, routes) {
@@ -115,6 +117,46 @@ TEST(both_ends_hear_of_a_disconnection)
 	EXPECT_NO_EVENT(pair.active);
 }
 
+/*
+ * Over packets, its acknowledgement may still be in a socket when the sender ends the QP. The
+ * sender's polling keeps the device's own thread from taking it.
+ */
+TEST(a_message_that_arrived_is_not_flushed_by_the_disconnection)
+{
+	struct peer *peer = peer_fork();
+	struct rdma_cm_id *listener = listen_on(LOOPBACK, RDMA_PS_TCP, 1), *id;
+	int port = peer_swap(peer, port_of(listener));
+	struct ibv_wc wc;
+
+	for (int round = 0; round < 50; round++) {
+		if (peer->is_child) {
+			id = EXPECT_EVENT(listener, CONNECT_REQUEST, 0).cm.id;
+			add_qp(id, NULL);
+			CHECK_OK(rdma_post_recvv(id, NULL, NULL, 0));
+			CHECK_OK(rdma_post_recvv(id, NULL, NULL, 0));
+			CHECK_OK(rdma_accept(id, NULL));
+			EXPECT_EVENT(id, ESTABLISHED, 0);
+			EXPECT_SUCCESS(id->recv_cq, 0);
+			EXPECT_SUCCESS(id->recv_cq, 0);
+			CHECK_OK(rdma_disconnect(id));
+			EXPECT_EVENT(id, DISCONNECTED, 0);
+			continue;
+		}
+		id = resolved_id(LOOPBACK, port);
+		add_qp(id, NULL);
+		CHECK_OK(rdma_connect(id, NULL));
+		EXPECT_EVENT(id, ESTABLISHED, 0);
+		CHECK_OK(rdma_post_sendv(id, NULL, NULL, 0, 0));
+		EXPECT_SUCCESS(id->send_cq, 0);
+		for (uint64_t start = now_ns(); now_ns() - start < 2000000;)
+			CHECK(!poll_wc(id->send_cq, &wc));
+		CHECK_OK(rdma_post_sendv(id, NULL, NULL, 0, 0));
+		EXPECT_EVENT(id, DISCONNECTED, 0);
+		CHECK_OK(rdma_disconnect(id));
+		EXPECT_SUCCESS(id->send_cq, 0);
+	}
+}
+
 TEST(an_id_without_a_qp_establishes_by_hand)
 {
 	struct rdma_cm_id *listener = listen_on(LOOPBACK, RDMA_PS_TCP, 1);
@@ -134,14 +176,19 @@ TEST(an_id_without_a_qp_establishes_by_hand)
 
 TEST(a_request_waits_for_a_port_that_is_about_to_listen)
 {
-	for (int bound = 0; bound < 2; bound++) {
-		struct rdma_cm_id *active = resolved_id(LOOPBACK, 7000 + bound);
-		struct rdma_cm_id *listener = new_id(new_channel(), RDMA_PS_TCP);
+	enum { HAS_CHANNEL, HAS_ID, HAS_PORT };
 
-		if (!bound)
+	for (int moment = HAS_CHANNEL; moment <= HAS_PORT; moment++) {
+		struct rdma_cm_id *active = resolved_id(LOOPBACK, 7000 + moment), *listener;
+		struct rdma_event_channel *channel = new_channel();
+
+		if (moment == HAS_CHANNEL)
+			request(active);
+		listener = new_id(channel, RDMA_PS_TCP);
+		if (moment == HAS_ID)
 			request(active);
 		CHECK_OK(rdma_bind_addr(listener, rdma_get_peer_addr(active)));
-		if (bound)
+		if (moment == HAS_PORT)
 			request(active);
 		CHECK_OK(rdma_listen(listener, 1));
 		EXPECT_EVENT(listener, CONNECT_REQUEST, 0);

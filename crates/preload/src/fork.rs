@@ -1,9 +1,8 @@
 //! Fork handlers, registered when the library loads so that they run inside the program's own.
 
-use crate::cm::link::{self, Link};
+use crate::cm::link;
 use std::cell::Cell;
-use std::mem::ManuallyDrop;
-use std::sync::{MutexGuard, OnceLock};
+use std::sync::OnceLock;
 
 struct Handlers {
     prepare: extern "C" fn(),
@@ -11,13 +10,11 @@ struct Handlers {
     child: extern "C" fn(),
 }
 
-/// The provider's handlers are noted here because it may be loaded in the middle of a fork.
-type Prepared = (MutexGuard<'static, Link>, Option<&'static Handlers>);
-
 static PROVIDER: OnceLock<Handlers> = OnceLock::new();
 
 thread_local! {
-    static FORKING: Cell<Option<ManuallyDrop<Prepared>>> = const { Cell::new(None) };
+    /// The provider's handlers are noted here because it may be loaded in the middle of a fork.
+    static PREPARED: Cell<Option<&'static Handlers>> = const { Cell::new(None) };
 }
 
 #[unsafe(no_mangle)]
@@ -30,22 +27,17 @@ extern "C" fn softhca_preload_atfork(
 }
 
 extern "C" fn prepare() {
-    let provider = PROVIDER.get();
-    FORKING.set(Some(ManuallyDrop::new((link::lock(), provider))));
-    provider.inspect(|provider| (provider.prepare)());
+    PREPARED.set(PROVIDER.get().inspect(|provider| (provider.prepare)()));
 }
 
 extern "C" fn parent() {
-    if let Some((_link, Some(provider))) = FORKING.take().map(ManuallyDrop::into_inner) {
-        (provider.parent)();
-    }
+    PREPARED.take().inspect(|provider| (provider.parent)());
 }
 
 extern "C" fn child() {
-    if let Some((mut link, provider)) = FORKING.take().map(ManuallyDrop::into_inner) {
-        provider.inspect(|provider| (provider.child)());
-        link.close();
-    }
+    PREPARED.take().inspect(|provider| (provider.child)());
+    // SAFETY: this is a new child.
+    unsafe { link::start_afresh() };
 }
 
 #[used]

@@ -13,15 +13,26 @@ use softhca_control::hooks::{ACCEPTED, Hooks, TAKEN, WRONG_VERSION};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-/// The function that we hide, or `None` if this libc lacks it.
+/// The function that we hide, or `None` if this libc lacks it. It is looked up when we are loaded,
+/// because `dlsym` is not safe in a signal handler and clears the program's `dlerror`.
 macro_rules! next {
     ($name:ident: fn($($argument:ty),*) -> $result:ty) => {{
         use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
         static FOUND: AtomicPtr<libc::c_void> = AtomicPtr::new(std::ptr::null_mut());
-        // Relaxed: racing threads find the same address.
-        if FOUND.load(Relaxed).is_null() {
+        unsafe extern "C" fn find() {
             let name = concat!(stringify!($name), "\0");
-            FOUND.store(libc::dlsym(libc::RTLD_NEXT, name.as_ptr().cast()), Relaxed);
+            // SAFETY: the name is a C string. Relaxed: racing threads find the same address.
+            unsafe {
+                FOUND.store(libc::dlsym(libc::RTLD_NEXT, name.as_ptr().cast()), Relaxed);
+                libc::dlerror();
+            }
+        }
+        #[used]
+        #[unsafe(link_section = ".init_array")]
+        static AT_LOAD: unsafe extern "C" fn() = find;
+        // Another library's constructor may come before ours.
+        if FOUND.load(Relaxed).is_null() {
+            find();
         }
         type Next = Option<unsafe extern "C-unwind" fn($($argument),*) -> $result>;
         std::mem::transmute::<*mut libc::c_void, Next>(FOUND.load(Relaxed))

@@ -6,9 +6,10 @@ use rustix::io::{Errno, Result};
 use softhca_control::client::Client;
 use softhca_control::cm::{self, Description, Reply, Request};
 use softhca_control::fabric::{COMMAND_VARIABLE, DIR_VARIABLE};
-use softhca_control::{VERSION, socket};
+use softhca_control::{VERSION, signals, socket};
+use std::cell::UnsafeCell;
 use std::path::PathBuf;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, PoisonError};
 use std::{env, io};
 use zerocopy::{FromBytes, IntoBytes};
 
@@ -19,10 +20,31 @@ pub struct Link {
     pub last: Option<(u64, Description)>,
 }
 
-static LINK: Mutex<Link> = Mutex::new(Link { socket: None, last: None });
+const UNCONNECTED: Link = Link { socket: None, last: None };
 
-pub fn lock() -> MutexGuard<'static, Link> {
-    LINK.lock().unwrap_or_else(PoisonError::into_inner)
+struct Shared(UnsafeCell<Mutex<Link>>);
+// SAFETY: the mutex is only replaced while the process has one thread.
+unsafe impl Sync for Shared {}
+static LINK: Shared = Shared(UnsafeCell::new(Mutex::new(UNCONNECTED)));
+
+/// Runs `work` as the kernel would a system call: a signal handler, which may use librdmacm itself
+/// or never return, runs only afterwards.
+pub fn with<T>(work: impl FnOnce(&mut Link) -> T) -> T {
+    let _undisturbed = (signals::defer_cancellation(), signals::block());
+    // SAFETY: see `Shared`.
+    let link = unsafe { &*LINK.0.get() };
+    work(&mut link.lock().unwrap_or_else(PoisonError::into_inner))
+}
+
+/// The lock is not held across a fork, which would then wait for the service, and for a thread that
+/// needs the allocator's locks.
+///
+/// # Safety
+/// Call it only in a new child.
+pub unsafe fn start_afresh() {
+    // SAFETY: no other thread exists. If one was halfway through a change, `close` sees that.
+    let inherited = unsafe { LINK.0.get().replace(Mutex::new(UNCONNECTED)) };
+    inherited.into_inner().unwrap_or_else(PoisonError::into_inner).close();
 }
 
 fn connect() -> io::Result<OwnedFd> {
@@ -59,7 +81,7 @@ impl Link {
         self.current().ok_or(Errno::BADF)
     }
 
-    pub fn close(&mut self) {
+    fn close(&mut self) {
         if let (Some(_), Some((fd, _))) = (self.current(), self.socket.take()) {
             // SAFETY: the descriptor is ours, and has been forgotten.
             unsafe { rustix::io::close(fd) };

@@ -11,6 +11,7 @@ use rustix::io::{Errno, FdFlags, Result};
 use rustix::pipe::{PipeFlags, pipe_with};
 use softhca_control::cm::abi::{self, Query, Resolve, SetOption, Written};
 use softhca_control::cm::{Reply, Request};
+use softhca_control::signals;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 pub const DEVICE: &[u8] = b"/dev/infiniband/rdma_cm";
@@ -23,6 +24,7 @@ static USED: AtomicBool = AtomicBool::new(false);
 
 fn say(line: std::fmt::Arguments) {
     use std::io::Write;
+    let _uncancellable = signals::defer_cancellation();
     let _ = std::io::stderr().write_all(format!("softhca: {line}\n").as_bytes());
 }
 
@@ -36,17 +38,17 @@ fn open_channel(flags: c_int) -> Result<OwnedFd> {
         rustix::io::fcntl_setfd(&reader, FdFlags::empty())?;
     }
     let request = Request { action: Request::OPEN, channel: 0, operand: 0 };
-    let mut link = link::lock();
-    match link.call(request, &[], &[writer.as_fd()]) {
+    link::with(|link| match link.call(request, &[], &[writer.as_fd()]) {
         // The link may have been to a service that has since died.
         Err(Errno::NODEV) => link.call(request, &[], &[writer.as_fd()]),
         result => result,
-    }?;
+    })?;
     USED.store(true, Relaxed);
     Ok(reader)
 }
 
 pub fn open(flags: c_int) -> c_int {
+    let _uncancellable = signals::defer_cancellation();
     open_channel(flags).map_or_else(|error| fail(error.raw_os_error(), -1), OwnedFd::into_raw_fd)
 }
 
@@ -87,12 +89,16 @@ fn wait_for_signal() -> Errno {
     Errno::INTR
 }
 
+fn call(request: Request, written: &[u8]) -> Result<Reply> {
+    link::with(|link| link.call(request, written, &[]))
+}
+
 fn get_event(fd: c_int, request: Request, bytes: &[u8]) -> Result<Reply> {
     loop {
         // First what can fail, or the byte would be lost.
-        link::lock().socket()?;
+        link::with(|link| link.socket())?;
         let error = match wait_for_event(fd) {
-            Ok(()) => match link::lock().call(request, bytes, &[]) {
+            Ok(()) => match call(request, bytes) {
                 Ok(reply) => return Ok(reply),
                 // The event went away with its id.
                 Err(Errno::AGAIN) => None,
@@ -110,15 +116,25 @@ fn get_event(fd: c_int, request: Request, bytes: &[u8]) -> Result<Reply> {
     }
 }
 
+/// Takes the channel's byte without waiting, whatever the flags of `fd`.
+fn try_to_take(fd: c_int) -> bool {
+    let mut byte = [0u8];
+    let room = libc::iovec { iov_base: byte.as_mut_ptr().cast(), iov_len: 1 };
+    // SAFETY: there is room for one byte.
+    let taken = unsafe { libc::syscall(libc::SYS_vmsplice, fd, &room, 1, libc::SPLICE_F_NONBLOCK) };
+    if taken != -1 || *errno() == libc::EAGAIN {
+        return taken == 1;
+    }
+    // Some containers deny that call. This way needs a free descriptor.
+    let (path, flags) = (format!("/proc/thread-self/fd/{fd}"), OFlags::NONBLOCK | OFlags::CLOEXEC);
+    rustix::fs::open(path, flags, Mode::empty()).and_then(|pipe| rustix::io::read(pipe, &mut byte))
+        == Ok(1)
+}
+
 /// Takes back a byte whose event is gone, unless another thread has taken it.
 fn silence(fd: c_int, channel: u64) {
-    let mut byte = 0u8;
-    let room = libc::iovec { iov_base: (&raw mut byte).cast(), iov_len: 1 };
-    // SAFETY: there is room for one byte. Unlike `read`, this never waits, whatever the flags of `fd`.
-    if unsafe { libc::syscall(libc::SYS_vmsplice, fd, &room, 1, libc::SPLICE_F_NONBLOCK) } == 1 {
-        let request = Request { action: Request::SILENCED, channel, operand: 0 };
-        let _ = link::lock().call(request, &[], &[]);
-    }
+    let request = Request { action: Request::SILENCED, channel, operand: 0 };
+    link::with(|link| try_to_take(fd).then(|| link.call(request, &[], &[])));
 }
 
 fn advise_network(written: &Written) {
@@ -158,8 +174,9 @@ unsafe fn execute(fd: c_int, channel: u64, bytes: &[u8]) -> Result<()> {
             unsafe { (to as *mut u8).copy_from(response.as_ptr(), response.len()) };
         }
     };
-    if let Some((owner, description)) = &link::lock().last
-        && *owner == channel
+    if let abi::QUERY_ROUTE | abi::INIT_QP_ATTR = written.command
+        && let Some((owner, description)) = link::with(|link| link.last)
+        && owner == channel
         && let Ok(response) = description.answer(&written)
     {
         respond(response);
@@ -181,7 +198,7 @@ unsafe fn execute(fd: c_int, channel: u64, bytes: &[u8]) -> Result<()> {
     }
     let reply = match written.command {
         abi::GET_EVENT => get_event(fd, request, bytes)?,
-        _ => link::lock().call(request, bytes, &[])?,
+        _ => call(request, bytes)?,
     };
     respond(reply.response.get(..reply.response_len as usize).ok_or(Errno::PROTO)?);
     if reply.flags & Reply::STALE != 0 {

@@ -39,7 +39,7 @@ impl Manager {
     }
 
     pub fn bind(&mut self, handle: Handle, mut address: SocketAddr) -> Result<()> {
-        require(self.ids[handle].stage == Stage::Idle, Errno::INVAL)?;
+        let Stage::Idle(made) = self.ids[handle].stage else { return Err(Errno::INVAL) };
         let local = self.host.find(address.ip());
         let wildcard = address.ip().to_canonical().is_unspecified();
         require(local.is_some() || wildcard, Errno::ADDRNOTAVAIL)?;
@@ -49,14 +49,14 @@ impl Manager {
         // As in Linux, loopback names no device, unless it is in a GID table. libfabric would
         // otherwise give its peers that address.
         let local = local.filter(|local| local.gid == gid_of(address.ip()));
-        self.unbound.remove(&handle);
         let id = &mut self.ids[handle];
+        self.unbound.remove(&(id.space, made, handle));
         (id.stage, id.source, id.local) = (Stage::Bound(self.exchange.now), Some(address), local);
         Ok(())
     }
 
     pub fn listen(&mut self, handle: Handle, backlog: u32) -> Result<()> {
-        if self.ids[handle].stage == Stage::Idle {
+        if let Stage::Idle(_) = self.ids[handle].stage {
             self.bind(handle, (Ipv4Addr::UNSPECIFIED, 0).into())?;
         }
         let (Stage::Bound(_), Some(address)) = (self.ids[handle].stage, self.ids[handle].source)
@@ -78,7 +78,7 @@ impl Manager {
         source: Option<SocketAddr>,
         mut destination: SocketAddr,
     ) -> Result<bool> {
-        if self.ids[handle].stage == Stage::Idle {
+        if let Stage::Idle(_) = self.ids[handle].stage {
             let source = source.unwrap_or(wildcard_like(destination));
             require(source.is_ipv4() == destination.is_ipv4(), Errno::INVAL)?;
             self.bind(handle, source)?;

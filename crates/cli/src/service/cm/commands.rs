@@ -146,8 +146,9 @@ impl Manager {
             ) => asked,
             _ => return Err(Errno::INVAL),
         };
-        let handle = self.add(Id::new(channel, create.uid, create.port_space, qp_type))?;
-        self.unbound.insert(handle, self.exchange.now);
+        let (space, now) = (create.port_space, self.exchange.now);
+        let handle = self.add(Id::new(channel, create.uid, space, qp_type, now))?;
+        self.unbound.insert((space, now, handle));
         Ok(handle)
     }
 
@@ -194,11 +195,11 @@ fn set_option(id: &mut Id, option: abi::SetOption, value: u64) -> Result<()> {
     let stage = id.stage;
     match ((option.level, option.name), option.len) {
         (TOS, 1) => id.terms.traffic_class = value as u8,
-        (REUSE_ADDRESS, 4) if stage == Stage::Idle => id.reuse_address = value != 0,
+        (REUSE_ADDRESS, 4) if matches!(stage, Stage::Idle(_)) => id.reuse_address = value != 0,
         (REUSE_ADDRESS, 4) if value != 0 && !matches!(stage, Stage::Listening(_)) => {
             id.reuse_address = true;
         }
-        (ONE_FAMILY, 4) if matches!(stage, Stage::Idle | Stage::Bound(_)) => {
+        (ONE_FAMILY, 4) if matches!(stage, Stage::Idle(_) | Stage::Bound(_)) => {
             id.one_family = value != 0;
         }
         (ACK_TIMEOUT, 1) if value < 32 && matches!(id.qp_type, IBV_QPT_RC | IBV_QPT_XRC_SEND) => {

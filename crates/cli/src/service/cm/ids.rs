@@ -26,7 +26,8 @@ const RATE: u8 = 16;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Stage {
-    Idle,
+    /// With when it was made, and then when it was bound.
+    Idle(Instant),
     Bound(Instant),
     /// With how many more requests may wait to be read.
     Listening(u32),
@@ -79,13 +80,13 @@ pub struct Id {
 }
 
 impl Id {
-    pub fn new(channel: u64, uid: u64, space: u16, qp_type: u32) -> Id {
+    pub fn new(channel: u64, uid: u64, space: u16, qp_type: u32, now: Instant) -> Id {
         Id {
             channel,
             uid,
             space,
             qp_type,
-            stage: Stage::Idle,
+            stage: Stage::Idle(now),
             source: None,
             destination: None,
             local: None,

@@ -8,11 +8,12 @@ use super::host::{Host, Local, Path, Port, ip_of};
 use super::ids::{Handle, Id, Stage};
 use super::mad::{Bytes, Message};
 use super::ports::Ports;
+use super::requests::Arrival;
 use rustix::io::{Errno, Result};
 use slab::Slab;
 use softhca_control::cm::abi::{self, EventType};
 use softhca_control::command::Gid;
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Instant;
 
 pub const MAX_IDS: usize = 1 << 20;
@@ -34,15 +35,20 @@ pub struct Manager {
     pub ids: Slab<Id>,
     pub groups: Slab<Group>,
     pub ports: Ports,
-    /// The ids that have no port yet, and when each was made.
-    pub unbound: BTreeMap<Handle, Instant>,
+    /// The channels that have never had an id, and when each was opened.
+    pub unused: BTreeMap<u64, Instant>,
+    /// The ids that have no port yet, by port space and by when they were made.
+    pub unbound: BTreeSet<(u16, Instant, Handle)>,
+    /// Requests whose listener may be about to appear, oldest first.
+    pub held: Vec<Arrival>,
     /// Listeners that have come (true) or gone, by name.
     pub listener_changes: Vec<(String, bool)>,
 }
 
 impl Manager {
     pub fn new(host: Host, now: Instant) -> Manager {
-        let (channels, ids, groups, ports, unbound, listener_changes) = Default::default();
+        let (channels, ids, groups, ports, unused, unbound, held, listener_changes) =
+            Default::default();
         Manager {
             host,
             channels,
@@ -50,7 +56,9 @@ impl Manager {
             ids,
             groups,
             ports,
+            unused,
             unbound,
+            held,
             listener_changes,
         }
     }
@@ -84,6 +92,7 @@ impl Manager {
         }
         if id.channel != UNREAD {
             self.channels.get(id.channel)?.ids.insert(self.ids.vacant_key());
+            self.unused.remove(&id.channel);
         }
         Ok(self.ids.insert(id))
     }
@@ -96,7 +105,9 @@ impl Manager {
             }
         }
         let id = self.ids.remove(handle);
-        self.unbound.remove(&handle);
+        if let Stage::Idle(made) = id.stage {
+            self.unbound.remove(&(id.space, made, handle));
+        }
         if let Ok(channel) = self.channels.get(id.channel) {
             channel.ids.remove(&handle);
         }
@@ -116,7 +127,13 @@ impl Manager {
         id.events_reported
     }
 
+    pub fn open_channel(&mut self, channel: u64) {
+        self.channels.open(channel);
+        self.unused.insert(channel, self.exchange.now);
+    }
+
     pub fn close_channel(&mut self, channel: u64) {
+        self.unused.remove(&channel);
         for handle in self.channels.close(channel) {
             self.destroy(handle);
         }
@@ -129,6 +146,7 @@ impl Manager {
         let old = std::mem::replace(&mut self.ids[handle].channel, channel);
         self.channels.get(old)?.ids.remove(&handle);
         self.channels.get(channel)?.ids.insert(handle);
+        self.unused.remove(&channel);
         events.into_iter().for_each(|event| self.post(event));
         Ok(())
     }
@@ -185,6 +203,9 @@ impl Manager {
         while let Some((owner, outcome)) = self.exchange.expire() {
             self.report(owner, outcome, None);
         }
+        for arrival in std::mem::take(&mut self.held) {
+            self.consider(arrival);
+        }
         while let Some((path, message)) = self.exchange.outbox.pop_front() {
             if path.wired {
                 send(path, &message.bytes);
@@ -192,6 +213,12 @@ impl Manager {
                 self.receive(Path { local, remote: path.local.gid, wired: false }, &message);
             }
         }
+    }
+
+    /// When `advance` must next be called.
+    pub fn next_deadline(&self) -> Option<Instant> {
+        let held = self.held.first().map(|arrival| arrival.deadline);
+        held.into_iter().chain(self.exchange.next_deadline()).min()
     }
 
     /// The other end of a path inside the fabric. Its address may have gone since.

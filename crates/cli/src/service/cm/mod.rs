@@ -115,7 +115,7 @@ impl ConnectionManager {
         // The only news from a writing end is the error when the last reader has closed.
         epoll::add(&self.epoll, &pipe, EventData::new_u64(CHANNEL | channel), EventFlags::empty())?;
         self.pipes.insert(channel, pipe);
-        self.manager.channels.open(channel);
+        self.manager.open_channel(channel);
         Ok(())
     }
 
@@ -172,7 +172,7 @@ impl ConnectionManager {
             let file = self.listeners.join(name);
             let _ = if listening { fs::write(file, "") } else { fs::remove_file(file) };
         }
-        if let Some(due) = self.manager.exchange.next_deadline()
+        if let Some(due) = self.manager.next_deadline()
             && self.alarm.is_none_or(|alarm| due < alarm)
             && let Ok(it_value) = (due - now).max(Duration::from_nanos(1)).try_into()
         {

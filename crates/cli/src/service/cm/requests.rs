@@ -1,5 +1,5 @@
 //! Takes messages in, and leads each new request to its listener. A request is kept only if a
-//! listener has room for it, so strangers cannot make the service grow.
+//! listener has room for it, or briefly and in a bounded list, so strangers cannot make the service grow.
 
 use super::channels::{Event, Subject};
 use super::connect::{TRANSPORTS, datagram_parameters, take_offer};
@@ -10,42 +10,77 @@ use super::manager::{Manager, UNREAD};
 use softhca_abi::{IBV_MTU_256, IBV_QPT_UD};
 use softhca_control::cm::abi::{EventType, Parameters};
 use std::net::SocketAddr;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 /// qperf and perftest tell their peer to connect before they listen, and on hardware win the race.
-/// While an id this new could still become the listener, a request is left to be sent again.
-const LISTEN_GRACE: Duration = Duration::from_secs(1);
+/// A request is held while a channel or an id that is this new could still become its listener.
+const NEW: Duration = Duration::from_secs(3);
+const LONGEST_HOLD: Duration = Duration::from_secs(1);
+const MAX_HELD: usize = 256;
 
-/// Why a request is turned away, or `None` to ignore it.
-type Refusal = Option<u16>;
+/// A new request or lookup.
+pub struct Arrival {
+    path: Path,
+    message: Message,
+    /// When it is held no longer.
+    pub deadline: Instant,
+}
+
+enum Refusal {
+    Reason(u16),
+    /// There is no listener yet.
+    Early,
+}
+
+impl From<u16> for Refusal {
+    fn from(reason: u16) -> Refusal {
+        Refusal::Reason(reason)
+    }
+}
 
 impl Manager {
     pub fn receive(&mut self, path: Path, message: &Message) {
+        let sender = message.get(SENDER);
+        let is_its = |held: &Arrival| held.path == path && held.message.get(SENDER) == sender;
+        if message.kind == Kind::Rej {
+            self.held.retain(|held| !is_its(held));
+        }
         if !self.exchange.is_new(path, message) {
             if let Some((owner, outcome)) = self.exchange.receive(path, message) {
                 self.report(owner, outcome, Some(message));
             }
-        } else if let Err(Some(reason)) = self.admit(path, message) {
-            let refusal = match message.kind {
-                Kind::Req => Message::new(Kind::Rej).with(rej::REASON, reason),
-                _ => {
-                    let full = reason == reason::CONSUMER;
-                    Message::new(Kind::SidrRep)
-                        .with(
-                            sidr::STATUS,
-                            if full { status::REJECTED } else { status::UNSUPPORTED },
-                        )
-                        .with(sidr::FOUND_SERVICE, message.get(sidr::SERVICE))
-                }
-            };
-            self.exchange.outbox.push_back((path, refusal.answering(message)));
+        } else if (sender != 0 || message.kind != Kind::Req) && !self.held.iter().any(is_its) {
+            let deadline = self.exchange.now + LONGEST_HOLD;
+            self.consider(Arrival { path, message: *message, deadline });
         }
+    }
+
+    /// Admits a request, holds it or refuses it.
+    pub fn consider(&mut self, arrival: Arrival) {
+        let Arrival { path, message, deadline } = &arrival;
+        let reason = match self.admit(*path, message) {
+            Ok(()) => return,
+            Err(Refusal::Early) if self.exchange.now < *deadline && self.held.len() < MAX_HELD => {
+                return self.held.push(arrival);
+            }
+            Err(Refusal::Early) => reason::INVALID_SERVICE_ID,
+            Err(Refusal::Reason(reason)) => reason,
+        };
+        let refusal = if message.kind == Kind::Req {
+            Message::new(Kind::Rej).with(rej::REASON, reason)
+        } else {
+            let full = reason == reason::CONSUMER;
+            Message::new(Kind::SidrRep)
+                .with(sidr::STATUS, if full { status::REJECTED } else { status::UNSUPPORTED })
+                .with(sidr::FOUND_SERVICE, message.get(sidr::SERVICE))
+        };
+        self.exchange.outbox.push_back((*path, refusal.answering(message)));
     }
 
     /// The listener, and the room left in its backlog.
     fn listener(&self, space: u16, address: SocketAddr) -> Result<(Handle, u32), Refusal> {
-        let is_recent = |since| self.exchange.now < since + LISTEN_GRACE;
-        let mut expected = false;
+        let is_recent = |since| self.exchange.now < since + NEW;
+        let mut expected = self.unused.values().any(|&since| is_recent(since));
         for handle in self.ports.holders(space, address.port(), address.ip()) {
             match self.ids[handle].stage {
                 Stage::Listening(room) => return Ok((handle, room)),
@@ -53,23 +88,20 @@ impl Manager {
                 _ => {}
             }
         }
-        expected |= (self.unbound.iter())
-            .any(|(&handle, &since)| self.ids[handle].space == space && is_recent(since));
-        Err((!expected).then_some(reason::INVALID_SERVICE_ID))
+        let newest = self.unbound.range(..=(space, self.exchange.now, Handle::MAX)).next_back();
+        expected |= newest.is_some_and(|&(its, made, _)| its == space && is_recent(made));
+        Err(if expected { Refusal::Early } else { reason::INVALID_SERVICE_ID.into() })
     }
 
     fn admit(&mut self, path: Path, message: &Message) -> Result<(), Refusal> {
-        if message.get(SENDER) == 0 && message.kind == Kind::Req {
-            return Err(None);
-        }
         let (space, from, to) = message.addresses().ok_or(reason::INVALID_SERVICE_ID)?;
         // Otherwise the network could reach a listener that is bound to loopback.
         if path.wired && (gid_of(to.ip()), gid_of(from.ip())) != (path.local.gid, path.remote) {
-            return Err(Some(reason::INVALID_GID));
+            return Err(reason::INVALID_GID.into());
         }
         let (listener, room) = self.listener(space, to)?;
         let (parent, mtu) = (&self.ids[listener], self.host.ports[path.local.device].mtu);
-        let mut id = Id::new(UNREAD, 0, space, parent.qp_type);
+        let mut id = Id::new(UNREAD, 0, space, parent.qp_type, self.exchange.now);
         (id.source, id.destination) = (Some(to), Some(from));
         (id.local, id.path, id.terms) = (Some(path.local), Some(path), parent.terms);
         id.terms.mtu = mtu;
@@ -78,7 +110,7 @@ impl Manager {
         let event = match message.kind {
             Kind::Req => event.with(self.take_request(&mut id, message)?),
             _ if id.qp_type == IBV_QPT_UD => event.with(datagram_parameters(message)),
-            _ => return Err(Some(reason::INVALID_TRANSPORT)),
+            _ => return Err(reason::INVALID_TRANSPORT.into()),
         };
         let room = room.checked_sub(1).ok_or(reason::CONSUMER)?;
         let child = self.add(id).map_err(|_| reason::CONSUMER)?;
@@ -92,11 +124,11 @@ impl Manager {
         let byte = |field| message.get(field) as u8;
         let asked = (byte(req::TRANSPORT), byte(req::EXTENDED_TRANSPORT));
         if !TRANSPORTS.iter().any(|&(code, _, passive)| code == asked && passive == id.qp_type) {
-            return Err(Some(reason::INVALID_TRANSPORT));
+            return Err(reason::INVALID_TRANSPORT.into());
         }
         let terms = &mut id.terms;
         if !(IBV_MTU_256 as u8..=terms.mtu).contains(&byte(req::MTU)) {
-            return Err(Some(reason::INVALID_MTU));
+            return Err(reason::INVALID_MTU.into());
         }
         terms.mtu = byte(req::MTU);
         terms.receive_psn = self.random_psn();

@@ -1,5 +1,5 @@
 //! Fuzzes the two parsers, and the state behind them, with well-formed input that is then damaged.
-//! Set PROPTEST_CASES for a longer run, and PROPTEST_RNG_SEED for another.
+//! Set SOFTHCA_TEST_ROUNDS for a longer run, and SOFTHCA_TEST_SEED for another.
 
 use super::super::mad::Kind;
 use super::*;
@@ -8,14 +8,13 @@ use proptest::sample::{Index, select};
 use proptest::test_runner::{Config, RngSeed};
 
 pub fn seeded(cases: u32) -> Config {
-    let mut config = Config { failure_persistence: None, ..Config::default() };
-    if std::env::var_os("PROPTEST_CASES").is_none() {
-        config.cases = cases;
+    let number = |name| std::env::var(name).ok().map(|text| text.parse::<u64>().expect(name));
+    Config {
+        cases: number("SOFTHCA_TEST_ROUNDS").map_or(cases, |rounds| rounds as u32),
+        rng_seed: RngSeed::Fixed(number("SOFTHCA_TEST_SEED").unwrap_or(1)),
+        failure_persistence: None,
+        ..Config::default()
     }
-    if config.rng_seed == RngSeed::Random {
-        config.rng_seed = RngSeed::Fixed(1);
-    }
-    config
 }
 
 type Damage = Vec<(Index, u8)>;
@@ -124,7 +123,7 @@ fn take_step(network: &mut Network, seen: &mut Vec<Bytes>, index: usize, step: S
         }
         Step::Reopen(channel) => {
             side.0.close_channel(channel);
-            side.0.channels.open(channel);
+            side.0.open_channel(channel);
         }
         Step::Wait(long) => ticks = long,
     }

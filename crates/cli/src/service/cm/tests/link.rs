@@ -137,6 +137,33 @@ fn a_larger_mtu_is_rejected() {
 }
 
 #[test]
+fn a_program_that_keeps_making_ids_does_not_hide_a_rejection() {
+    let mut link = Lossy::new(vec![]);
+    link.side(0).connect(SPACE_TCP, IPS[1], 1);
+    for _ in 0..20 {
+        link.side(1).create(SPACE_TCP);
+        link.wait(1);
+    }
+    let event = link.side(0).event().expect("an answer within two seconds");
+    assert_eq!((event.event, event.status), (Rejected as u32, reason::INVALID_SERVICE_ID.into()));
+    link.finish();
+}
+
+#[test]
+fn an_early_request_reaches_its_listener_at_once_unless_it_is_withdrawn() {
+    let mut link = Lossy::new(vec![]);
+    link.side(1).create(SPACE_TCP);
+    let [withdrawn, _] = [1, 2].map(|qpn| link.side(0).connect(SPACE_TCP, IPS[1], qpn));
+    link.side(0).destroy(withdrawn);
+    link.wait(1);
+    link.side(1).listen(SPACE_TCP);
+    link.wait(1);
+    assert_eq!(&link.side(1).event().expect("the request").parameters[..4], 2u32.as_bytes());
+    assert!(link.side(1).event().is_none());
+    link.network.check_drains();
+}
+
+#[test]
 fn the_network_cannot_reach_loopback() {
     let mut network = Network::new();
     network.sides[1].listen(SPACE_TCP);

@@ -137,6 +137,8 @@ impl Network {
         }
         for Side(manager) in &self.sides {
             assert!(manager.ids.is_empty() && manager.groups.is_empty());
+            assert!(manager.unused.is_empty() && manager.unbound.is_empty());
+            assert!(manager.held.is_empty());
             assert!(manager.ports.is_empty() && manager.exchange.is_empty());
         }
     }
