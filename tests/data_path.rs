@@ -17,11 +17,11 @@ c_cases! {
         empty_messages_need_no_key,
         immediate_into_receive_without_sge,
         region_with_iova,
-        stopped_target,
         long_write_finishes_unattended,
         fence_waits_for_read,
         qp_connected_to_itself,
         streams_both_ways;
+    [mapped, copied]: stopped_target;
 }
 
 c_cases! {

@@ -42,8 +42,9 @@ c_cases! {
     each_mode:
         rc_keeps_its_order,
         uc_keeps_its_order,
-        xrc_keeps_its_order,
-        order_holds_at_the_advertised_size;
+        xrc_keeps_its_order;
+    // Slow as packets, so only one kind of link carries it.
+    [mapped, copied, udp]: order_holds_at_the_advertised_size;
     once:
         data_in_order_is_not_claimed;
 }

@@ -8,20 +8,18 @@ use std::time::Duration;
 
 use harness::{Output, Sandbox, run_pair};
 
-/// Declares one test in each mode for each command line.
+/// Declares tests for each command line. `two_hosts.rs` runs these programs over UDP.
 macro_rules! command_lines {
     ($check:ident: $($name:ident = $line:literal,)+) => {
-        $(in_each_mode!($name, |mode| $check(mode, $line));)+
+        $(in_each_mode!([mapped, copied, packets] $name, |mode| $check(mode, $line));)+
     };
 }
 
 /// Runs `line` as the server and as the client.
 fn run_both_sides(mode: &[&str], line: &str) -> (Output, Output) {
     let sandbox = Sandbox::with_flags(mode);
-    let mut words = line.split(' ');
-    let command = sandbox.run(words.next().unwrap()).args(words);
     // These programs spin, and slow down a lot on a busy machine.
-    let command = command.timeout(Duration::from_secs(180));
+    let command = sandbox.run_line(line).timeout(Duration::from_secs(180));
     run_pair(command.clone(), command)
 }
 
@@ -123,8 +121,7 @@ mod perftest {
     fn reported_sizes(mode: &[&str], line: &str) -> Vec<u32> {
         // Without -F, perftest gives up when load disturbs its measurement of the CPU's clock.
         let (_, client) = run_both_sides(mode, &format!("{line} -F"));
-        let rows = client.stdout.lines().skip_while(|row| !row.contains("#bytes"));
-        rows.filter_map(|row| row.split_whitespace().next()?.parse().ok()).collect()
+        harness::reported_sizes(&client)
     }
 
     /// Bandwidth runs stay within the receives posted at the start, since UC and UD drop the rest.

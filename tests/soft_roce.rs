@@ -6,16 +6,15 @@ use harness::{Guest, IPV4, check_reports, run_pair_at, with_guest};
 
 /// Each ends with the flag that takes the GID index. With -e, the guest's one CPU is not spent
 /// on polling. Without -F, perftest gives up on a clock as uneven as an emulated one.
-/// Without -o, it asks each side for as many outstanding READs as the other allows.
 const OVER_IPV4: [&str; 8] = [
     "ibv_rc_pingpong -c -e -n 20 -s 20001 -g",
     "ibv_uc_pingpong -c -e -n 20 -g",
     "ibv_ud_pingpong -c -e -n 20 -g",
     "ib_send_bw -F -n 20 -x",
     "ib_write_bw -F -n 20 -x",
-    "ib_read_bw -F -o 16 -n 20 -x",
-    "ib_atomic_bw -F -o 16 -n 20 -x",
-    "ib_atomic_lat -F -o 16 -n 20 -A CMP_AND_SWAP -x",
+    "ib_read_bw -F -n 20 -x",
+    "ib_atomic_bw -F -n 20 -x",
+    "ib_atomic_lat -F -n 20 -A CMP_AND_SWAP -x",
 ];
 const OVER_IPV6: [&str; 2] = [OVER_IPV4[0], OVER_IPV4[2]];
 

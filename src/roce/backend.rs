@@ -35,6 +35,27 @@ fn target(data: &mut [u8]) -> Pieces {
     pieces
 }
 
+impl Requester {
+    /// The places of one packet's part of a request's buffers.
+    #[inline(always)]
+    fn locate_part(
+        &mut self,
+        number: u32,
+        offset: u64,
+        len: usize,
+    ) -> std::result::Result<Pieces, ibv_wc_status> {
+        let (request, len) = (self.queue.get(number).ok_or(IBV_WC_FATAL_ERR)?, len as u64);
+        // A bad list moves no byte, and an atomic does not happen if its result has nowhere to go.
+        // A READ's buffers are not looked at until its data comes, as the peer's key is checked first.
+        let is_asking = request.wqe.opcode == Opcode::Read && len == 0;
+        if offset == 0 && len < request.wqe.len && !is_asking {
+            self.buffers.locate(request, 0..request.wqe.len, &mut Pieces::default())?;
+        }
+        let mut pieces = Pieces::default();
+        self.buffers.locate(request, offset..offset + len, &mut pieces).map(|()| pieces)
+    }
+}
+
 /// Use it only while holding a mark in our own node.
 impl Work for Requester {
     fn oldest(&self) -> u32 {
@@ -51,20 +72,12 @@ impl Work for Requester {
         offset: u64,
         data: &mut [u8],
     ) -> std::result::Result<(), ibv_wc_status> {
-        let (request, mut ours) =
-            (self.queue.get(number).ok_or(IBV_WC_FATAL_ERR)?, Pieces::default());
-        self.buffers.locate(request, offset..offset + data.len() as u64, &mut ours)?;
-        if matches!(request.wqe.opcode, Opcode::CompareSwap | Opcode::FetchAdd) {
-            // An atomic must not happen if its result has nowhere to go.
-            return self.buffers.locate(request, 0..request.wqe.len, &mut ours);
-        }
+        let ours = self.locate_part(number, offset, data.len())?;
         copy(&target(data), &ours, 0).or(Err(IBV_WC_LOC_PROT_ERR))
     }
 
     fn write(&mut self, offset: u64, data: &[u8]) -> std::result::Result<(), ibv_wc_status> {
-        let (request, mut ours) =
-            (self.queue.current().ok_or(IBV_WC_FATAL_ERR)?, Pieces::default());
-        self.buffers.locate(request, offset..offset + data.len() as u64, &mut ours)?;
+        let ours = self.locate_part(self.oldest(), offset, data.len())?;
         copy(&ours, &source(data), 0).or(Err(IBV_WC_LOC_PROT_ERR))
     }
 

@@ -265,7 +265,8 @@ impl Engine {
 }
 
 impl Drop for Engine {
-    /// What has arrived is acknowledged, however soon the program then ends the QP.
+    /// What has arrived is acknowledged, however soon the program then ends the QP. The NAK of a
+    /// request that fails the QP also leaves here, so its sender finds the QP in the error state.
     fn drop(&mut self) {
         self.stop_sending();
         self.advance(None);

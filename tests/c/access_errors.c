@@ -1,6 +1,7 @@
 /* A request with a bad key, range, right, PD or length fails as on hardware and changes no byte. */
 #include <sys/mman.h>
 
+#include "support/host.h"
 #include "support/test.h"
 
 #define SIZE (64 * KIB)
@@ -74,6 +75,10 @@ static void expect_failure(struct endpoint *ep, struct ibv_send_wr *wr, enum ibv
 	wr->wr_id = 1;
 	wr->send_flags = 0;
 	wr->next = &behind;
+	/* On a wire, a WRITE can pass a READ whose own buffer is checked when the data comes. */
+	if (is_set("SOFTHCA_WIRE") && wr->opcode == IBV_WR_RDMA_READ &&
+	    status == IBV_WC_LOC_PROT_ERR)
+		behind.send_flags |= IBV_SEND_FENCE;
 	CHECK_OK(post_wr(ep->qp, wr));
 	CHECK_EQ(EXPECT_WC(ep->send_cq, 1, status).qp_num, ep->qp->qp_num);
 	EXPECT_WC(ep->send_cq, 2, IBV_WC_WR_FLUSH_ERR);

@@ -78,7 +78,8 @@ TEST(ten_thousand_connections_leak_nothing)
 	struct endpoint *ep = connect_pair(OPTIONS(.size = 16 * KIB, .channel = true));
 	struct usage own, service;
 
-	for (int cycle = 0; cycle < 500; cycle++)
+	/* Until QP numbers are reused, which is after 1024, each may touch a new page. */
+	for (int cycle = 0; cycle < 1100; cycle++)
 		reconnect_with_new_objects(ep);
 	own = usage_of(getpid());
 	service = usage_of(service_pid());

@@ -1,4 +1,5 @@
 /* UD multicast between the processes of a fabric. */
+#include "support/host.h"
 #include "support/remote.h"
 #include "support/srq.h"
 
@@ -6,11 +7,20 @@
 #define LENGTH 300
 #define UD OPTIONS(.type = IBV_QPT_UD)
 
-static const union ibv_gid groups[] = {
+static union ibv_gid groups[] = {
 	{ .raw = { 0xff, 0x0e, [15] = 1 } },
 	/* 239.1.2.3, as RoCE writes it. */
 	{ .raw = { [10] = 0xff, 0xff, 239, 1, 2, 3 } },
 };
+
+/* A device with nothing but an IPv4 address cannot send to an IPv6 group. */
+__attribute__((constructor)) static void choose_groups(void)
+{
+	if (is_set("SOFTHCA_ADDR")) {
+		groups[0] = groups[1];
+		groups[0].raw[15]++;
+	}
+}
 
 /* These run in any process. The seed is the group's index, and also the message's pattern. */
 

@@ -154,8 +154,10 @@ static void reconnect(struct model_qp *qp)
 
 	if (model_is_connected(qp) && !one_in(16))
 		return;
-	FOR_EACH(end, ends)
+	FOR_EACH(end, ends) {
 		modify(*end, IBV_QPS_RESET, false);
+		(*end)->ep->connections++;
+	}
 	if (one_in(4)) {
 		CHECK_OK(ibv_destroy_qp(qp->ep->qp));
 		qp->ep->qp = create_qp(qp->ep);

@@ -2,6 +2,7 @@
 #ifndef VERBS_MODEL_H
 #define VERBS_MODEL_H
 
+#include "support/host.h"
 #include "support/test.h"
 
 #define ARENA_SIZE (32 * KIB)
@@ -210,12 +211,15 @@ static struct route find_route(struct model_qp *qp, const struct ibv_send_wr *wr
 static int model_count_faults(struct model_qp *qp, const struct ibv_send_wr *wr)
 {
 	struct route route = find_route(qp, wr);
+	bool in_packets = wr->sg_list->length > KIB && is_set("SOFTHCA_WIRE");
 
 	if (qp->state != IBV_QPS_RTS)
 		return 0;
 	return !route.local + route.no_receive + route.too_long + route.unreachable +
 	       /* The peer may have done an addition whose result has nowhere to go. */
 	       (!route.local && is_atomic(wr->opcode)) +
+	       /* Or have taken the packets before the one that runs out of the receive's region. */
+	       (in_packets && wr->opcode == IBV_WR_SEND && route.unreachable) +
 	       /* Or have placed the packets before the one that needs the receive. */
 	       (route.no_receive && wr->opcode != IBV_WR_SEND && wr->sg_list->length > KIB);
 }

@@ -2,23 +2,28 @@
 
 use super::Sandbox;
 
-/// Declares a module `$name` with one test for each way of moving data. `$test` is called with the
-/// flags for `softhca run`. This is the only list of the modes.
+/// Declares a module `$name` with one test for each way of moving data, or for those listed first.
+/// `$test` is called with the flags for `softhca run`. This is the only list of the modes.
 macro_rules! in_each_mode {
+    (@flags mapped) => { ["--adopt=auto"] };
+    (@flags copied) => { ["--adopt=never"] };
+    (@flags packets) => { ["--wire"] };
+    (@flags udp) => { ["--wire", "--addr=127.0.0.1"] };
     ($name:ident, $test:expr) => {
+        in_each_mode!([mapped, copied, packets, udp] $name, $test);
+    };
+    ([$($mode:ident),+] $name:ident, $test:expr) => {
         mod $name {
             #[allow(unused_imports)]
             use super::*;
 
-            in_each_mode!(@mode mapped, ["--adopt=auto"], $test);
-            in_each_mode!(@mode copied, ["--adopt=never"], $test);
-        }
-    };
-    (@mode $mode:ident, $flags:expr, $test:expr) => {
-        #[test]
-        fn $mode() {
-            let test: fn(&[&str]) = $test;
-            test(&$flags);
+            $(#[test]
+            fn $mode() {
+                let (test, flags): (fn(&[&str]), _) = ($test, in_each_mode!(@flags $mode));
+                if $crate::harness::Sandbox::can_take(&flags) {
+                    test(&flags);
+                }
+            })+
         }
     };
 }
@@ -31,6 +36,7 @@ macro_rules! in_each_mode {
 ///     transfer;
 ///     flags: "-lsofthca";
 ///     each_mode: send, write;
+///     [mapped, copied]: stopped_target;
 ///     once: query_port;
 ///     elsewhere: needs_its_own_set_up;
 /// }
@@ -40,6 +46,7 @@ macro_rules! c_cases {
         $program:ident;
         $(flags: $($flag:literal),+;)?
         $(each_mode: $($each:ident),+;)?
+        $([$($mode:ident),+]: $some:ident;)*
         $(once: $($once:ident),+;)?
         $(elsewhere: $($elsewhere:ident),+;)?
     ) => {
@@ -51,6 +58,10 @@ macro_rules! c_cases {
                 $crate::harness::run_case(PROGRAM, FLAGS, stringify!($each), mode)
             });)+)?
 
+            $(in_each_mode!([$($mode),+] $some, |mode| {
+                $crate::harness::run_case(PROGRAM, FLAGS, stringify!($some), mode)
+            });)*
+
             $($(#[test]
             fn $once() {
                 $crate::harness::run_case(PROGRAM, FLAGS, stringify!($once), &[])
@@ -60,6 +71,7 @@ macro_rules! c_cases {
             fn every_case_is_listed() {
                 let listed = [
                     $($(stringify!($each),)+)?
+                    $(stringify!($some),)*
                     $($(stringify!($once),)+)?
                     $($(stringify!($elsewhere),)+)?
                 ];

@@ -114,10 +114,15 @@ void endpoint_close(struct endpoint *ep)
 	free(ep);
 }
 
-/* Just short of the wrap, so that longer cases cross it. */
-static uint32_t first_psn(const struct ibv_qp *qp)
+/*
+ * At first just short of the wrap, so that longer cases cross it. Then far ahead each time, so
+ * that a late packet of the last connection is not taken for a new one.
+ */
+static uint32_t first_psn(const struct endpoint *ep)
 {
-	return 0xffffff - qp->qp_num % 16;
+	uint32_t reconnections = ep->connections ? ep->connections - 1 : 0;
+
+	return (0xffffff - ep->qp->qp_num % 16 + reconnections * 0x100000) & 0xffffff;
 }
 
 struct address endpoint_address(const struct endpoint *ep)
@@ -131,7 +136,7 @@ struct address endpoint_address(const struct endpoint *ep)
 	CHECK_OK(ibv_query_gid(ep->context, PORT, ep->options.gid_index, &address.gid));
 	address.lid = port.lid;
 	address.qpn = ep->qp->qp_num;
-	address.psn = first_psn(ep->qp);
+	address.psn = first_psn(ep);
 	address.addr = (uintptr_t)ep->buffer.data;
 	address.rkey = ep->buffer.mr->rkey;
 	return address;
@@ -139,8 +144,10 @@ struct address endpoint_address(const struct endpoint *ep)
 
 void exchange_addresses(struct endpoint *ep, struct peer *peer)
 {
-	struct address own = endpoint_address(ep);
+	struct address own;
 
+	ep->connections++;
+	own = endpoint_address(ep);
 	ep->peer = peer;
 	ep->initiator = peer->is_child;
 	peer_send(peer, &own, sizeof(own));
@@ -198,7 +205,7 @@ int qp_attr_for(const struct endpoint *ep, enum ibv_qp_state state, struct ibv_q
 		.rq_psn = ep->remote.psn,
 		.max_dest_rd_atomic = MAX_RD_ATOMIC,
 		.min_rnr_timer = options->min_rnr_timer,
-		.sq_psn = first_psn(ep->qp),
+		.sq_psn = first_psn(ep),
 		.timeout = options->timeout,
 		.retry_cnt = options->retry_cnt,
 		.rnr_retry = options->rnr_retry,

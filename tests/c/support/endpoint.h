@@ -62,6 +62,7 @@ struct endpoint {
 	struct peer *peer;
 	struct address remote;
 	struct ibv_ah *ah;
+	uint32_t connections;
 	/* True in the parent, which can stop or kill the other side. */
 	bool initiator;
 };

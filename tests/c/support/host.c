@@ -16,6 +16,13 @@ void administer(const char *format, ...)
 	WAIT_UNTIL(!unlink("administered"));
 }
 
+bool is_set(const char *variable)
+{
+	const char *value = getenv(variable);
+
+	return value && *value && strcmp(value, "0");
+}
+
 uint64_t counter(const char *name)
 {
 	FILE *status = MUST(popen("softhca status", "re"));

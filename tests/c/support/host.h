@@ -7,6 +7,9 @@
 /* Has the harness run a line of shell as this host's administrator. Only under run_apart(). */
 void administer(const char *format, ...) __attribute__((format(printf, 1, 2)));
 
+/* Whether `softhca run` has set one of its variables, such as SOFTHCA_WIRE. */
+bool is_set(const char *variable);
+
 /* A value from `softhca status`, for the device that the environment names. */
 uint64_t counter(const char *name);
 

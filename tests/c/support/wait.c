@@ -3,6 +3,7 @@
 #include <poll.h>
 #include <time.h>
 
+#include "host.h"
 #include "wait.h"
 
 #define NS_PER_MS UINT64_C(1000000)
@@ -143,6 +144,12 @@ struct ibv_async_event expect_async_event(const char *where, struct ibv_context 
 	if (!is_readable(context->async_fd, DEADLINE_MS))
 		fail_at(where, "timed out waiting for the event \"%s\"", ibv_event_type_str(type));
 	CHECK_OK(ibv_get_async_event(context, &event));
+	/* A late packet of the last connection raises this if it finds the QP in RTR. */
+	if (event.event_type == IBV_EVENT_COMM_EST && type != IBV_EVENT_COMM_EST &&
+	    is_set("SOFTHCA_WIRE")) {
+		ibv_ack_async_event(&event);
+		return expect_async_event(where, context, type);
+	}
 	if (event.event_type != type)
 		fail_at(where, "got the event \"%s\", wanted \"%s\"",
 			ibv_event_type_str(event.event_type), ibv_event_type_str(type));
