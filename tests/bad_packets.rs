@@ -36,4 +36,9 @@ cases_run_by! {
         each_rnr_nak_costs_one_retry,
         response_that_was_not_asked_for_writes_nothing,
         silence_gets_seven_retries;
+    interruptions:
+        stray_packet_for_another_srq,
+        modifying_a_drained_qp,
+        full_lane_before_a_send_with_invalidate,
+        slow_polling_delays_no_time_out;
 }

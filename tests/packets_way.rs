@@ -88,3 +88,10 @@ fn service_in_a_pid_namespace_serves_another() {
     let pingpong = Limit::PidNamespace.on(&sandbox, sandbox.run_line("ibv_rc_pingpong -c -e"));
     check_reports(run_pair(pingpong.clone(), pingpong));
 }
+
+c_cases! {
+    late_denial;
+    [copied]: srq_loses_no_receive;
+    [copied]: ud_loses_no_receive;
+    [copied]: atomic_happens_once;
+}

@@ -38,6 +38,7 @@ c_cases! {
         each_member_gets_one_copy,
         membership_changes_take_effect_at_once,
         sender_hears_itself_and_survives_a_dead_member;
+    [udp]: member_hears_while_busy_with_other_traffic;
     once:
         misuse_is_refused;
 }

@@ -190,7 +190,7 @@ impl Engine {
         };
         self.is_straight = matches!(path.kind, QpType::Rc | QpType::Uc)
             && !self.has_started()
-            && outcome != Err(Stop::Wire);
+            && self.current.as_ref().is_some_and(|one| !one.peer().needs_packets.load(Relaxed));
         outcome.map(|()| _ = queue.retire(IBV_WC_SUCCESS))
     }
 
@@ -207,7 +207,10 @@ impl Engine {
             self.select(path, to);
         }
         let outcome = match &mut self.current {
-            Some(responder) if responder.peer().needs_packets.load(Relaxed) => {
+            // What has begun goes on here if it can: an atomic must not happen twice.
+            Some(responder)
+                if responder.peer().needs_packets.load(Relaxed) && !self.transfer.has_started() =>
+            {
                 Err(Halt::Stop(Stop::Wire))
             }
             Some(responder) => self.transfer.run(path, buffers, request, responder),
@@ -220,6 +223,9 @@ impl Engine {
             }
             Err(Halt::Stop(Stop::Wire)) => {
                 if let Some(responder) = &mut self.current {
+                    if responder.holds_receive() && responder.enter(&path.origin).is_ok() {
+                        responder.give_back_receive();
+                    }
                     responder.leave();
                     responder.peer().needs_packets.store(true, Relaxed);
                     // Its node id may come back as another process.

@@ -218,6 +218,13 @@ impl Writer {
         self.is_below(state, u64::from(porch.depth.load(Relaxed)) + 1);
         true
     }
+
+    /// Pushes an entry that the owner should act on at once, and that will raise no event.
+    pub fn push_notice(&self, entry: Completion) {
+        self.push(entry);
+        self.state.lock().answered = 0;
+        self.segment.call_attention(self.porch.object.load(Relaxed));
+    }
 }
 
 /// The owner's end of all the lanes into a CQ.

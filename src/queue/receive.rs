@@ -35,6 +35,11 @@ const CLAIMANT_SHIFT: u32 = 48;
 pub struct Ticket(pub u64);
 
 impl Ticket {
+    /// Turns a ticket into the one that gives its receive back, or that into the first.
+    pub fn unused(self) -> Ticket {
+        Ticket(self.0 ^ 1 << 63)
+    }
+
     #[inline]
     fn new(number: u32, place: u32) -> Ticket {
         Ticket(u64::from(place) << 32 | u64::from(number))
@@ -202,6 +207,13 @@ struct Posted {
     lists: Vec<ibv_sge>,
 }
 
+impl Posted {
+    #[inline(always)]
+    fn has(&self, ticket: Ticket) -> bool {
+        self.pending.get(ticket.place()).is_some_and(|receive| receive.number == ticket.number())
+    }
+}
+
 /// The owner's end.
 pub struct ReceiveQueue {
     pub ring: Ring,
@@ -277,9 +289,24 @@ impl ReceiveQueue {
     /// The `wr_id` of a receive that has completed, if the ticket is genuine.
     #[inline(always)]
     pub fn redeem(&self, ticket: Ticket) -> Option<u64> {
-        let pending = &mut self.posted.lock().pending;
-        (pending.get(ticket.place())?.number == ticket.number())
-            .then(|| pending.remove(ticket.place()).wr_id)
+        let posted = &mut *self.posted.lock();
+        if posted.has(ticket) {
+            return Some(posted.pending.remove(ticket.place()).wr_id);
+        }
+        self.post_again(posted, ticket.unused());
+        None
+    }
+
+    /// Posts a receive of a shared ring again, if it is pending.
+    #[cold]
+    fn post_again(&self, posted: &mut Posted, ticket: Ticket) {
+        if self.ring.info.shared != 0 && posted.has(ticket) {
+            let Pending { wr_id, sges, .. } = posted.pending.remove(ticket.place());
+            let start = ticket.place() * usize::from(self.ring.info.max_sge);
+            let list = posted.lists[start..][..sges as usize].to_vec();
+            self.credits.give(1);
+            let _ = self.post_locked(posted, wr_id, &list);
+        }
     }
 
     /// Which node has claimed a receive, and for which slot.
@@ -304,23 +331,14 @@ impl ReceiveQueue {
                 .pending
                 .iter()
                 .filter(|entry| is_orphan(entry.1))
-                .map(|(place, receive)| (place, receive.number))
+                .map(|(place, receive)| Ticket::new(receive.number, place as u32))
                 .collect()
         };
         // Those that were completed before the death drop out here.
         let suspects = find(&self.posted.lock());
         catch_up();
         let posted = &mut *self.posted.lock();
-        for (place, number) in suspects {
-            if posted.pending.get(place).is_some_and(|receive| receive.number == number) {
-                let Pending { wr_id, sges, .. } = posted.pending.remove(place);
-                let list = posted.lists[place * usize::from(self.ring.info.max_sge)..]
-                    [..sges as usize]
-                    .to_vec();
-                self.credits.give(1);
-                let _ = self.post_locked(posted, wr_id, &list);
-            }
-        }
+        suspects.into_iter().for_each(|ticket| self.post_again(posted, ticket));
     }
 
     /// Takes back every receive, or only those that slot `claimant` took, oldest first. No sender may

@@ -73,6 +73,22 @@ impl Responder {
         require(self.holds_receive, Refusal::NotReady)
     }
 
+    pub fn holds_receive(&self) -> bool {
+        self.holds_receive
+    }
+
+    /// Has the owner post again a receive that was claimed for a message that will come as packets.
+    #[cold]
+    pub fn give_back_receive(&mut self) {
+        if let Some((ring, lane)) = &self.queues
+            && std::mem::take(&mut self.holds_receive)
+            && ring.info.shared != 0
+        {
+            let (wr_id, source) = (self.receive.ticket.unused().0, self.inbox.record.source);
+            lane.push_notice(Completion { wr_id, source, ..Completion::BLANK });
+        }
+    }
+
     /// Checks that the receive can hold `len` bytes, and appends the places of one part of them.
     #[inline]
     pub fn locate_receive(

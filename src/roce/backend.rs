@@ -89,12 +89,16 @@ impl Work for Requester {
 /// One of our own QPs, as the destination of packets.
 pub struct Destination {
     responder: Responder,
+    /// That of an XRC SRQ whose message is under way, while a stray packet names another.
+    parked: Option<Box<Responder>>,
     /// Who packets are taken to be from. They do not name their sender's QP.
     origin: Origin,
     qpn: Qpn,
     own: Arc<Peer>,
     directory: Arc<dyn Directory>,
     errand: Option<Errand>,
+    /// Whether the message under way has invalidated its key, and is yet to be completed.
+    has_invalidated: bool,
 }
 
 impl Destination {
@@ -107,7 +111,23 @@ impl Destination {
     ) -> Destination {
         let (responder, origin) =
             (Responder::new(own.clone(), qpn), Origin { qpn: partner, kind, pkey: 0 });
-        Destination { responder, origin, qpn, own, directory, errand: None }
+        let (parked, errand, has_invalidated) = Default::default();
+        Destination { responder, parked, origin, qpn, own, directory, errand, has_invalidated }
+    }
+
+    /// Has the responder stand for XRC SRQ `srq`.
+    fn turn_to(&mut self, srq: Qpn) {
+        self.leave();
+        let parked = self.parked.take_if(|parked| parked.number() == srq);
+        let next = parked.map(|parked| *parked).unwrap_or_else(|| {
+            let peer = self.directory.peer(srq.node()).filter(|peer| peer.space.pid != 0);
+            Responder::new(peer.unwrap_or(self.own.clone()), srq)
+                .through(self.own.clone(), self.qpn)
+        });
+        let last = std::mem::replace(&mut self.responder, next);
+        if last.holds_receive() {
+            self.parked = Some(Box::new(last));
+        }
     }
 
     pub fn port_mtu(&self) -> u64 {
@@ -174,13 +194,7 @@ impl Memory for Destination {
         if self.origin.kind == QpType::XrcReceive
             && (self.responder.number() != header.other || !self.responder.is_xrc())
         {
-            self.leave();
-            let peer = self
-                .directory
-                .peer(header.other.node())
-                .filter(|peer| peer.space.pid != 0)
-                .unwrap_or(self.own.clone());
-            self.responder = Responder::new(peer, header.other).through(self.own.clone(), self.qpn);
+            self.turn_to(header.other);
         }
         if self.origin.pkey != header.pkey {
             self.leave();
@@ -206,7 +220,8 @@ impl Memory for Destination {
             Notify(imm).value(),
             matches!(opcode, Opcode::Send | Opcode::SendImm | Opcode::SendInv),
         );
-        if opcode == Opcode::SendInv {
+        let invalidates = opcode == Opcode::SendInv && !self.has_invalidated;
+        if invalidates {
             responder.check_invalidate(imm)?;
         }
         if !is_send {
@@ -230,16 +245,13 @@ impl Memory for Destination {
             if is_send { Refusal::ReceiveFault } else { Refusal::AccessViolation },
         )?;
         let Some(last) = last.filter(|_| uses_receive) else { return Ok(()) };
-        if opcode == Opcode::SendInv {
+        if invalidates {
             self.responder.invalidate(imm);
+            self.has_invalidated = true;
         }
-        self.responder.deliver(Completion::of_message(
-            opcode,
-            part.end,
-            imm,
-            last.solicited,
-            self.origin.qpn,
-        ))
+        let completion =
+            Completion::of_message(opcode, part.end, imm, last.solicited, self.origin.qpn);
+        self.responder.deliver(completion).map(|()| self.has_invalidated = false)
     }
 
     fn read(&mut self, request: &Header, offset: u64, data: &mut [u8]) -> Result<()> {

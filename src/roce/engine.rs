@@ -117,6 +117,14 @@ impl Engine {
         })
     }
 
+    /// Takes a new path, for a QP whose requests have drained. A message may be half received.
+    pub fn redirect(&mut self, pkey: u16, address: &Address, link: Option<Arc<Link>>) {
+        self.stop_sending();
+        (self.connection.pkey, self.route) = (pkey, address.route());
+        self.receiver.connection = self.connection;
+        link.into_iter().for_each(|link| self.link = link);
+    }
+
     /// Has the QP's requests go as packets from now on.
     pub fn start_sending(&mut self, psn: u32, oldest: u32) {
         self.sender.get_or_insert_with(|| Sender::new(self.connection, psn, oldest));

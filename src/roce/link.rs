@@ -125,23 +125,29 @@ impl Link {
         admitted
     }
 
-    /// Sends packets of `segment` bytes each, and fills in their ICRCs.
-    pub fn send(&self, route: &Route, packets: &mut [u8], segment: usize) -> Result<()> {
-        let is_batch = packets.len() > segment;
-        if !is_batch || self.batches_work.load(Relaxed) {
-            packets
-                .chunks_mut(segment)
-                .enumerate()
-                .for_each(|(index, packet)| icrc::seal(route, index, packet));
-            match self.send_sealed(route, packets, segment) {
+    /// Sends packets of `segment` bytes each, and fills in their ICRCs. After an error, `packets`
+    /// is those that have not gone.
+    pub fn send(&self, route: &Route, packets: &mut &mut [u8], segment: usize) -> Result<()> {
+        if packets.len() > segment && self.batches_work.load(Relaxed) {
+            match self.send_batch(route, packets, segment) {
                 // Either the packets are too long, or this path cannot take batches.
-                Err(Errno::IO | Errno::INVAL | Errno::MSGSIZE) if is_batch => {}
+                Err(Errno::IO | Errno::INVAL | Errno::MSGSIZE) => {}
                 outcome => return outcome,
             }
         }
-        packets.chunks_mut(segment).try_for_each(|packet| self.send(route, packet, segment))?;
-        self.batches_work.store(false, Relaxed);
-        Ok(())
+        while packets.len() > segment {
+            self.send_batch(route, &mut packets[..segment], segment)?;
+            self.batches_work.store(false, Relaxed);
+            *packets = &mut std::mem::take(packets)[segment..];
+        }
+        self.send_batch(route, packets, segment)
+    }
+
+    fn send_batch(&self, route: &Route, packets: &mut [u8], segment: usize) -> Result<()> {
+        for (index, packet) in packets.chunks_mut(segment).enumerate() {
+            icrc::seal(route, index, packet);
+        }
+        self.send_sealed(route, packets, segment)
     }
 
     fn send_sealed(&self, route: &Route, packets: &[u8], segment: usize) -> Result<()> {
@@ -177,5 +183,32 @@ impl Link {
             got.bytes.saturating_sub(size_of::<Frame>()),
             frame.segment.max(1) as usize,
         ))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
+
+    #[test]
+    fn a_full_socket_splits_a_batch_and_repeats_nothing() {
+        const SEGMENT: usize = 1000;
+        let (near, far) =
+            socketpair(AddressFamily::UNIX, SocketType::DGRAM, SocketFlags::CLOEXEC, None).unwrap();
+        sockopt::set_socket_send_buffer_size(&near, 4 * SEGMENT).unwrap();
+        let (near, far) = (Link::inbox(near), Link::inbox(far));
+        near.batches_work.store(false, Relaxed);
+        let mut batch: Vec<u8> = (0..40).flat_map(|number| [number; SEGMENT]).collect();
+        let (mut rest, mut arrived, mut buffer) = (&mut batch[..], Vec::new(), [0; SEGMENT]);
+        let finished_at = (0..40).find(|_| {
+            let outcome = near.send(&Route::new_zeroed(), &mut rest, SEGMENT);
+            while far.receive(&mut buffer).is_ok() {
+                arrived.push(buffer[0]);
+            }
+            outcome.is_ok()
+        });
+        assert!(finished_at > Some(0));
+        assert_eq!(arrived, Vec::from_iter(0..40));
     }
 }

@@ -52,24 +52,28 @@ impl<'a> Outbox<'a> {
         mtu: u64,
         now: u64,
     ) -> Outbox<'a> {
-        while let Some((packets, segment)) = leftovers.backlog.front_mut()
-            && link.send(route, packets, *segment) != Err(Errno::AGAIN)
-        {
-            leftovers.backlog.pop_front();
+        while let Some((mut packets, segment)) = leftovers.backlog.pop_front() {
+            let mut rest = &mut packets[..];
+            if link.send(route, &mut rest, segment) == Err(Errno::AGAIN) {
+                let unsent = rest.len();
+                packets.drain(..packets.len() - unsent);
+                leftovers.backlog.push_front((packets, segment));
+                break;
+            }
         }
         Outbox { link, route, leftovers, node, mtu, now, buffer: None, held: 0, segment: 0 }
     }
 
     fn flush(&mut self) {
         let Some(buffer) = self.buffer.as_mut().filter(|_| self.held > 0) else { return };
-        let batch = &mut buffer[..std::mem::take(&mut self.held)];
+        let mut batch = &mut buffer[..std::mem::take(&mut self.held)];
         if self.node.header().gate.is_port_down() {
             return self.node.header().count(Counter::Dropped, batch.len().div_ceil(self.segment));
         }
         self.node.header().count(Counter::PacketsSent, batch.len().div_ceil(self.segment));
         let backlog = &mut self.leftovers.backlog;
         match if backlog.is_empty() {
-            self.link.send(self.route, batch, self.segment)
+            self.link.send(self.route, &mut batch, self.segment)
         } else {
             Err(Errno::AGAIN)
         } {

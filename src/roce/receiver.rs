@@ -9,6 +9,7 @@ use crate::responder::{Refusal, Result};
 use crate::sys::require;
 use softhca_control::limits::{MAX_MESSAGE, MAX_RD_ATOMIC};
 use softhca_control::segment::Counter;
+use std::collections::VecDeque;
 
 /// How many packets of a READ's response one call sends.
 const SHARE: usize = 256;
@@ -41,12 +42,14 @@ struct Message {
 }
 
 pub struct Receiver {
-    connection: Connection,
+    pub connection: Connection,
     expected: Psn,
     msn: u32,
     incoming: Option<Message>,
     /// The READ that is being answered, and whether it was asked for before.
     outgoing: Option<(Message, bool)>,
+    /// Later READs and atomics that have been asked for again meanwhile, in order.
+    repeats: VecDeque<Header>,
     /// The acknowledgement that is due. A later one takes the place of an earlier one.
     due: Option<(Psn, Syndrome)>,
     /// Whether the requester has been told to go back to `expected`.
@@ -69,6 +72,7 @@ impl Receiver {
             msn: 0,
             incoming,
             outgoing,
+            repeats: VecDeque::new(),
             due,
             complained: false,
             results,
@@ -249,7 +253,19 @@ impl Receiver {
         output: &mut impl Output,
     ) {
         use Opcode::*;
+        let is_later_than = |other: &Header| {
+            i64::from(header.psn.since(other.psn))
+                >= self.connection.packets(other.len.into()) as i64
+        };
         match opcode {
+            Read | CompareSwap | FetchAdd | AtomicWrite | Flush
+                if self.outgoing.is_some_and(|(message, _)| is_later_than(&message.request)) =>
+            {
+                let is_new = self.repeats.back().is_none_or(|last| header.psn.since(last.psn) > 0);
+                if is_new && self.repeats.len() < self.results.len() {
+                    self.repeats.push_back(*header);
+                }
+            }
             Read if self.connection.packets(header.len.into())
                 <= self.expected.since(header.psn) as u64 =>
             {
@@ -261,6 +277,15 @@ impl Receiver {
                 self.send_result(opcode, header.psn, output)
             }
             _ => _ = self.due.get_or_insert((self.expected.previous(), Syndrome::Ack)),
+        }
+    }
+
+    fn answer_repeats(&mut self, memory: &mut impl Memory, output: &mut impl Output) {
+        while self.outgoing.is_none()
+            && let Some(header @ Header { kind: Kind::Request(opcode), .. }) =
+                self.repeats.pop_front()
+        {
+            self.repeat(opcode, &header, memory, output);
         }
     }
 
@@ -310,6 +335,7 @@ impl Receiver {
     /// Sends what is due. An acknowledgement must not pass the response to an earlier READ.
     pub fn answer(&mut self, memory: &mut impl Memory, output: &mut impl Output) {
         self.send_response(memory, output);
+        self.answer_repeats(memory, output);
         if let Some((psn, syndrome)) = self.due.take_if(|_| self.outgoing.is_none()) {
             output.send_bare(&Header { syndrome, ..self.response(Kind::Ack, psn) });
         }

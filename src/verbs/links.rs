@@ -22,6 +22,7 @@ use rustix::event::epoll;
 use rustix::fd::{AsFd, BorrowedFd, OwnedFd};
 use softhca_control::segment::Counter;
 use softhca_wire::{Route, icrc};
+use std::mem::MaybeUninit;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 
@@ -55,7 +56,7 @@ pub struct Links {
     thread_needed: AtomicBool,
     standing_back: AtomicBool,
     pub inbox: Arc<Link>,
-    listeners: Lock<Arc<[Listener]>>,
+    listeners: Mutex<Arc<[Listener]>>,
     to_nodes: Mutex<FxHashMap<u8, Arc<Link>>>,
     epoll: Uninherited<OwnedFd>,
     intake: Lock<Intake>,
@@ -78,7 +79,7 @@ impl Links {
             thread_needed: AtomicBool::new(false),
             standing_back: AtomicBool::new(false),
             inbox: Link::inbox(inbox),
-            listeners: Lock::default(),
+            listeners: Mutex::default(),
             to_nodes: Mutex::default(),
             epoll: Uninherited::new(epoll::create(epoll::CreateFlags::CLOEXEC)?),
             intake: Lock::new(Intake {
@@ -101,7 +102,7 @@ impl Links {
         epoll::add(
             &self.epoll,
             link.socket(),
-            epoll::EventData::new_u64(0),
+            epoll::EventData::new_u64(Arc::as_ptr(&link) as u64),
             epoll::EventFlags::IN,
         )?;
         let mut listeners = self.listeners.lock();
@@ -223,7 +224,23 @@ impl Links {
         let watching =
             std::mem::replace(&mut watch.polls, polls) == polls || now() < watch.stay_until;
         self.standing_back.store(!watching, Relaxed);
+        if !watching {
+            self.note_new_use();
+        }
         watching
+    }
+
+    /// Points polling threads to every socket that has packets.
+    fn note_new_use(&self) {
+        let mut room = [MaybeUninit::uninit(); 16];
+        let Ok((ready, _)) = epoll::wait(&self.epoll, &mut room, Some(&Default::default())) else {
+            return;
+        };
+        for Listener { link, .. } in self.listeners.lock().iter() {
+            if ready.iter().any(|event| { event.data }.u64() == Arc::as_ptr(link) as u64) {
+                self.note_use(link);
+            }
+        }
     }
 
     /// Takes up to `most` batches, and returns the length of the longest.

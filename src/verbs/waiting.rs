@@ -5,6 +5,7 @@
 use super::qp::Status;
 use super::table::Attend;
 use crate::shm::segment::Segment;
+use crate::sys::now;
 use parking_lot::Mutex;
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -17,6 +18,8 @@ const POLLS_PER_TIMER_CHECK: u32 = 256;
 const SHORTEST_SLEEP: u64 = 20_000;
 const LONGEST_SLEEP: u64 = 4_000_000;
 pub const WHILE_POLLED: u64 = 1_000_000;
+/// How often it makes sure that polls have been enough for every QP to check its timer.
+const ROUND: u64 = 4_000_000;
 /// It keeps looking for this many ticks after the last wait, so that the next need not wake it.
 const LINGER: u32 = 16;
 
@@ -45,6 +48,8 @@ pub struct Pacing {
     polls: u32,
     sleep: u64,
     idle_ticks: u32,
+    /// When this round ends, and the count of polls at its start.
+    round: (u64, u32),
 }
 
 impl Waiting {
@@ -151,11 +156,22 @@ impl Waiting {
         eager
     }
 
+    /// Whether a round has ended in which the program polled too seldom to reach every QP.
+    fn is_neglected(&self, pacing: &mut Pacing) -> bool {
+        let now = now();
+        if now < pacing.round.0 {
+            return false;
+        }
+        let (_, before) = std::mem::replace(&mut pacing.round, (now + ROUND, pacing.polls));
+        let checks = pacing.polls.wrapping_sub(before) / POLLS_PER_TIMER_CHECK;
+        (checks as usize) * TURNS < self.list.lock().qps.len()
+    }
+
     /// The progress thread's turn. Returns how long it should sleep.
     pub fn tick(&self, pacing: &mut Pacing, woken: bool) -> Option<u64> {
         let polls = self.polls.load(Relaxed);
         let polled = std::mem::replace(&mut pacing.polls, polls) != polls;
-        if polled && !woken {
+        if polled && !woken && !self.is_neglected(pacing) {
             pacing.idle_ticks = 0;
             return Some(WHILE_POLLED);
         }

@@ -13,31 +13,9 @@ static struct endpoint *connected(void)
 	return connect_to_mock(OPTIONS(.timeout = 0), PSN);
 }
 
-/* A packet with a RETH for a range of the buffer, and `payload` bytes of pattern 1. */
-static struct packet *rdma(const struct endpoint *ep, enum opcode opcode, uint32_t psn,
-			   size_t offset, uint32_t length, size_t payload)
-{
-	struct packet *packet = packet_to(ep, opcode, psn);
-
-	put_number(packet, (uintptr_t)ep->buffer.data + offset, 8);
-	put_number(packet, ep->buffer.mr->rkey, 4);
-	put_number(packet, length, 4);
-	put_pattern(packet, payload, 1);
-	return packet;
-}
-
 static struct packet *good_write(const struct endpoint *ep, uint32_t psn)
 {
 	return rdma(ep, RC_WRITE_ONLY, psn, 0, LENGTH, LENGTH);
-}
-
-static struct packet *with_payload(const struct endpoint *ep, enum opcode opcode, uint32_t psn,
-				   size_t payload)
-{
-	struct packet *packet = packet_to(ep, opcode, psn);
-
-	put_pattern(packet, payload, 1);
-	return packet;
 }
 
 static void expect_count(const char *name, uint64_t count)

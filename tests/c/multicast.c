@@ -136,6 +136,29 @@ TEST(sender_hears_itself_and_survives_a_dead_member)
 	hear_once(ep, group);
 }
 
+/* On a network a membership has its own socket, which a program must not starve by using another. */
+TEST(member_hears_while_busy_with_other_traffic)
+{
+	struct endpoint *ep = listening_pair(), *busy = endpoint_open(OPTIONS());
+	struct request *group = REQUEST(.seed = 0);
+	struct ibv_wc wc;
+
+	busy->remote = endpoint_address(busy);
+	bring_up(busy);
+	CHECK_OK(join(ep, group));
+	for (int round = 0; round < 2000 || !poll_wc(ep->recv_cq, &wc); round++) {
+		CHECK_LE(round, 200000);
+		if (round == 2000)
+			remote_start(ep, publish, group);
+		post_recv(busy, 1, KIB, 8);
+		post_op(busy, IBV_WR_SEND, 2, 0, 8);
+		EXPECT_SUCCESS(busy->recv_cq, 1);
+		EXPECT_SUCCESS(busy->send_cq, 2);
+	}
+	CHECK_EQ(wc.src_qp, ep->remote.qpn);
+	CHECK_OK(remote_result(ep));
+}
+
 TEST(misuse_is_refused)
 {
 	struct endpoint *ep = endpoint_open(UD);

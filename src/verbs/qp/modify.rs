@@ -140,9 +140,13 @@ impl Qp {
                 core.requester.hold_at = Some(core.first_unstarted());
                 core.draining = true;
             }
-            // The path may have changed. Drained engines hold nothing but their sequence numbers.
+            // The path may have changed.
             (State::Sqd, State::Sqd) => {
-                core.wire = None;
+                if let Some(wire) = core.wire.as_mut().filter(|_| self.kind != QpType::Ud) {
+                    let (path, address) = (&core.requester.path, core.attributes.address);
+                    let link = self.context.link_to(&address, path.partner);
+                    wire.redirect(path.origin.pkey, &address, link);
+                }
                 core.engine.reset();
             }
             (_, State::Rts) => (core.requester.hold_at, core.draining) = (None, false),

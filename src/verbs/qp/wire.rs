@@ -12,6 +12,7 @@ use crate::roce::Connection;
 use crate::roce::engine::{Arrival, Engine, Settings};
 use crate::roce::packet::Transport;
 use crate::shm::Qpn;
+use crate::sys::lock::{Backoff, Guard};
 use crate::verbs::context::{Context, mtu_bytes};
 use softhca_control::limits::PKEYS;
 use std::sync::Arc;
@@ -113,11 +114,22 @@ impl Qp {
         Some(())
     }
 
-    pub(super) fn receive_packets(self: &Arc<Qp>, qpn: Qpn, arrival: &Arrival) -> Option<()> {
-        let core = &mut *self.core.lock();
-        if qpn != self.qpn() || matches!(self.state(), State::Reset | State::Init | State::Error) {
-            return None;
+    /// Whoever closes a QP keeps its lock while a stopped peer is inside, and packets for other QPs
+    /// must not wait for that.
+    fn lock_while_listening(&self) -> Option<Guard<'_, Core>> {
+        let listens = || !matches!(self.state(), State::Reset | State::Init | State::Error);
+        let mut backoff = Backoff::default();
+        while listens() {
+            match self.core.try_lock() {
+                Some(core) => return listens().then_some(core),
+                None => backoff.wait(),
+            }
         }
+        None
+    }
+
+    pub(super) fn receive_packets(self: &Arc<Qp>, qpn: Qpn, arrival: &Arrival) -> Option<()> {
+        let core = &mut *self.lock_while_listening().filter(|_| qpn == self.qpn())?;
         let is_own = |arrival: &Arrival| {
             let is_ours = |table: &[_; _]| table.contains(&arrival.route.source);
             arrival

@@ -13,6 +13,7 @@
 #define MAX_BATCH 128
 
 static int mock_socket = -1;
+static bool is_xrc;
 static struct sockaddr_in mock, device;
 
 static struct sockaddr_in roce_address(const char *text)
@@ -34,7 +35,11 @@ void mock_bind(const char *address)
 
 struct endpoint *connect_to_mock(const struct options *options, uint32_t psn)
 {
-	struct endpoint *ep = endpoint_open(options);
+	return face_mock(endpoint_open(options), psn);
+}
+
+struct endpoint *face_mock(struct endpoint *ep, uint32_t psn)
+{
 	struct ibv_qp_attr attr;
 	int mask;
 
@@ -44,6 +49,9 @@ struct endpoint *connect_to_mock(const struct options *options, uint32_t psn)
 	CHECK_EQ(inet_pton(AF_INET6, "::ffff:" MOCK_ADDRESS, &ep->remote.gid), 1);
 	move_qp(ep, IBV_QPS_INIT);
 	move_qp(ep, IBV_QPS_RTR);
+	is_xrc = ep->qp->qp_type == IBV_QPT_XRC_RECV;
+	if (is_xrc)
+		return ep;
 	mask = qp_attr_for(ep, IBV_QPS_RTS, &attr);
 	attr.sq_psn = ep->remote.psn;
 	CHECK_OK(ibv_modify_qp(ep->qp, &attr, mask));
@@ -85,6 +93,27 @@ struct packet *packet_to(const struct endpoint *ep, enum opcode opcode, uint32_t
 	put_number(&packet, ep->qp->qp_num, 4);
 	put_number(&packet, 1u << 31 | (psn & PSN_MASK), 4);
 	return &packet;
+}
+
+struct packet *rdma(const struct endpoint *ep, enum opcode opcode, uint32_t psn,
+		    size_t offset, uint32_t length, size_t payload)
+{
+	struct packet *packet = packet_to(ep, opcode, psn);
+
+	put_number(packet, (uintptr_t)ep->buffer.data + offset, 8);
+	put_number(packet, ep->buffer.mr->rkey, 4);
+	put_number(packet, length, 4);
+	put_pattern(packet, payload, 1);
+	return packet;
+}
+
+struct packet *with_payload(const struct endpoint *ep, enum opcode opcode, uint32_t psn,
+			    size_t payload)
+{
+	struct packet *packet = packet_to(ep, opcode, psn);
+
+	put_pattern(packet, payload, 1);
+	return packet;
 }
 
 /* The CRC of the packet under its IPv4 and UDP headers, with all ones where routers may write. */
@@ -154,7 +183,8 @@ const struct packet *mock_expect(enum opcode opcode, uint32_t psn)
 	for (uint16_t id = 0; icrc(&packet, &from, &mock, id) != trailer; id++)
 		CHECK_LE(id, MAX_BATCH);
 
-	CHECK_EQ(get_number(&packet, 0, 1), opcode);
+	/* XRC's answers are RC's, with other top bits. */
+	CHECK_EQ(get_number(&packet, 0, 1), opcode | (is_xrc ? XRC : 0));
 	CHECK_EQ(get_number(&packet, 5, 3), MOCK_QPN);
 	CHECK_EQ(get_number(&packet, 9, 3), psn & PSN_MASK);
 	return &packet;

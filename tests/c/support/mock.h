@@ -17,7 +17,9 @@
 #define ICRC_SIZE 4
 
 enum opcode {
+	RC_SEND_FIRST = 0x00,
 	RC_SEND_MIDDLE = 0x01,
+	RC_SEND_LAST = 0x02,
 	RC_SEND_ONLY = 0x04,
 	RC_WRITE_FIRST = 0x06,
 	RC_WRITE_MIDDLE = 0x07,
@@ -28,7 +30,10 @@ enum opcode {
 	RC_ACKNOWLEDGE = 0x11,
 	RC_ATOMIC_ACKNOWLEDGE = 0x12,
 	RC_FETCH_ADD = 0x14,
+	RC_SEND_LAST_WITH_INV = 0x16,
 	UC_WRITE_ONLY = 0x2a,
+	/* Added to an RC opcode. */
+	XRC = 0xa0,
 };
 
 /* The first byte of an AETH. An ACK adds a credit count, and an RNR NAK a timer. */
@@ -49,11 +54,20 @@ struct packet {
 /* An endpoint in RTS that is connected to the mock. The first PSN in both directions is `psn`. */
 struct endpoint *connect_to_mock(const struct options *options, uint32_t psn);
 
+/* The same for an endpoint whose QP is in RESET. */
+struct endpoint *face_mock(struct endpoint *ep, uint32_t psn);
+
 /* Moves the mock to another address of the loopback interface. */
 void mock_bind(const char *address);
 
 /* Starts a packet with a BTH that asks for an ACK. It lasts until the next call. */
 struct packet *packet_to(const struct endpoint *ep, enum opcode opcode, uint32_t psn);
+
+/* The same with `payload` bytes of pattern 1, and with a RETH for a range of the buffer first. */
+struct packet *with_payload(const struct endpoint *ep, enum opcode opcode, uint32_t psn,
+			    size_t payload);
+struct packet *rdma(const struct endpoint *ep, enum opcode opcode, uint32_t psn,
+		    size_t offset, uint32_t length, size_t payload);
 
 /* Each appends to the packet. Numbers are big-endian. */
 void put_number(struct packet *packet, uint64_t value, size_t size);

@@ -116,14 +116,14 @@ uint64_t perform(struct endpoint *ep, const struct request *request)
 	return status;
 }
 
-uint64_t forbid_copies(struct endpoint *ep, const struct request *unused)
+static uint64_t filter_copies(uint32_t action)
 {
 	struct sock_filter filter[] = {
 		BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
 		BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_process_vm_readv, 2, 0),
 		BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_process_vm_writev, 1, 0),
 		BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
-		BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_KILL_PROCESS),
+		BPF_STMT(BPF_RET | BPF_K, action),
 	};
 	struct sock_fprog program = { ARRAY_SIZE(filter), filter };
 
@@ -131,6 +131,16 @@ uint64_t forbid_copies(struct endpoint *ep, const struct request *unused)
 	CHECK_OK(syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, SECCOMP_FILTER_FLAG_TSYNC,
 			 &program));
 	return 0;
+}
+
+uint64_t forbid_copies(struct endpoint *ep, const struct request *unused)
+{
+	return filter_copies(SECCOMP_RET_KILL_PROCESS);
+}
+
+uint64_t deny_copies(struct endpoint *ep, const struct request *unused)
+{
+	return filter_copies(SECCOMP_RET_ERRNO | EPERM);
 }
 
 void remote_gets(const char *where, enum ibv_wc_status status, struct endpoint *ep,

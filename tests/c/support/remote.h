@@ -45,6 +45,9 @@ remote_task perform;
 /* The task after which the remote dies if it reaches memory the copied way. */
 remote_task forbid_copies;
 
+/* The task after which the copied way fails with EPERM. */
+remote_task deny_copies;
+
 /* The remote performs the request that the arguments describe, with this outcome. */
 #define REMOTE_GETS(status, ep, ...) remote_gets(HERE, status, ep, REQUEST(__VA_ARGS__))
 #define REMOTE_DOES(ep, ...) REMOTE_GETS(IBV_WC_SUCCESS, ep, __VA_ARGS__)

@@ -111,16 +111,16 @@ impl Device {
                 is_switched_off: false,
                 mtu_limit: u32::MAX,
             };
-            let link = device.link();
+            let link = device.link().context("cannot query the network interface")?;
             device.mtu = link.as_ref().map_or(device.mtu, |link| link.mtu);
             device.follow(link.as_ref(), &addresses);
             // The same for as long as the fabric's folder lasts, and different on another host.
             let host = std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default();
             device.guid = short_hash((dir, index, host)).to_be_bytes();
             device.guid[0] = 0x02; // locally administered
-            device
+            Ok(device)
         };
-        Ok(ports.into_iter().enumerate().map(new).collect())
+        ports.into_iter().enumerate().map(new).collect()
     }
 
     pub fn is_networked(&self) -> bool {
@@ -139,8 +139,9 @@ impl Device {
     }
 
     /// The state of the device's interface, if it has one and that still exists.
-    pub fn link(&self) -> Option<Link> {
-        interfaces::link(self.port.as_ref().filter(|_| self.history.removed == 0)?.place.interface)
+    pub fn link(&self) -> rustix::io::Result<Option<Link>> {
+        let port = self.port.as_ref().filter(|_| self.history.removed == 0);
+        port.map_or(Ok(None), |port| interfaces::link(port.place.interface))
     }
 
     pub fn set_mtu(&mut self, mtu: u32) {

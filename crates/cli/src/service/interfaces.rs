@@ -31,29 +31,34 @@ pub fn addresses() -> std::io::Result<Vec<GidEntry>> {
     Ok(found.iter().map(|interface| GidEntry::new(interface.ip(), &interface.name)).collect())
 }
 
-fn any_socket() -> Option<OwnedFd> {
-    net::socket(AddressFamily::UNIX, SocketType::DGRAM, None).ok()
+fn any_socket() -> Result<OwnedFd> {
+    net::socket(AddressFamily::UNIX, SocketType::DGRAM, None)
 }
 
 pub fn index(name: &str) -> Option<u32> {
-    netdevice::name_to_index(any_socket()?, name).ok()
+    netdevice::name_to_index(any_socket().ok()?, name).ok()
 }
 
-pub fn link(index: u32) -> Option<Link> {
+/// `None` only if the interface is gone. An error, as in the middle of a renaming, says nothing.
+pub fn link(index: u32) -> Result<Option<Link>> {
     let socket = any_socket()?;
-    let name = netdevice::index_to_name(&socket, index).ok()?;
+    let name = match netdevice::index_to_name(&socket, index) {
+        Err(Errno::NODEV) => return Ok(None),
+        name => name?,
+    };
     // SAFETY: each request fills in the form of the union that is read after it.
     unsafe {
         let mut request: libc::ifreq = std::mem::zeroed();
         request.ifr_name.iter_mut().zip(name.bytes()).for_each(|(to, byte)| *to = byte as _);
         let mut ask = |what| {
-            (libc::ioctl(socket.as_raw_fd(), what, &mut request) == 0).then_some(request.ifr_ifru)
+            let failed = libc::ioctl(socket.as_raw_fd(), what, &mut request) != 0;
+            if failed { Err(softhca_wire::socket::last_errno()) } else { Ok(request.ifr_ifru) }
         };
         let (mtu, flags) = (
             ask(libc::SIOCGIFMTU)?.ifru_mtu as u32,
             i32::from(ask(libc::SIOCGIFFLAGS)?.ifru_flags),
         );
         let up = libc::IFF_UP | libc::IFF_RUNNING;
-        Some(Link { name, mtu, has_carrier: flags & up == up })
+        Ok(Some(Link { name, mtu, has_carrier: flags & up == up }))
     }
 }

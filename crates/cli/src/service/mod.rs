@@ -48,7 +48,7 @@ impl Fabric {
         let mut changed = false;
         for index in 0..self.devices.len() {
             let device = &mut self.devices[index];
-            let (before, link) = (device.history, device.link());
+            let (before, Ok(link)) = (device.history, device.link()) else { continue };
             device.follow(link.as_ref(), &addresses);
             changed |= device.history.as_bytes() != before.as_bytes();
             if let Some(mtu) = link.map(|link| link.mtu).filter(|&mtu| mtu != device.mtu) {
