@@ -14,6 +14,10 @@ use super::{Output, Process, Sandbox, TIMEOUT, is_root};
 
 pub(super) const SYSTEM_PATH: &str = "/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin";
 
+/// Passed on to every command: see tests/c/support/rounds.h.
+const ROUNDS: &str = "SOFTHCA_TEST_ROUNDS";
+const SEED: &str = "SOFTHCA_TEST_SEED";
+
 #[derive(Clone)]
 #[must_use]
 pub struct Cmd<'a> {
@@ -34,13 +38,17 @@ impl<'a> Cmd<'a> {
         run_flags: Option<Vec<String>>,
     ) -> Self {
         let bin = sandbox.bin_dir();
+        let seeding = [ROUNDS, SEED].map(|name| Some((name.into(), std::env::var_os(name)?)));
+        let env: BTreeMap<String, _> = seeding.into_iter().flatten().collect();
+        // A long run has a second more for each round.
+        let rounds = env.get(ROUNDS).and_then(|rounds| rounds.to_str()?.parse().ok());
         Self {
             sandbox,
             launcher: Vec::new(),
             run_flags,
             words: vec![program.into()],
-            env: BTreeMap::new(),
-            timeout: TIMEOUT,
+            env,
+            timeout: TIMEOUT + Duration::from_secs(rounds.unwrap_or(0)),
             keep_user: false,
         }
         .env("PATH", format!("{}:{SYSTEM_PATH}", bin.display()))
@@ -69,7 +77,7 @@ impl<'a> Cmd<'a> {
         self
     }
 
-    /// Sets a variable. Only PATH and SOFTHCA_RUNTIME_DIR are set to begin with.
+    /// Sets a variable. Only PATH, SOFTHCA_RUNTIME_DIR and a seeded run's two are set to begin with.
     pub fn env(mut self, name: &str, value: impl AsRef<OsStr>) -> Self {
         self.env.insert(name.into(), value.as_ref().into());
         self
