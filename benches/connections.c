@@ -18,7 +18,8 @@
 			err(1, "%s", #call);	\
 	} while (0)
 
-#define WARM_UP 100
+/* Freed QP numbers rest for a while, so memory is level only after the first thousand cycles. */
+#define WARM_UP (run->iterations / 5)
 
 /* What each side keeps from one connection to the next. */
 static struct rdma_event_channel *channel;
@@ -204,7 +205,7 @@ static void measure_cm(const struct run *run, bool keep, long divisor)
 	double start, time;
 
 	start_cm(run);
-	connect_cm(run, WARM_UP, false);
+	connect_cm(run, keep ? 1 : WARM_UP, false);
 	memory = sum_over_all(memory_of);
 	descriptors = sum_over_all(descriptors_of);
 	start = now_ns();

@@ -19,7 +19,7 @@ def run_in_guest(arguments: list[str]) -> None:
 
     settings = f"IPV4=192.0.2.2 IPV6=2001:db8::2 MTU=4200 SCRIPT={SCRIPT}"
     boot = ["tests/soft_roce/boot", str(TARGET / "soft-roce"), settings, "-smp", "2"]
-    boot += ["-netdev", "hubport,id=wire,hubid=0"]
+    boot += ["-netdev", "user,id=wire,restrict=on"]
     boot += ["-virtfs", "local,path=.,mount_tag=checkout,security_model=none"]
     succeeded = False
     with subprocess.Popen(

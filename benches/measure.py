@@ -46,7 +46,7 @@ class Unit(enum.Enum):
             case Unit.TIME:
                 return scaled(figure, 1000, ["ns", "µs", "ms", "s"])
             case Unit.BANDWIDTH:
-                return scaled(figure * 1000, 1000, ["MB/s", "GB/s"])
+                return scaled(figure * 1e6, 1000, ["kB/s", "MB/s", "GB/s"])
             case Unit.RATE:
                 return scaled(figure * 1000, 1000, ["k/s", "M/s"])
             case Unit.MEMORY:

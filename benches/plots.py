@@ -8,8 +8,8 @@ from programs import Program, Ucx, Way
 
 SIZES = [8, 64, 512, 4 << 10, 16 << 10, 64 << 10, 256 << 10, 1 << 20, 4 << 20]
 
-WIDTH, HEIGHT = 720, 360
-LEFT, RIGHT, TOP, BOTTOM = 76, 560, 36, 316
+WIDTH, HEIGHT = 760, 360
+LEFT, RIGHT, TOP, BOTTOM = 76, 590, 36, 316
 LINE_HEIGHT = 15
 END, MIDDLE = 'text-anchor="end"', 'text-anchor="middle"'
 

@@ -18,6 +18,7 @@ from typing import NamedTuple
 
 TARGET = Path(__file__).resolve().parent.parent / "target"
 TIMEOUT_S = 120
+TRIES = 10
 
 
 class BenchError(Exception):
@@ -79,8 +80,13 @@ def run_perftest(program: str, device: list[str], job: Job) -> float:
     # The usual report rounds latency to 10 ns. --output gives the same mean in six decimals.
     latency = program.endswith("_lat")
     report = ["--output=latency"] if latency else ["--output=message_rate", "-N"]
-    figure = numbers_in(run_pair([program, *device, "-F", *report], job))[-1]
-    return figure * 1e3 if latency else 1e3 / figure
+    for _ in range(TRIES):
+        output = run_pair([program, *device, "-F", *report], job)
+        # If it is disturbed while it measures the CPU's clock, it has no figure to give.
+        if "Correlation coefficient" not in output:
+            figure = numbers_in(output)[-1]
+            return figure * 1e3 if latency else 1e3 / figure
+    raise BenchError(f"the machine is too busy for {program} to measure its clock:\n{output}")
 
 
 @dataclass(frozen=True)

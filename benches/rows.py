@@ -12,12 +12,15 @@ BANDWIDTH = Load(Unit.BANDWIDTH, 64 * KIB, 100_000, copied_iterations=40_000)
 RATE = Load(Unit.RATE, 8, 5_000_000, copied_iterations=300_000)
 SLOW_LATENCY = Load(Unit.TIME, 8, 30_000)
 WIRE_BANDWIDTH = Load(Unit.BANDWIDTH, 64 * KIB, 20_000)
-CYCLES = 10_000
+QP_MEMORY = Load(Unit.MEMORY, 8, 10_000, index=2)
 
 WRITE_LAT, SEND_LAT = Perftest("ib_write_lat"), Perftest("ib_send_lat")
 WRITE_BW, READ_BW, SEND_BW = Perftest("ib_write_bw"), Perftest("ib_read_bw"), Perftest("ib_send_bw")
 CM_CYCLE = Own("connections", "cm_cycle", on_device=True)
+CM_HOLD = Own("connections", "cm_hold", on_device=True)
 TCP_CYCLE = Own("connections", "tcp_cycle", on_device=False)
+# The regions of connections.c are smaller than a page, and so are never mapped.
+ONLY_COPIED = (Way.COPIED,)
 
 
 def floor(test: str) -> Own:
@@ -41,9 +44,9 @@ def wire(name: str, load: Load, ours: Program, against: str, target: float | Non
     return Row(name, load, ours, sockets(against), wire=target, ways=(Way.WIRE,))
 
 
-def limit(name: str, load: Load, ours: Program, most: float) -> Row:
-    """A figure with a bound of its own."""
-    return Row(name, load, ours, mapped=most, copied=most)
+def cycles(name: str, unit: Unit, index: int, most: float, against: Program | None = None) -> Row:
+    load = Load(unit, 8, 10_000, index=index)
+    return Row(name, load, CM_CYCLE, against, copied=most, ways=ONLY_COPIED)
 
 
 def idle(name: str, load: Load, test: str, most: float) -> Row:
@@ -91,22 +94,22 @@ TABLES = [
         Row("ucx-lat", SLOW_LATENCY, Ucx("tag_lat", "rc_verbs,ud_verbs"), Ucx("tag_lat", "tcp")),
         Row("libfabric-lat", SLOW_LATENCY, Libfabric("verbs"), Libfabric("tcp")),
     ]),
-    Table("connections", 2, [
-        Row("connect", Load(Unit.TIME, 8, CYCLES), CM_CYCLE, TCP_CYCLE, mapped=10, copied=10),
-        limit("connect-memory", Load(Unit.MEMORY, 8, CYCLES, index=1), CM_CYCLE, 256 * KIB),
-        limit("connect-descriptors", Load(Unit.COUNT, 8, CYCLES, index=2), CM_CYCLE, 0),
+    Table("connections", 3, [
+        cycles("connect", Unit.TIME, 0, 10, TCP_CYCLE),
+        cycles("connect-memory", Unit.MEMORY, 1, 64 * KIB),
+        cycles("connect-descriptors", Unit.COUNT, 2, 0),
     ]),
     Table("scale", 3, [
         Growth("scale-qps", scale("qps"), (1000, 10_000), "QPs"),
         Growth("scale-regions", scale("regions"), (10_000, 100_000), "regions"),
         Growth("scale-processes", scale("processes"), (6, 60), "processes", pairs=True),
         Growth("scale-message", scale("message"), (100, 1024), "MiB"),
-        Growth("scale-listener", Own("connections", "cm_hold", True), (1000, 10_000), "held"),
+        Growth("scale-listener", CM_HOLD, (1000, 10_000), "held", ways=ONLY_COPIED),
     ]),
-    Table("idle", 3, [
+    Table("idle", 5, [
         idle("idle-memory", Load(Unit.MEMORY, 0, 1), "idle_memory", 10 * MIB),
         idle("idle-cpu", Load(Unit.CPU, 0, 1_000_000), "idle_cpu", 0.0005),
-        limit("idle-qp-memory", Load(Unit.MEMORY, 8, 10_000, index=2), scale("qps"), 16 * KIB),
+        Row("idle-qp-memory", QP_MEMORY, scale("qps"), mapped=16 * KIB, copied=16 * KIB),
         Row("idle-qp-lat", LATENCY, scale("crowded_qp"), scale("lone_qp"), mapped=1.1, copied=1.1),
     ]),
     Table("registration", 3, [
