@@ -12,8 +12,10 @@
 //! | `queue` | WQEs, completions and their rings |
 //! | `memory` | keys, and the ways to reach a region |
 //! | `shm` | typed views of shared memory |
+//! | `debug` | the debugging options, and the reasons for failures |
 //! | `sys` | system calls and locks |
 
+mod debug;
 mod ffi;
 mod local;
 mod memory;

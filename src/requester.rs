@@ -1,5 +1,6 @@
 //! The sending side of a QP, as an engine sees it: its queue, its own buffers and its timers.
 
+use crate::debug::reason::because;
 use crate::memory::copy::Pieces;
 use crate::memory::keys::kind;
 use crate::memory::space::Regions;
@@ -108,10 +109,16 @@ impl Buffers {
 
         let right =
             if request.wqe.opcode.fetches() { IBV_ACCESS_LOCAL_WRITE } else { kind::LOCAL_READ };
-        let part = (part.start, part.end - part.start);
+        let (space, list, rights) = (&self.node.space, request.list(), (self.pd, right));
         self.regions
-            .locate_list(&self.node.space, request.list(), (self.pd, right), part, pieces)
-            .ok_or(IBV_WC_LOC_PROT_ERR)
+            .locate_list(space, list, rights, (part.start, part.end - part.start), pieces)
+            .ok_or_else(|| {
+                because!(
+                    IBV_WC_LOC_PROT_ERR,
+                    "{}",
+                    space.why_list_refused(list, rights, request.wqe.len)
+                )
+            })
     }
 }
 

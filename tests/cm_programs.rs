@@ -91,6 +91,23 @@ in_both_places! {
     open_mpi;
 }
 
+#[test]
+fn middleware_gets_no_false_alarm() {
+    let Some(host) = Sandbox::lone_host(&["--check=fatal"]) else { return };
+    for test in [
+        write_lat,
+        read_bw,
+        libfabric_msg,
+        libfabric_dgram,
+        libfabric_rxm,
+        ucx_rc,
+        ucx_ud,
+        ucx_tags,
+    ] {
+        test(Hosts { server: &host, client: &host, client_address: IPV4[0] });
+    }
+}
+
 fn ucx_tags(hosts: Hosts) {
     // rc_verbs makes its connections over ud_verbs.
     for transports in ["rc_verbs,ud_verbs", "ud_verbs"] {

@@ -1,6 +1,6 @@
 //! Posting by the `ibv_wr_*` builders. The QP's batch is locked from `start` to `complete` or `abort`.
 
-use super::guard::{input, list, status};
+use super::guard::{Verb, input, list, run, status};
 use super::object::get;
 use super::post::binding;
 use super::qp::{VerbsQp, with_queues};
@@ -15,7 +15,7 @@ use std::ffi::{c_int, c_void};
 unsafe fn with_batch(qp: *mut ibv_qp_ex, change: impl FnOnce(&mut Batch)) {
     // SAFETY: C's pointers, and `start` has left the batch locked.
     let batch = unsafe { &mut *(*qp.cast::<VerbsQp>()).batch };
-    let _ = super::guard::run(|| {
+    let _ = run(|| {
         change(batch);
         Ok(())
     });
@@ -64,13 +64,13 @@ const NO_MEMORY: (u32, u64) = (0, 0);
 
 builders! {
     wr_start(qp) {
-        status(|| with_queues(qp.cast()).map(|qp| {
+        let _ = run(|| with_queues(qp.cast()).map(|qp| {
             let mut batch = qp.batch.lock();
             batch.begin();
             std::mem::forget(batch);
         }));
     }
-    wr_abort(qp) { status(|| with_queues(qp.cast()).map(|qp| qp.batch.force_unlock())); }
+    wr_abort(qp) { let _ = run(|| with_queues(qp.cast()).map(|qp| qp.batch.force_unlock())); }
 
     wr_send(qp) { add(qp, Opcode::Send, NO_MEMORY, 0, [0; 2]) }
     wr_send_imm(qp, imm: u32) { add(qp, Opcode::SendImm, NO_MEMORY, imm, [0; 2]) }
@@ -117,13 +117,12 @@ builders! {
 }
 
 unsafe extern "C" fn complete(qp: *mut ibv_qp_ex) -> c_int {
-    status(|| {
-        // SAFETY: C's pointers, and `start` has left the batch locked.
-        let (qp, mut batch) =
-            unsafe { with_queues(qp.cast()).map(|qp| (qp, qp.batch.make_guard_unchecked())) }?;
-        qp.check_sending().and_then(|()| batch.finish())?;
-        drop(batch);
-        qp.ring();
+    // SAFETY: C's pointers, and `start` has left the batch locked.
+    let locked = unsafe { with_queues(qp.cast()).map(|qp| (qp, qp.batch.make_guard_unchecked())) };
+    status(Verb::ibv_wr_complete, || {
+        let (qp, batch) = locked?;
+        qp.check_sending().and_then(|()| batch.check())?;
+        qp.submit(batch);
         Ok(())
     })
 }

@@ -1,8 +1,9 @@
 //! Completion queues, with both polling APIs.
 
 use super::domain::PdHandle;
-use super::guard::{self, input, pointer, status};
+use super::guard::{self, Verb, input, pointer, status};
 use super::object::{Behind, Device, await_acks_in, get};
+use crate::debug::reason::{demand, only_bits};
 use crate::queue::completion::Completion;
 use crate::sys::event_pipe::EventPipe;
 use crate::sys::lock::{self, Lock};
@@ -21,6 +22,7 @@ pub struct CqHandle {
 impl Behind for CqHandle {
     type Public = ibv_cq;
     type Whole = ibv_cq_ex;
+    const ENDING: (&str, Verb) = ("CQ", Verb::ibv_destroy_cq);
 
     fn close(&self, public: *mut ibv_cq, forced: bool) -> Result<()> {
         self.cq.close()?;
@@ -49,21 +51,31 @@ pub unsafe fn create(
 ) -> Result<*mut ibv_cq_ex> {
     const STAMPS: u64 = (IBV_WC_EX_WITH_COMPLETION_TIMESTAMP
         | IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK) as u64;
-    require(
-        attr.comp_mask & !(IBV_CQ_INIT_ATTR_MASK_FLAGS | IBV_CQ_INIT_ATTR_MASK_PD) == 0,
+    only_bits(
+        "comp_mask",
+        attr.comp_mask,
+        IBV_CQ_INIT_ATTR_MASK_FLAGS | IBV_CQ_INIT_ATTR_MASK_PD,
         Errno::INVAL,
     )?;
     let flags = if attr.comp_mask & IBV_CQ_INIT_ATTR_MASK_FLAGS != 0 { attr.flags } else { 0 };
-    require(
-        flags & !(IBV_CREATE_CQ_ATTR_SINGLE_THREADED | IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN) == 0,
+    only_bits(
+        "flags",
+        flags,
+        IBV_CREATE_CQ_ATTR_SINGLE_THREADED | IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN,
         Errno::INVAL,
     )?;
-    require(attr.wc_flags & !(u64::from(IBV_WC_STANDARD_FLAGS) | STAMPS) == 0, Errno::OPNOTSUPP)?;
+    only_bits(
+        "wc_flags",
+        attr.wc_flags,
+        u64::from(IBV_WC_STANDARD_FLAGS) | STAMPS,
+        Errno::OPNOTSUPP,
+    )?;
     // SAFETY: C's pointers. libibverbs keeps a channel open while a CQ uses it.
     let (device, parent, channel) = unsafe {
-        require(
+        demand!(
             attr.channel.as_ref().is_none_or(|channel| channel.context == context),
             Errno::INVAL,
+            "the channel belongs to another context"
         )?;
         let parent = (attr.comp_mask & IBV_CQ_INIT_ATTR_MASK_PD != 0)
             .then(|| get::<PdHandle>(attr.parent_domain));
@@ -73,7 +85,7 @@ pub unsafe fn create(
             attr.channel.as_ref().map(|channel| EventPipe::borrow(channel.fd)),
         )
     };
-    require(parent.is_none_or(|pd| pd.0.is_parent()), Errno::INVAL)?;
+    demand!(parent.is_none_or(|pd| pd.0.is_parent()), Errno::INVAL, "parent_domain is a plain PD")?;
     let single_threaded = flags & IBV_CREATE_CQ_ATTR_SINGLE_THREADED != 0
         || parent.is_some_and(|pd| pd.0.is_single_threaded());
     let settings = Settings {
@@ -102,7 +114,7 @@ pub unsafe extern "C" fn create_cq(
     comp_vector: u32,
 ) -> *mut ibv_cq {
     // SAFETY: C's pointers.
-    pointer(|| unsafe {
+    pointer(Verb::ibv_create_cq, || unsafe {
         create(
             context,
             &ibv_cq_init_attr_ex { cqe, channel, comp_vector, ..Default::default() },
@@ -117,17 +129,21 @@ pub unsafe extern "C" fn create_cq_ex(
     attr: *const ibv_cq_init_attr_ex,
 ) -> *mut ibv_cq_ex {
     // SAFETY: C's pointers.
-    pointer(|| unsafe { create(context, input(attr)?, None) })
+    pointer(Verb::ibv_create_cq, || unsafe { create(context, input(attr)?, None) })
 }
 
 pub unsafe extern "C" fn resize_cq(cq: *mut ibv_cq, cqe: c_int) -> c_int {
     // SAFETY: C's pointers.
-    status(|| unsafe { get::<CqHandle>(cq)?.cq.resize(cqe as u32).map(|()| (*cq).cqe = cqe) })
+    status(Verb::ibv_resize_cq, || unsafe {
+        get::<CqHandle>(cq)?.cq.resize(cqe as u32).map(|()| (*cq).cqe = cqe)
+    })
 }
 
 pub unsafe extern "C" fn req_notify_cq(cq: *mut ibv_cq, solicited_only: c_int) -> c_int {
     // SAFETY: C's pointers.
-    status(|| unsafe { get::<CqHandle>(cq) }.map(|handle| handle.cq.arm(solicited_only != 0)))
+    status(Verb::ibv_req_notify_cq, || unsafe {
+        get::<CqHandle>(cq).map(|handle| handle.cq.arm(solicited_only != 0))
+    })
 }
 
 pub unsafe extern "C" fn poll_cq(cq: *mut ibv_cq, room: c_int, entries: *mut ibv_wc) -> c_int {
@@ -151,8 +167,9 @@ pub unsafe extern "C" fn poll_cq(cq: *mut ibv_cq, room: c_int, entries: *mut ibv
         unsafe { entries.add(at).write(entry) };
     };
     // SAFETY: C's pointers.
-    let polled =
-        guard::run(|| Ok(unsafe { get::<CqHandle>(cq) }?.cq.poll(room.max(0) as usize, store)));
+    let polled = guard::call(Verb::ibv_poll_cq, || unsafe {
+        Ok(get::<CqHandle>(cq)?.cq.poll(room.max(0) as usize, store))
+    });
     polled.map_or_else(|errno| -errno, |count| count as c_int)
 }
 
@@ -169,7 +186,7 @@ unsafe fn advance(cq: *mut ibv_cq_ex, handle: &CqHandle, current: &mut Completio
 
 unsafe extern "C" fn start_poll(cq: *mut ibv_cq_ex, attr: *mut ibv_poll_cq_attr) -> c_int {
     // SAFETY: C's pointers.
-    let started = guard::run(|| unsafe {
+    let started = guard::call(Verb::ibv_start_poll, || unsafe {
         require(attr.as_ref().is_none_or(|attr| attr.comp_mask == 0), Errno::INVAL)?;
         let handle = get::<CqHandle>(cq.cast())?;
         let mut current = handle.current.lock();
@@ -193,7 +210,9 @@ unsafe extern "C" fn next_poll(cq: *mut ibv_cq_ex) -> c_int {
 
 unsafe extern "C" fn end_poll(cq: *mut ibv_cq_ex) {
     // SAFETY: C's pointers, and `start_poll` has left `current` locked.
-    status(|| unsafe { get::<CqHandle>(cq.cast()).map(|handle| handle.current.force_unlock()) });
+    let _ = guard::run(|| unsafe {
+        get::<CqHandle>(cq.cast()).map(|handle| handle.current.force_unlock())
+    });
 }
 
 fn extended(depth: u32) -> ibv_cq_ex {

@@ -1,6 +1,6 @@
 //! Queries about the device.
 
-use super::guard::{fill, output, status};
+use super::guard::{Verb, fill, output, status};
 use super::object::Device;
 use crate::sys::{Errno, now, require};
 use softhca_abi::*;
@@ -14,7 +14,7 @@ pub unsafe extern "C" fn query_device_ex(
     len: usize,
 ) -> c_int {
     // SAFETY: C's pointers.
-    status(|| unsafe {
+    status(Verb::ibv_query_device, || unsafe {
         require(input.as_ref().is_none_or(|input| input.comp_mask == 0), Errno::INVAL)?;
         require(len >= size_of::<ibv_device_attr>(), Errno::INVAL)?;
         fill(attr, len, &Device::of(context)?.context.describe()?)
@@ -27,7 +27,7 @@ pub unsafe extern "C" fn query_port(
     attr: *mut ibv_port_attr,
 ) -> c_int {
     // SAFETY: C's pointers. Older releases end before `active_speed_ex`, which newer ones zero.
-    status(|| unsafe {
+    status(Verb::ibv_query_port, || unsafe {
         fill(
             attr,
             offset_of!(ibv_port_attr, active_speed_ex),
@@ -37,7 +37,7 @@ pub unsafe extern "C" fn query_port(
 }
 
 pub unsafe extern "C" fn query_rt_values(_: *mut ibv_context, values: *mut ibv_values_ex) -> c_int {
-    status(|| {
+    status(Verb::ibv_query_rt_values, || {
         // SAFETY: C's pointers.
         let values = unsafe { output(values) }?;
         require(values.comp_mask & !IBV_VALUES_MASK_RAW_CLOCK == 0, Errno::INVAL)?;

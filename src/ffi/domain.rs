@@ -1,6 +1,6 @@
 //! Protection, thread, parent and XRC domains, and address handles.
 
-use super::guard::{input, pointer};
+use super::guard::{Verb, input, pointer};
 use super::object::{Behind, Device, get, get_optional, get_with_device};
 use crate::sys::buffer::{ALIGNMENT, Allocator, Purpose};
 use crate::sys::{Errno, Result, require};
@@ -15,12 +15,13 @@ use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 
 /// Declares a handle that can be closed once nothing else refers to its object.
 macro_rules! shared_handle {
-    ($name:ident($inner:ty): $public:ty) => {
+    ($name:ident($inner:ty): $public:ty, $noun:literal, $verb:ident) => {
         pub struct $name(pub std::sync::Arc<$inner>);
 
         impl Behind for $name {
             type Public = $public;
             type Whole = $public;
+            const ENDING: (&str, Verb) = ($noun, Verb::$verb);
 
             fn close(&self, _: *mut $public, _: bool) -> Result<()> {
                 require_unused(&self.0)
@@ -30,13 +31,14 @@ macro_rules! shared_handle {
 }
 pub(super) use shared_handle;
 
-shared_handle!(PdHandle(Pd): ibv_pd);
-shared_handle!(TdHandle(ThreadDomain): ibv_td);
-shared_handle!(XrcdHandle(Xrcd): ibv_xrcd);
+shared_handle!(PdHandle(Pd): ibv_pd, "PD", ibv_dealloc_pd);
+shared_handle!(TdHandle(ThreadDomain): ibv_td, "thread domain", ibv_dealloc_td);
+shared_handle!(XrcdHandle(Xrcd): ibv_xrcd, "XRC domain", ibv_close_xrcd);
 
 impl Behind for Ah {
     type Public = ibv_ah;
     type Whole = ibv_ah;
+    const ENDING: (&str, Verb) = ("address handle", Verb::ibv_destroy_ah);
 
     fn close(&self, _: *mut ibv_ah, _: bool) -> Result<()> {
         Ok(())
@@ -44,7 +46,7 @@ impl Behind for Ah {
 }
 
 pub unsafe extern "C" fn alloc_pd(context: *mut ibv_context) -> *mut ibv_pd {
-    pointer(|| {
+    pointer(Verb::ibv_alloc_pd, || {
         // SAFETY: C's pointers.
         let device = unsafe { Device::of(context) }?;
         let pd = Pd::new(device.context.clone())?;
@@ -57,7 +59,7 @@ pub unsafe extern "C" fn alloc_td(
     attr: *const ibv_td_init_attr,
 ) -> *mut ibv_td {
     // SAFETY: C's pointers.
-    pointer(|| unsafe {
+    pointer(Verb::ibv_alloc_td, || unsafe {
         require(input(attr)?.comp_mask == 0, Errno::INVAL)?;
         Ok(Device::of(context)?.adopt(ibv_td { context }, TdHandle(Arc::new(ThreadDomain))))
     })
@@ -110,7 +112,7 @@ pub unsafe extern "C" fn alloc_parent_domain(
         | IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT
         | IBV_PARENT_DOMAIN_INIT_ATTR_ALLOW_CC_UNPROTECTED_ALLOC;
     // SAFETY: C's pointers.
-    pointer(|| unsafe {
+    pointer(Verb::ibv_alloc_parent_domain, || unsafe {
         let attr = input(attr)?;
         let ((pd, device), given) =
             (get_with_device::<PdHandle>(attr.pd)?, |bit| attr.comp_mask & bit != 0);
@@ -139,7 +141,7 @@ pub unsafe extern "C" fn open_xrcd(
     attr: *const ibv_xrcd_init_attr,
 ) -> *mut ibv_xrcd {
     // SAFETY: C's pointers. The kernel checks the descriptor when it is sent.
-    pointer(|| unsafe {
+    pointer(Verb::ibv_open_xrcd, || unsafe {
         let (device, attr) = (Device::of(context)?, input(attr)?);
         require(attr.comp_mask < IBV_XRCD_INIT_ATTR_RESERVED, Errno::OPNOTSUPP)?;
         require(attr.comp_mask == IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS, Errno::INVAL)?;
@@ -153,7 +155,7 @@ pub unsafe extern "C" fn open_xrcd(
 
 pub unsafe extern "C" fn create_ah(pd: *mut ibv_pd, attr: *const ibv_ah_attr) -> *mut ibv_ah {
     // SAFETY: C's pointers.
-    pointer(|| unsafe {
+    pointer(Verb::ibv_create_ah, || unsafe {
         let ah = Ah::new(get::<PdHandle>(pd)?.0.clone(), input(attr)?)?;
         Ok(Device::of((*pd).context)?.adopt(ibv_ah::default(), ah))
     })

@@ -148,7 +148,12 @@ unsafe extern "C" fn alloc_context(
     _: *mut c_void,
 ) -> *mut u8 {
     // SAFETY: C's pointers, and the descriptor is now ours.
-    guard::pointer(|| unsafe { open(&mut *device, OwnedFd::from_raw_fd(cmd_fd)) })
+    let (device, node) = unsafe { (&mut *device, OwnedFd::from_raw_fd(cmd_fd)) };
+    if guard::run(crate::debug::start).is_err() {
+        return std::ptr::null_mut();
+    }
+    // SAFETY: as above.
+    guard::pointer(guard::Verb::ibv_open_device, || unsafe { open(device, node) })
 }
 
 /// Joins the fabric of `device`. The pipe `events` must stay open until the context is closed.
@@ -211,7 +216,7 @@ unsafe fn open(device: &mut ibv_device, node: OwnedFd) -> Result<*mut u8> {
 
 pub unsafe extern "C" fn free_context(public: *mut ibv_context) {
     // SAFETY: C's pointers. The block and the device were allocated in `open`.
-    guard::status(|| unsafe {
+    let _ = guard::run(|| unsafe {
         let library = library()?;
         // A forked child only closes its copies of the descriptors.
         let device = (*public.cast::<ContextTail>()).device.load(Acquire);

@@ -1,31 +1,52 @@
 //! Turns results into C's conventions, and a panic into EIO. Also checks C's pointers for null.
 
+use crate::debug::calls;
+use crate::debug::reason::because;
 use crate::sys::{Errno, Result};
+pub use softhca_control::debug::Verb;
 use std::ffi::c_int;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 /// Runs an entry point. On failure it sets errno and returns it.
 #[inline(always)]
 pub fn run<T>(body: impl FnOnce() -> Result<T>) -> std::result::Result<T, c_int> {
-    #[cold]
-    fn set_errno(errno: Errno) -> c_int {
-        // SAFETY: libc gives each thread its own errno.
-        unsafe { *libc::__errno_location() = errno.raw_os_error() };
-        errno.raw_os_error()
-    }
     catch_unwind(AssertUnwindSafe(body)).unwrap_or(Err(Errno::IO)).map_err(set_errno)
+}
+
+#[cold]
+fn set_errno(errno: Errno) -> c_int {
+    // SAFETY: libc gives each thread its own errno.
+    unsafe { *libc::__errno_location() = errno.raw_os_error() };
+    errno.raw_os_error()
+}
+
+/// The same for a verb, whose failure is explained, and which `--fault` can fail.
+#[inline(always)]
+pub fn call<T>(verb: Verb, body: impl FnOnce() -> Result<T>) -> std::result::Result<T, c_int> {
+    #[cold]
+    fn refuse(verb: Verb, errno: Errno) -> c_int {
+        let _ = catch_unwind(|| calls::refused(verb, errno));
+        set_errno(errno)
+    }
+    let body = AssertUnwindSafe(|| calls::begin(verb).and_then(|()| body()));
+    catch_unwind(body).unwrap_or(Err(Errno::IO)).map_err(|errno| refuse(verb, errno))
+}
+
+#[cold]
+pub fn null() -> Errno {
+    because!(Errno::INVAL, "a pointer that it needs is NULL")
 }
 
 /// For calls that return 0 or an errno.
 #[inline(always)]
-pub fn status(body: impl FnOnce() -> Result<()>) -> c_int {
-    run(body).err().unwrap_or(0)
+pub fn status(verb: Verb, body: impl FnOnce() -> Result<()>) -> c_int {
+    call(verb, body).err().unwrap_or(0)
 }
 
 /// For calls that return NULL on failure.
 #[inline(always)]
-pub fn pointer<T>(body: impl FnOnce() -> Result<*mut T>) -> *mut T {
-    run(body).unwrap_or(std::ptr::null_mut())
+pub fn pointer<T>(verb: Verb, body: impl FnOnce() -> Result<*mut T>) -> *mut T {
+    call(verb, body).unwrap_or(std::ptr::null_mut())
 }
 
 /// # Safety
@@ -33,7 +54,7 @@ pub fn pointer<T>(body: impl FnOnce() -> Result<*mut T>) -> *mut T {
 #[inline]
 pub unsafe fn input<'a, T>(pointer: *const T) -> Result<&'a T> {
     // SAFETY: the caller's promise.
-    unsafe { pointer.as_ref() }.ok_or(Errno::INVAL)
+    unsafe { pointer.as_ref() }.ok_or_else(null)
 }
 
 /// # Safety
@@ -41,7 +62,7 @@ pub unsafe fn input<'a, T>(pointer: *const T) -> Result<&'a T> {
 #[inline]
 pub unsafe fn output<'a, T>(pointer: *mut T) -> Result<&'a mut T> {
     // SAFETY: the caller's promise.
-    unsafe { pointer.as_mut() }.ok_or(Errno::INVAL)
+    unsafe { pointer.as_mut() }.ok_or_else(null)
 }
 
 /// A C array. A length that no real list has, such as a negative one, is refused.
@@ -54,7 +75,7 @@ pub unsafe fn list<'a, T>(start: *const T, len: usize) -> Result<&'a [T]> {
         0 => Ok(&[]),
         // SAFETY: the caller's promise.
         1..0x8000_0000 if !start.is_null() => Ok(unsafe { std::slice::from_raw_parts(start, len) }),
-        _ => Err(Errno::INVAL),
+        _ => Err(because!(Errno::INVAL, "a list is NULL, or its length is negative")),
     }
 }
 

@@ -66,7 +66,9 @@ unsafe extern "C" fn command(fd: c_int, request: *const c_void, len: usize) -> i
             let request = request.cast::<CreateChannel>().read_unaligned();
             require(request.command == CREATE_COMP_CHANNEL, Errno::OPNOTSUPP)?;
             let reply = guard::output(request.fd)?;
-            *reply = event_pipe::create()?.into_raw_fd();
+            *reply = guard::call(guard::Verb::ibv_create_comp_channel, event_pipe::create)
+                .map_err(Errno::from_raw_os_error)?
+                .into_raw_fd();
         }
         Ok(len as isize)
     });

@@ -1,7 +1,7 @@
 //! Regions, windows, device memory and buffers.
 
 use super::domain::{PdHandle, shared_handle};
-use super::guard::{input, list, output, pointer, status};
+use super::guard::{Verb, input, list, output, pointer, status};
 use super::object::{Behind, Device, get, get_with_device};
 use crate::sys::{Errno, Result, require};
 use crate::verbs::context::Context;
@@ -22,8 +22,12 @@ pub struct VerbsMr {
 impl Behind for Mr {
     type Public = ibv_mr;
     type Whole = VerbsMr;
+    const ENDING: (&str, Verb) = ("region", Verb::ibv_dereg_mr);
 
-    fn close(&self, _: *mut ibv_mr, _: bool) -> Result<()> {
+    fn close(&self, _: *mut ibv_mr, forced: bool) -> Result<()> {
+        if !forced {
+            self.check_idle();
+        }
         self.close()
     }
 }
@@ -31,6 +35,7 @@ impl Behind for Mr {
 impl Behind for Mw {
     type Public = ibv_mw;
     type Whole = ibv_mw;
+    const ENDING: (&str, Verb) = ("window", Verb::ibv_dealloc_mw);
 
     fn close(&self, _: *mut ibv_mw, _: bool) -> Result<()> {
         self.close();
@@ -38,16 +43,17 @@ impl Behind for Mw {
     }
 }
 
-shared_handle!(DmHandle(DeviceMemory): ibv_dm);
+shared_handle!(DmHandle(DeviceMemory): ibv_dm, "device memory block", ibv_free_dm);
 
 /// Makes a region of `length` bytes with `make`, and hands it to C.
 unsafe fn new_mr(
+    verb: Verb,
     pd: *mut ibv_pd,
     length: usize,
     access: Option<u32>,
     make: impl FnOnce(Arc<Pd>) -> Result<Mr>,
 ) -> *mut ibv_mr {
-    pointer(|| {
+    pointer(verb, || {
         // SAFETY: C's pointers.
         let (domain, device) = unsafe { get_with_device::<PdHandle>(pd) }?;
         let region = make(domain.0.clone())?;
@@ -78,13 +84,15 @@ pub unsafe extern "C" fn reg_mr(
 ) -> *mut ibv_mr {
     // SAFETY: C's pointers.
     unsafe {
-        new_mr(pd, len, Some(access), |pd| Mr::new(pd, addr as u64, len as u64, iova, access))
+        new_mr(Verb::ibv_reg_mr, pd, len, Some(access), |pd| {
+            Mr::new(pd, addr as u64, len as u64, iova, access)
+        })
     }
 }
 
 pub unsafe extern "C" fn reg_mr_ex(pd: *mut ibv_pd, attr: *const ibv_mr_init_attr) -> *mut ibv_mr {
     // SAFETY: C's pointers.
-    pointer(|| unsafe {
+    super::guard::run(|| unsafe {
         let attr = input(attr)?;
         let given = |bits: u32| attr.comp_mask & u64::from(bits) != 0;
         require(
@@ -95,11 +103,12 @@ pub unsafe extern "C" fn reg_mr_ex(pd: *mut ibv_pd, attr: *const ibv_mr_init_att
         let iova = if given(IBV_REG_MR_MASK_IOVA) { attr.iova } else { attr.addr as u64 };
         Ok(reg_mr(pd, attr.addr, attr.length, iova, attr.access as u32))
     })
+    .unwrap_or(std::ptr::null_mut())
 }
 
 pub unsafe extern "C" fn alloc_null_mr(pd: *mut ibv_pd) -> *mut ibv_mr {
     // SAFETY: C's pointers.
-    unsafe { new_mr(pd, usize::MAX, None, Mr::null) }
+    unsafe { new_mr(Verb::ibv_alloc_null_mr, pd, usize::MAX, None, Mr::null) }
 }
 
 pub unsafe extern "C" fn reg_dm_mr(
@@ -111,7 +120,7 @@ pub unsafe extern "C" fn reg_dm_mr(
 ) -> *mut ibv_mr {
     // SAFETY: C's pointers.
     unsafe {
-        new_mr(pd, len, Some(access), |pd| {
+        new_mr(Verb::ibv_reg_dm_mr, pd, len, Some(access), |pd| {
             Mr::on_device(pd, get::<DmHandle>(dm)?.0.clone(), offset, len, access)
         })
     }
@@ -126,7 +135,7 @@ pub unsafe extern "C" fn rereg_mr(
     access: u32,
 ) -> c_int {
     // SAFETY: C's pointers.
-    status(|| unsafe {
+    status(Verb::ibv_rereg_mr, || unsafe {
         require(flags != 0, Errno::INVAL)?;
         let pd = (flags & IBV_REREG_MR_CHANGE_PD != 0).then(|| get::<PdHandle>(pd)).transpose()?;
         let range =
@@ -146,14 +155,14 @@ pub unsafe extern "C" fn advise_mr(
     count: u32,
 ) -> c_int {
     // SAFETY: C's pointers.
-    status(|| unsafe {
+    status(Verb::ibv_advise_mr, || unsafe {
         require(flags & !IB_UVERBS_ADVISE_MR_FLAG_FLUSH == 0 && count > 0, Errno::INVAL)?;
         mr::prefetch(&get::<PdHandle>(pd)?.0, advice, flags != 0, list(sges, count as usize)?)
     })
 }
 
 pub unsafe extern "C" fn alloc_mw(pd: *mut ibv_pd, kind: ibv_mw_type) -> *mut ibv_mw {
-    pointer(|| {
+    pointer(Verb::ibv_alloc_mw, || {
         // SAFETY: C's pointers.
         let (domain, device) = unsafe { get_with_device::<PdHandle>(pd) }?;
         let window = Mw::new(domain.0.clone(), kind)?;
@@ -174,7 +183,7 @@ pub unsafe extern "C" fn alloc_dm(
     context: *mut ibv_context,
     attr: *const ibv_alloc_dm_attr,
 ) -> *mut ibv_dm {
-    pointer(|| {
+    pointer(Verb::ibv_alloc_dm, || {
         // SAFETY: C's pointers.
         let (device, attr) = unsafe { (Device::of(context)?, input(attr)?) };
         require(attr.comp_mask == 0, Errno::INVAL)?;
@@ -196,7 +205,7 @@ unsafe extern "C" fn copy_to_dm(
     len: usize,
 ) -> c_int {
     // SAFETY: C's pointers, and `locate_words` checks the range.
-    status(|| unsafe {
+    status(Verb::ibv_memcpy_to_dm, || unsafe {
         get::<DmHandle>(dm)?
             .0
             .locate_words(offset, len)
@@ -211,7 +220,7 @@ unsafe extern "C" fn copy_from_dm(
     len: usize,
 ) -> c_int {
     // SAFETY: C's pointers, and `locate_words` checks the range.
-    status(|| unsafe {
+    status(Verb::ibv_memcpy_from_dm, || unsafe {
         get::<DmHandle>(dm)?
             .0
             .locate_words(offset, len)
@@ -233,6 +242,7 @@ pub struct Buf(Arc<Context>, usize);
 impl Behind for Buf {
     type Public = VerbsBuf;
     type Whole = VerbsBuf;
+    const ENDING: (&str, Verb) = ("buffer", Verb::ibv_free_buf);
 
     /// `ibv_free_buf` cannot refuse, so a buffer that is still registered goes with its last region.
     fn close(&self, _: *mut VerbsBuf, _: bool) -> Result<()> {
@@ -245,7 +255,7 @@ pub unsafe extern "C" fn alloc_buf(
     size: usize,
     buf: *mut *mut VerbsBuf,
 ) -> *mut c_void {
-    pointer(|| {
+    pointer(Verb::ibv_alloc_buf, || {
         // SAFETY: C's pointers.
         let ((_, device), buf) = unsafe { (get_with_device::<PdHandle>(pd)?, output(buf)?) };
         let addr = device.context.allocate(size)?;

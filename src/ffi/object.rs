@@ -1,5 +1,8 @@
 //! Pairs each struct that C sees with the object behind it, and tracks them for their context.
 
+use super::guard::{Verb, null};
+use crate::debug::reason::because;
+use crate::debug::{self, count, hazard};
 use crate::sys::{Errno, Result, fork, require};
 use crate::verbs::context::Context;
 use crate::verbs::events::Events;
@@ -19,6 +22,8 @@ pub trait Behind: Sized {
     type Public;
     /// That struct with whatever libibverbs expects after it.
     type Whole;
+    /// What it is called, and the verb that destroys it.
+    const ENDING: (&str, Verb);
 
     /// Ends the object, or refuses. `forced` is set when its whole context is closing.
     fn close(&self, public: *mut Self::Public, forced: bool) -> Result<()>;
@@ -34,8 +39,8 @@ struct Object<T: Behind> {
     owner: *const Device,
 }
 
-/// An object's address, and `destroy_at` for its type.
-type Live = (usize, unsafe fn(usize, bool) -> Result<()>);
+/// An object's address, and `destroy_at` and the name of its type.
+type Live = (usize, unsafe fn(usize, bool) -> Result<()>, &'static str);
 
 /// What lies behind an `ibv_context`.
 pub struct Device {
@@ -57,7 +62,11 @@ pub struct ContextTail {
 /// A forked child may not use the objects that it inherited: the memory behind them is not there.
 #[inline]
 fn require_ours(born: u32) -> Result<()> {
-    require(born == fork::generation(), Errno::IO)
+    #[cold]
+    fn inherited() -> Errno {
+        because!(Errno::IO, "the object was made before the fork, and belongs to the parent")
+    }
+    if born == fork::generation() { Ok(()) } else { Err(inherited()) }
 }
 
 impl Device {
@@ -84,7 +93,7 @@ impl Device {
     }
 
     pub fn is_inherited(&self) -> bool {
-        require_ours(self.born).is_err()
+        self.born != fork::generation()
     }
 
     /// Hands an object to C.
@@ -99,16 +108,26 @@ impl Device {
             owner: self,
         };
         let public = Box::into_raw(Box::new(object));
-        objects.insert(*last, (public.expose_provenance(), destroy_at::<T>));
+        objects.insert(*last, (public.expose_provenance(), destroy_at::<T>, T::ENDING.0));
         public.cast()
+    }
+
+    fn report_leaks(&self) {
+        let mut left = BTreeMap::<_, u64>::new();
+        self.objects.lock().1.values().for_each(|live| *left.entry(live.2).or_default() += 1);
+        let left: Vec<_> = left.into_iter().map(|(noun, number)| count(number, noun)).collect();
+        if !left.is_empty() {
+            hazard(format_args!("the device is closed with objects leaked: {}", left.join(", ")));
+        }
     }
 
     /// Destroys what the program has left, as the kernel would.
     pub fn close(&self) {
+        self.report_leaks();
         // An object may be in use by an older one, such as a region by a window.
         for _pass in 0..4 {
             let left: Vec<_> = self.objects.lock().1.values().rev().copied().collect();
-            for (address, destroy) in left {
+            for (address, destroy, _) in left {
                 // SAFETY: it is live, and `destroy` is the one for its type.
                 let _ = unsafe { destroy(address, true) };
             }
@@ -124,7 +143,7 @@ impl Device {
 #[inline]
 pub unsafe fn get<'a, T: Behind>(public: *mut T::Public) -> Result<&'a T> {
     // SAFETY: the caller's promise.
-    let object = unsafe { public.cast::<Object<T>>().as_ref() }.ok_or(Errno::INVAL)?;
+    let object = unsafe { public.cast::<Object<T>>().as_ref() }.ok_or_else(null)?;
     require_ours(object.born).map(|()| &object.behind)
 }
 
@@ -163,7 +182,7 @@ unsafe fn destroy_at<T: Behind>(address: usize, forced: bool) -> Result<()> {
 /// The provider op that destroys a `T`. In a forked child it succeeds and does nothing.
 pub unsafe extern "C" fn destroy<T: Behind>(public: *mut T::Public) -> c_int {
     // SAFETY: C's pointers.
-    super::guard::status(|| unsafe {
+    super::guard::status(T::ENDING.1, || unsafe {
         match get::<T>(public) {
             Err(Errno::IO) => Ok(()),
             _ => destroy_at::<T>(public.expose_provenance(), false),
@@ -177,6 +196,7 @@ pub unsafe extern "C" fn destroy<T: Behind>(public: *mut T::Public) -> c_int {
 /// The three pointers must be into the object's C struct.
 pub unsafe fn await_acks(
     events: &Events,
+    verb: Verb,
     mutex: *mut pthread_mutex_t,
     cond: *mut pthread_cond_t,
     acked: *const u32,
@@ -184,9 +204,20 @@ pub unsafe fn await_acks(
     let delivered = events.settle()?;
     // SAFETY: the caller's promise. libibverbs counts under this mutex and signals this condition.
     unsafe {
-        libc::pthread_mutex_lock(mutex);
         // Some programs acknowledge more than they got.
-        while (acked.read_volatile().wrapping_sub(delivered) as i32) < 0 {
+        let owed = || (delivered.wrapping_sub(acked.read_volatile()) as i32).max(0) as u32;
+        if debug::is_checking() {
+            // Another thread may be about to.
+            let pause = |_: &u32| std::thread::sleep(std::time::Duration::from_millis(1));
+            if (0..1000).take_while(|_| owed() > 0).inspect(pause).count() == 1000 {
+                hazard(format_args!(
+                    "{verb:?} is waiting for {}",
+                    count(owed(), "unacknowledged event")
+                ));
+            }
+        }
+        libc::pthread_mutex_lock(mutex);
+        while owed() > 0 {
             libc::pthread_cond_wait(cond, mutex);
         }
         libc::pthread_mutex_unlock(mutex);
@@ -199,6 +230,7 @@ macro_rules! await_acks_in {
     ($events:expr, $public:expr, $counter:ident) => {
         $crate::ffi::object::await_acks(
             $events,
+            Self::ENDING.1,
             &raw mut (*$public).mutex,
             &raw mut (*$public).cond,
             &raw const (*$public).$counter,

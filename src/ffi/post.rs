@@ -1,14 +1,15 @@
 //! Posting by lists of work requests.
 
-use super::guard::{input, list, status};
+use super::guard::{Verb, input, list, status};
 use super::object::{get, get_optional};
 use super::qp::with_queues;
 use super::srq::SrqHandle;
+use crate::debug::reason::{because, demand};
 use crate::memory::Binding;
 use crate::memory::keys::next_variant;
 use crate::queue::send::{Draft, Poster};
 use crate::queue::wqe::{Opcode, QpType, Wqe};
-use crate::sys::{Errno, Result, require};
+use crate::sys::{Errno, Result};
 use crate::verbs::address::Ah;
 use crate::verbs::mr::{Mr, Mw};
 use softhca_abi::*;
@@ -27,7 +28,7 @@ pub unsafe fn binding(
     // SAFETY: the caller's promise.
     let (window, found, region) =
         unsafe { (get::<Mw>(mw)?.key, (*mw).type_, get_optional::<Mr>(info.mr)?) };
-    require(found == kind, Errno::INVAL)?;
+    demand!(found == kind, Errno::INVAL, "this call binds windows of type {kind} only")?;
     let (new_key, region_key) = (window & !0xff | rkey & 0xff, region.map_or(0, Mr::key));
     Ok(Binding {
         iova: info.addr,
@@ -45,8 +46,11 @@ unsafe fn header(wr: &ibv_send_wr) -> Result<Wqe> {
     const NUMBERED: [Opcode; 10] =
         [Write, WriteImm, Send, SendImm, Read, CompareSwap, FetchAdd, LocalInv, Bind, SendInv];
     let unnumbered = || (wr.opcode == IBV_WR_ATOMIC_WRITE).then_some(AtomicWrite);
-    let opcode =
-        NUMBERED.get(wr.opcode as usize).copied().or_else(unnumbered).ok_or(Errno::INVAL)?;
+    let opcode = NUMBERED
+        .get(wr.opcode as usize)
+        .copied()
+        .or_else(unnumbered)
+        .ok_or_else(|| because!(Errno::INVAL, "opcode {} is not supported", wr.opcode))?;
     let mut wqe = Wqe::new(opcode, wr.wr_id, wr.send_flags);
     // SAFETY: these forms of the unions are plain numbers.
     unsafe {
@@ -100,9 +104,7 @@ unsafe fn post(qp: *mut ibv_qp, stage: impl FnOnce(&mut Poster) -> Result<()>) -
     qp.check_sending()?;
     batch.poster.begin();
     let outcome = stage(&mut batch.poster);
-    batch.poster.publish();
-    drop(batch);
-    qp.ring();
+    qp.submit(batch);
     outcome
 }
 
@@ -132,7 +134,7 @@ pub unsafe extern "C" fn post_send(
             }
             Ok(())
         };
-        report(status(|| post(qp, stage)), next, bad)
+        report(status(Verb::ibv_post_send, || post(qp, stage)), next, bad)
     }
 }
 
@@ -142,7 +144,7 @@ pub unsafe extern "C" fn bind_mw(
     bind: *const ibv_mw_bind,
 ) -> c_int {
     // SAFETY: C's pointers.
-    status(|| unsafe {
+    status(Verb::ibv_bind_mw, || unsafe {
         let bind = input(bind)?;
         let data = binding(mw, IBV_MW_TYPE_1, next_variant(input(mw)?.rkey), &bind.bind_info)?;
         post(qp, |poster| {
@@ -155,13 +157,14 @@ pub unsafe extern "C" fn bind_mw(
 
 #[inline(always)]
 unsafe fn post_receives(
+    verb: Verb,
     mut next: *mut ibv_recv_wr,
     bad: *mut *mut ibv_recv_wr,
     post: impl Fn(u64, &[ibv_sge]) -> Result<()>,
 ) -> c_int {
     // SAFETY: C's pointers.
     unsafe {
-        let outcome = status(|| {
+        let outcome = status(verb, || {
             while let Some(wr) = next.as_ref() {
                 post(wr.wr_id, list(wr.sg_list, wr.num_sge as usize)?)?;
                 next = wr.next;
@@ -178,7 +181,11 @@ pub unsafe extern "C" fn post_recv(
     bad: *mut *mut ibv_recv_wr,
 ) -> c_int {
     // SAFETY: C's pointers.
-    unsafe { post_receives(wr, bad, |wr_id, sges| with_queues(qp)?.post_receive(wr_id, sges)) }
+    unsafe {
+        post_receives(Verb::ibv_post_recv, wr, bad, |wr_id, sges| {
+            with_queues(qp)?.post_receive(wr_id, sges)
+        })
+    }
 }
 
 pub unsafe extern "C" fn post_srq_recv(
@@ -188,6 +195,8 @@ pub unsafe extern "C" fn post_srq_recv(
 ) -> c_int {
     // SAFETY: C's pointers.
     unsafe {
-        post_receives(wr, bad, |wr_id, sges| get::<SrqHandle>(srq)?.0.queue.post(wr_id, sges))
+        post_receives(Verb::ibv_post_srq_recv, wr, bad, |wr_id, sges| {
+            get::<SrqHandle>(srq)?.0.queue.post(wr_id, sges)
+        })
     }
 }

@@ -2,11 +2,12 @@
 
 use super::cq::CqHandle;
 use super::domain::{PdHandle, XrcdHandle};
-use super::guard::{input, output, pointer, status};
+use super::guard::{Verb, input, output, pointer, status};
 use super::library::VERBS_QP_EX;
 use super::object::{Behind, Device, await_acks_in, get, get_optional};
 use super::srq::SrqHandle;
 use super::{builders, driver};
+use crate::debug::reason::{because, demand, only_bits};
 use crate::queue::wqe::QpType;
 use crate::shm::Qpn;
 use crate::sys::{Errno, Result, require};
@@ -44,6 +45,7 @@ impl QpHandle {
 impl Behind for QpHandle {
     type Public = ibv_qp;
     type Whole = VerbsQp;
+    const ENDING: (&str, Verb) = ("QP", Verb::ibv_destroy_qp);
 
     fn close(&self, public: *mut ibv_qp, forced: bool) -> Result<()> {
         match self {
@@ -67,7 +69,7 @@ pub unsafe fn with_queues<'a>(qp: *mut ibv_qp) -> Result<&'a Arc<Qp>> {
     // SAFETY: the caller's promise.
     match unsafe { get::<QpHandle>(qp) }? {
         QpHandle::Queues(qp) => Ok(qp),
-        QpHandle::XrcReceive(_) => Err(Errno::INVAL),
+        QpHandle::XrcReceive(_) => Err(because!(Errno::INVAL, "an XRC receive QP has no queues")),
     }
 }
 
@@ -114,22 +116,29 @@ unsafe fn create(context: *mut ibv_context, attr: &mut ibv_qp_init_attr_ex) -> R
     } else {
         Errno::INVAL
     };
-    let kind = QpType::from_verbs(qp_type).ok_or(unknown)?;
+    let kind = QpType::from_verbs(qp_type)
+        .ok_or_else(|| because!(unknown, "there are no QPs of type {qp_type}"))?;
     let flags = if given(IBV_QP_INIT_ATTR_CREATE_FLAGS) { attr.create_flags } else { 0 };
-    require(!given(!KNOWN) && flags & !IBV_QP_CREATE_BLOCK_SELF_MCAST_LB == 0, Errno::OPNOTSUPP)?;
+    only_bits("comp_mask", comp_mask, KNOWN, Errno::OPNOTSUPP)?;
+    only_bits("create_flags", flags, IBV_QP_CREATE_BLOCK_SELF_MCAST_LB, Errno::OPNOTSUPP)?;
     let base = ibv_qp { qp_context, qp_type, ..Default::default() };
     // SAFETY: C's pointers.
     unsafe {
         let device = Device::of(context)?;
         if kind == QpType::XrcReceive {
-            require(
+            demand!(
                 given(IBV_QP_INIT_ATTR_XRCD) && input(attr.xrcd)?.context == context,
                 Errno::INVAL,
+                "it needs IBV_QP_INIT_ATTR_XRCD, and a domain of this context"
             )?;
             let qp = XrcQp::create(get::<XrcdHandle>(attr.xrcd)?.0.clone())?;
             return hand_over(device, base, QpHandle::XrcReceive(qp), false);
         }
-        require(given(IBV_QP_INIT_ATTR_PD) && input(pd)?.context == context, Errno::INVAL)?;
+        demand!(
+            given(IBV_QP_INIT_ATTR_PD) && input(pd)?.context == context,
+            Errno::INVAL,
+            "it needs IBV_QP_INIT_ATTR_PD, and a PD of this context"
+        )?;
         let receives = kind != QpType::XrcSend;
         let (recv_cq, srq) = if receives { (attr.recv_cq, attr.srq) } else { Default::default() };
         let builders = given(IBV_QP_INIT_ATTR_SEND_OPS_FLAGS).then_some(attr.send_ops_flags);
@@ -159,7 +168,7 @@ unsafe fn create(context: *mut ibv_context, attr: &mut ibv_qp_init_attr_ex) -> R
 
 pub unsafe extern "C" fn create_qp(pd: *mut ibv_pd, attr: *mut ibv_qp_init_attr) -> *mut ibv_qp {
     // SAFETY: C's pointers.
-    pointer(|| unsafe {
+    pointer(Verb::ibv_create_qp, || unsafe {
         let attr = output(attr)?;
         let ibv_qp_init_attr { qp_context, send_cq, recv_cq, srq, cap, qp_type, sq_sig_all } =
             *attr;
@@ -183,7 +192,7 @@ pub unsafe extern "C" fn create_qp_ex(
     attr: *mut ibv_qp_init_attr_ex,
 ) -> *mut ibv_qp {
     // SAFETY: C's pointers.
-    pointer(|| unsafe { create(context, output(attr)?) })
+    pointer(Verb::ibv_create_qp, || unsafe { create(context, output(attr)?) })
 }
 
 pub unsafe extern "C" fn open_qp(
@@ -192,12 +201,13 @@ pub unsafe extern "C" fn open_qp(
 ) -> *mut ibv_qp {
     const NEEDED: u32 = IBV_QP_OPEN_ATTR_NUM | IBV_QP_OPEN_ATTR_XRCD | IBV_QP_OPEN_ATTR_TYPE;
     // SAFETY: C's pointers.
-    pointer(|| unsafe {
+    pointer(Verb::ibv_open_qp, || unsafe {
         let attr = input(attr)?;
         require(attr.comp_mask < IBV_QP_OPEN_ATTR_RESERVED, Errno::OPNOTSUPP)?;
-        require(
+        demand!(
             attr.comp_mask & NEEDED == NEEDED && attr.qp_type == IBV_QPT_XRC_RECV,
             Errno::INVAL,
+            "it needs a number, an XRC domain and the type IBV_QPT_XRC_RECV"
         )?;
         require(input(attr.xrcd)?.context == context, Errno::INVAL)?;
         let qp = XrcQp::open(get::<XrcdHandle>(attr.xrcd)?.0.clone(), Qpn(attr.qp_num))?;
@@ -218,7 +228,7 @@ pub unsafe extern "C" fn open_qp(
 
 pub unsafe extern "C" fn modify_qp(qp: *mut ibv_qp, attr: *const ibv_qp_attr, mask: u32) -> c_int {
     // SAFETY: C's pointers.
-    status(|| unsafe {
+    status(Verb::ibv_modify_qp, || unsafe {
         match get::<QpHandle>(qp)? {
             QpHandle::Queues(qp) => qp.modify(input(attr)?, mask),
             QpHandle::XrcReceive(qp) => qp.modify(input(attr)?, mask),
@@ -233,7 +243,7 @@ pub unsafe extern "C" fn query_qp(
     init: *mut ibv_qp_init_attr,
 ) -> c_int {
     // SAFETY: C's pointers. Programs built before `rate_limit` was added still have padding there.
-    status(|| unsafe {
+    status(Verb::ibv_query_qp, || unsafe {
         let (found, signal_all) = match get::<QpHandle>(qp)? {
             QpHandle::Queues(qp) => (qp.describe(), qp.signal_all),
             QpHandle::XrcReceive(qp) => (qp.describe()?, false),
@@ -255,10 +265,10 @@ pub unsafe extern "C" fn query_qp(
 
 pub unsafe extern "C" fn attach_mcast(qp: *mut ibv_qp, gid: *const ibv_gid, _lid: u16) -> c_int {
     // SAFETY: C's pointers.
-    status(|| unsafe { with_queues(qp)?.join(gid_bytes(input(gid)?)) })
+    status(Verb::ibv_attach_mcast, || unsafe { with_queues(qp)?.join(gid_bytes(input(gid)?)) })
 }
 
 pub unsafe extern "C" fn detach_mcast(qp: *mut ibv_qp, gid: *const ibv_gid, _lid: u16) -> c_int {
     // SAFETY: C's pointers.
-    status(|| unsafe { with_queues(qp)?.leave(gid_bytes(input(gid)?)) })
+    status(Verb::ibv_detach_mcast, || unsafe { with_queues(qp)?.leave(gid_bytes(input(gid)?)) })
 }

@@ -2,9 +2,10 @@
 
 use super::cq::CqHandle;
 use super::domain::{PdHandle, XrcdHandle};
-use super::guard::{input, output, pointer, status};
+use super::guard::{Verb, input, output, pointer, status};
 use super::object::{Behind, await_acks_in, get, get_with_device};
-use crate::sys::{Errno, Result, require};
+use crate::debug::reason::{because, demand};
+use crate::sys::{Errno, Result};
 use crate::verbs::srq::Srq;
 use softhca_abi::*;
 use std::ffi::c_int;
@@ -15,6 +16,7 @@ pub struct SrqHandle(pub Arc<Srq>);
 impl Behind for SrqHandle {
     type Public = ibv_srq;
     type Whole = ibv_srq;
+    const ENDING: (&str, Verb) = ("SRQ", Verb::ibv_destroy_srq);
 
     fn close(&self, public: *mut ibv_srq, forced: bool) -> Result<()> {
         self.0.close()?;
@@ -28,7 +30,7 @@ impl Behind for SrqHandle {
 
 pub unsafe extern "C" fn create_srq(pd: *mut ibv_pd, attr: *mut ibv_srq_init_attr) -> *mut ibv_srq {
     // SAFETY: C's pointers.
-    pointer(|| unsafe {
+    pointer(Verb::ibv_create_srq, || unsafe {
         let ibv_srq_init_attr { srq_context, attr } = *input(attr)?;
         create(&ibv_srq_init_attr_ex {
             srq_context,
@@ -45,14 +47,18 @@ pub unsafe extern "C" fn create_srq_ex(
     attr: *mut ibv_srq_init_attr_ex,
 ) -> *mut ibv_srq {
     // SAFETY: C's pointers.
-    pointer(|| unsafe { create(input(attr)?) })
+    pointer(Verb::ibv_create_srq, || unsafe { create(input(attr)?) })
 }
 
 unsafe fn create(attr: &ibv_srq_init_attr_ex) -> Result<*mut ibv_srq> {
     let given = |bits| attr.comp_mask & bits == bits;
     let kind = if given(IBV_SRQ_INIT_ATTR_TYPE) { attr.srq_type } else { IBV_SRQT_BASIC };
-    require(attr.comp_mask < IBV_SRQ_INIT_ATTR_TM && kind != IBV_SRQT_TM, Errno::OPNOTSUPP)?;
-    require(given(IBV_SRQ_INIT_ATTR_PD), Errno::INVAL)?;
+    demand!(
+        attr.comp_mask < IBV_SRQ_INIT_ATTR_TM && kind != IBV_SRQT_TM,
+        Errno::OPNOTSUPP,
+        "there is no tag matching"
+    )?;
+    demand!(given(IBV_SRQ_INIT_ATTR_PD), Errno::INVAL, "it needs IBV_SRQ_INIT_ATTR_PD")?;
     // SAFETY: C's pointers. Zeroed mutexes and conditions are ready for use.
     unsafe {
         let xrc = match kind {
@@ -60,7 +66,12 @@ unsafe fn create(attr: &ibv_srq_init_attr_ex) -> Result<*mut ibv_srq> {
             IBV_SRQT_XRC if given(IBV_SRQ_INIT_ATTR_XRCD | IBV_SRQ_INIT_ATTR_CQ) => {
                 Some((get::<XrcdHandle>(attr.xrcd)?.0.clone(), &get::<CqHandle>(attr.cq)?.cq))
             }
-            _ => return Err(Errno::INVAL),
+            _ => {
+                return Err(because!(
+                    Errno::INVAL,
+                    "the type is unknown, or XRC without a domain and a CQ"
+                ));
+            }
         };
         let (pd, device) = get_with_device::<PdHandle>(attr.pd)?;
         let srq = Srq::new(pd.0.clone(), &attr.attr, xrc)?;
@@ -82,12 +93,12 @@ pub unsafe extern "C" fn modify_srq(
     mask: u32,
 ) -> c_int {
     // SAFETY: C's pointers.
-    status(|| unsafe { get::<SrqHandle>(srq)?.0.modify(input(attr)?, mask) })
+    status(Verb::ibv_modify_srq, || unsafe { get::<SrqHandle>(srq)?.0.modify(input(attr)?, mask) })
 }
 
 pub unsafe extern "C" fn query_srq(srq: *mut ibv_srq, attr: *mut ibv_srq_attr) -> c_int {
     // SAFETY: C's pointers.
-    status(|| unsafe {
+    status(Verb::ibv_query_srq, || unsafe {
         *output(attr)? = get::<SrqHandle>(srq)?.0.describe();
         Ok(())
     })
@@ -95,7 +106,7 @@ pub unsafe extern "C" fn query_srq(srq: *mut ibv_srq, attr: *mut ibv_srq_attr) -
 
 pub unsafe extern "C" fn get_srq_num(srq: *mut ibv_srq, number: *mut u32) -> c_int {
     // SAFETY: C's pointers.
-    status(|| unsafe {
+    status(Verb::ibv_get_srq_num, || unsafe {
         *output(number)? = get::<SrqHandle>(srq)?.0.number().ok_or(Errno::OPNOTSUPP)?;
         Ok(())
     })

@@ -3,20 +3,24 @@
 //! WQEs run one at a time and to the end, which gives every order that a QP promises.
 
 pub mod mailbox;
+mod relaxed;
 mod transfer;
 
+use crate::debug;
+use crate::debug::reason::demand;
 use crate::memory::copy::Pieces;
 use crate::queue::send::Request;
 use crate::queue::wqe::{QpType, is_multicast};
 use crate::requester::{Buffers, Path, Requester, Stop, rnr_delay};
 use crate::responder::peer::Peer;
-use crate::responder::{Refusal, Responder};
+use crate::responder::{Refusal, Responder, Side};
 use crate::shm::Qpn;
 use crate::sys::{now, require};
 use rustc_hash::FxHashMap;
 use softhca_abi::*;
 use softhca_control::command::Gid;
 use softhca_control::segment::Counter;
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use transfer::{Halt, Transfer};
@@ -52,6 +56,11 @@ pub struct Engine {
     others: FxHashMap<Qpn, Box<Responder>>,
     /// Whether `current` is the QP's one partner, and no WQE is half done.
     is_straight: bool,
+    is_relaxed: bool,
+    /// Whether `--fault` needs every WQE to go the long way.
+    is_meddled_with: bool,
+    /// The WQEs that have been carried out ahead of their turn.
+    ahead: VecDeque<u32>,
     // The rest is about the oldest WQE.
     transfer: Transfer,
     /// Why it is being refused, and since when.
@@ -62,12 +71,15 @@ pub struct Engine {
 
 impl Engine {
     pub fn new(directory: Arc<dyn Directory>) -> Engine {
-        let (others, transfer) = Default::default();
+        let ((others, transfer, ahead), faults) = (Default::default(), debug::faults());
         Engine {
             directory,
             current: None,
             others,
             is_straight: false,
+            is_relaxed: faults.relaxed,
+            is_meddled_with: faults.relaxed || !faults.requests.is_empty(),
+            ahead,
             transfer,
             refused: None,
             audience: None,
@@ -176,12 +188,12 @@ impl Engine {
     }
 
     #[inline(never)]
-    fn send_any(
-        &mut self,
-        Requester { queue, buffers, path, .. }: &mut Requester,
-    ) -> Result<(), Stop> {
+    fn send_any(&mut self, requester: &mut Requester) -> Result<(), Stop> {
+        let is_done = self.is_relaxed && self.relax(requester);
+        let Requester { queue, buffers, path, .. } = requester;
         let request = queue.current().ok_or(Stop::Idle)?;
         let outcome = match path.kind {
+            _ if is_done => Ok(()),
             _ if request.wqe.opcode.is_local() => Err(Stop::Local),
             _ if path.is_remote => Err(Stop::Wire),
             QpType::Ud => self.send_datagram(path, buffers, request),
@@ -190,6 +202,7 @@ impl Engine {
         };
         self.is_straight = matches!(path.kind, QpType::Rc | QpType::Uc)
             && !self.has_started()
+            && !self.is_meddled_with
             && self.current.as_ref().is_some_and(|one| !one.peer().needs_packets.load(Relaxed));
         outcome.map(|()| _ = queue.retire(IBV_WC_SUCCESS))
     }
@@ -247,7 +260,18 @@ impl Engine {
         buffers: &mut Buffers,
         request: Request,
     ) -> Result<(), Stop> {
-        require(request.wqe.len <= self.directory.mtu(), Stop::Failed(IBV_WC_LOC_LEN_ERR))?;
+        let mtu = self.directory.mtu();
+        request
+            .wqe
+            .check_length()
+            .and_then(|()| {
+                demand!(
+                    request.wqe.len <= mtu,
+                    IBV_WC_LOC_LEN_ERR,
+                    "a datagram can have at most the MTU of {mtu} bytes"
+                )
+            })
+            .map_err(Stop::Failed)?;
         if request.address().is_some_and(|address| address.is_remote != 0) {
             return self.directory.send_packet(path, buffers, request, request.wqe.destination);
         }
@@ -291,7 +315,7 @@ impl Engine {
         let mut rnr_timer = 0;
         if let Some(responder) = &mut self.current {
             rnr_timer = responder.min_rnr_timer();
-            let failed = responder.refuse(refusal, path.kind);
+            let failed = responder.refuse(refusal, path.kind, Side::Sender);
             responder.leave();
             if failed && path.kind == QpType::XrcSend {
                 self.directory.report_failure(path.partner);

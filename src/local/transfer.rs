@@ -46,7 +46,7 @@ fn move_bytes(
 #[cold]
 fn copy_failed(errno: Errno, fault: Refusal) -> Halt {
     match errno {
-        Errno::FAULT => fault.into(),
+        Errno::FAULT => fault.for_missing_pages().into(),
         Errno::SRCH | Errno::NOMEM => Refusal::Silent.into(),
         // Something has begun to deny the call since we tried it.
         _ => Halt::Stop(Stop::Wire),
@@ -118,12 +118,39 @@ pub struct Transfer {
     /// Bytes moved so far, and in which life of the responder.
     done: u64,
     life: u32,
+    /// Bytes at the end that were moved first.
+    early: u64,
     errand: Option<Errand>,
 }
 
 impl Transfer {
     pub fn has_started(&self) -> bool {
-        self.done > 0 || self.errand.is_some()
+        self.done > 0 || self.early > 0 || self.errand.is_some()
+    }
+
+    /// Moves the last word of a valid WRITE, and gives the other side time to notice.
+    pub fn place_end_first(
+        &mut self,
+        buffers: &mut Buffers,
+        request: Request,
+        responder: &mut Responder,
+    ) -> Option<()> {
+        let (wqe, [mut ours, mut theirs]) = (request.wqe, <[Pieces; 2]>::default());
+        let end = (wqe.opcode.writes() && wqe.len > 8).then(|| wqe.len - 8..wqe.len)?;
+        super::check_buffers(buffers, request).ok()?;
+        buffers.locate(request, end.clone(), &mut ours).ok()?;
+        responder
+            .locate_remote(
+                IBV_ACCESS_REMOTE_WRITE,
+                (wqe.rkey, wqe.remote_addr, wqe.len),
+                end,
+                &mut theirs,
+            )
+            .ok()?;
+        copy(&theirs, &ours, responder.peer().space.pid).ok()?;
+        (self.early, self.life) = (8, responder.life());
+        let _ = rustix::thread::nanosleep(&rustix::time::Timespec { tv_sec: 0, tv_nsec: 50_000 });
+        Some(())
     }
 
     pub fn run(
@@ -135,11 +162,12 @@ impl Transfer {
     ) -> Result<(), Halt> {
         responder.enter(&path.origin)?;
         let wqe = request.wqe;
-        if self.done > 0 && self.life != responder.life() {
-            self.done = 0;
+        if self.life != responder.life() {
+            (self.done, self.early) = (0, 0);
         }
-        let part = self.done..wqe.len.min(self.done + SHARE);
-        let (remote, is_last) = ((wqe.rkey, wqe.remote_addr, wqe.len), part.end == wqe.len);
+        let end = wqe.len - self.early;
+        let part = self.done..end.min(self.done + SHARE);
+        let (remote, is_last) = ((wqe.rkey, wqe.remote_addr, wqe.len), part.end == end);
         let (mut ours, mut theirs) = (Pieces::default(), Pieces::default());
         match wqe.opcode {
             Opcode::Write | Opcode::WriteImm | Opcode::WriteNotify => {
@@ -205,7 +233,7 @@ impl Transfer {
             }
             responder.deliver(received(path, wqe, wqe.len))?;
         }
-        self.done = 0;
+        (self.done, self.early) = (0, 0);
         Ok(())
     }
 

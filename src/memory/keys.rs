@@ -4,10 +4,11 @@
 //! which so never takes an address to write to from memory that others can damage.
 
 use super::pages::Backed;
+use crate::debug::reason::demand;
 use crate::shm::Qpn;
 use crate::shm::segment::{KeyEntry, Segment, View};
 use crate::sys::scramble::Scramble;
-use crate::sys::{Errno, Result, random, require};
+use crate::sys::{Errno, Result, random};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use softhca_control::cards::{RegionCard, RegionFacts};
@@ -169,7 +170,7 @@ impl Keys {
             .bound
             .get(&index)
             .is_some_and(|windows| windows.iter().any(|&at| self.is_bound(at)));
-        require(!in_use, Errno::BUSY)?;
+        demand!(!in_use, Errno::BUSY, "a window is still bound to the region")?;
         state.bound.remove(&index);
         self.clear(index);
         self.cards[index].clear();

@@ -4,6 +4,7 @@ pub mod adopt;
 pub mod advice;
 pub mod backing;
 pub mod copy;
+pub mod explain;
 pub mod fork;
 mod give_back;
 pub mod keys;

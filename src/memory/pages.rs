@@ -3,6 +3,7 @@
 use super::adopt::{Adopter, Adoption, Verdict};
 use super::backing::{BackingEntry, BackingRecord};
 use super::page_file::{PageFile, check_commit};
+use crate::debug::reason::demand;
 use crate::shm::heap::{Block, Heap};
 use crate::shm::segment::Segment;
 use crate::sys::maps::{self, Area};
@@ -25,7 +26,8 @@ fn survey(range: &Range<usize>, writing: bool, mut visit: impl FnMut(Area, &[u8]
             visit(area, name);
         }
     })?;
-    require(covered >= range.end, Errno::FAULT)
+    let lack = if writing { "mapped for writing" } else { "mapped" };
+    demand!(covered >= range.end, Errno::FAULT, "the page at {covered:#x} is not {lack}")
 }
 
 /// Makes pages present, or fails where touching them would raise a signal.

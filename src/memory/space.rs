@@ -62,7 +62,7 @@ impl Space {
         Some(attachment)
     }
 
-    fn look_up(&self, key: u32) -> Option<Region> {
+    pub(super) fn look_up(&self, key: u32) -> Option<Region> {
         let index = self
             .own_keys
             .as_ref()

@@ -1,11 +1,16 @@
 //! The rules of memory windows. After any change here the caller waits for a grace period.
 
+use super::explain::access_names;
 use super::keys::{KeyRecord, Keys, State, kind};
+use crate::debug::reason::{because, demand};
 use crate::shm::Qpn;
 use crate::shm::sealed::Seal;
 use crate::sys::Result;
 use softhca_abi::*;
 use softhca_control::plain;
+
+const REFUSED: ibv_wc_status = IBV_WC_MW_BIND_ERR;
+type Outcome<T> = std::result::Result<T, ibv_wc_status>;
 
 const REMOTE: u32 = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC;
 
@@ -64,12 +69,19 @@ impl Keys {
     }
 
     /// What a window would name, if its region allows the binding.
-    fn window_record(&self, binding: &Binding, pd: u32) -> Option<KeyRecord> {
-        let region = self.find(binding.region_key).filter(|region| region.pd == pd)?;
+    fn window_record(&self, binding: &Binding, pd: u32) -> Outcome<KeyRecord> {
+        let region = self
+            .find(binding.region_key)
+            .ok_or_else(|| because!(REFUSED, "the region is missing or was deregistered"))?;
+        demand!(region.pd == pd, REFUSED, "{region} belongs to another protection domain")?;
         let writes = binding.access & (IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC) != 0;
         let needed = IBV_ACCESS_MW_BIND | if writes { IBV_ACCESS_LOCAL_WRITE } else { 0 };
-        let addr = region.address_of(binding.iova, binding.len)?;
-        (region.access & needed == needed).then_some(KeyRecord {
+        let (missing, Binding { iova, len, .. }) = (needed & !region.access, *binding);
+        demand!(missing == 0, REFUSED, "{region} lacks {}", access_names(missing))?;
+        let addr = region
+            .address_of(iova, len)
+            .ok_or_else(|| because!(REFUSED, "{}", region.overstep("the window", iova, len)))?;
+        Ok(KeyRecord {
             key: binding.new_key,
             access: binding.access & REMOTE | region.access & IBV_ACCESS_ON_DEMAND,
             iova: if binding.access & IBV_ACCESS_ZERO_BASED != 0 { 0 } else { binding.iova },
@@ -79,20 +91,27 @@ impl Keys {
         })
     }
 
-    /// Carries out a bind request that QP `qp` of domain `pd` posted. `None` leaves the window as it was.
-    pub fn bind(&self, binding: &Binding, pd: u32, qp: Qpn) -> Option<()> {
+    /// Carries out a bind request that QP `qp` of domain `pd` posted. A failure leaves the window as it was.
+    pub fn bind(&self, binding: &Binding, pd: u32, qp: Qpn) -> Outcome<()> {
         let (mut state, index) = (self.state.lock(), self.salt.index(binding.window));
-        let tied = state.windows.get(&index).filter(|window| window.pd == pd)?.tied;
-        let allowed = match tied {
-            true => binding.len != 0 && !self.is_bound(index),
-            false => binding.access & IBV_ACCESS_ZERO_BASED == 0,
-        };
-        if !allowed || self.salt.index(binding.new_key) != index {
-            return None;
+        let window =
+            state.windows.get(&index).filter(|_| self.salt.index(binding.new_key) == index);
+        let &Window { pd: own_pd, tied, .. } =
+            window.ok_or_else(|| because!(REFUSED, "the window is gone"))?;
+        demand!(own_pd == pd, REFUSED, "the window belongs to another protection domain")?;
+        if tied {
+            demand!(binding.len != 0, REFUSED, "a type 2 window cannot be empty")?;
+            demand!(!self.is_bound(index), REFUSED, "a type 2 window must be invalidated first")?;
+        } else {
+            demand!(
+                binding.access & IBV_ACCESS_ZERO_BASED == 0,
+                REFUSED,
+                "a type 1 window cannot be zero-based"
+            )?;
         }
         let record = if binding.len == 0 { None } else { Some(self.window_record(binding, pd)?) };
         self.unbind(&mut state, index);
-        let window = state.windows.get_mut(&index)?;
+        let window = state.windows.get_mut(&index).ok_or(REFUSED)?;
         window.key = binding.new_key;
         if let Some(record) = record {
             let region = self.salt.index(binding.region_key);
@@ -104,17 +123,23 @@ impl Keys {
                 ..record
             });
         }
-        Some(())
+        Ok(())
     }
 
     /// Carries out a local invalidate, which only a type 2 window allows.
-    pub fn invalidate(&self, key: u32, pd: u32) -> Option<()> {
+    pub fn invalidate(&self, key: u32, pd: u32) -> Outcome<()> {
         let (mut state, index) = (self.state.lock(), self.salt.index(key));
         state
             .windows
             .get(&index)
-            .filter(|window| window.tied && window.pd == pd && window.key == key)?;
+            .filter(|window| window.tied && window.pd == pd && window.key == key)
+            .ok_or_else(|| {
+                because!(
+                    REFUSED,
+                    "{key:#x} is not the key of a type 2 window in this protection domain"
+                )
+            })?;
         self.unbind(&mut state, index);
-        Some(())
+        Ok(())
     }
 }

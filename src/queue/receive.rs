@@ -6,6 +6,7 @@
 //! did; a sender that stops after that holds up only its own message.
 
 use super::completion::Credits;
+use crate::debug::reason::because;
 use crate::shm::heap::{Block, Heap};
 use crate::shm::segment::{Segment, View};
 use crate::shm::slot::RingInfo;
@@ -104,6 +105,12 @@ impl Ring {
         // Acquire: pairs with `post`.
         let state = entry[0].load(Acquire);
         require(state == POSTED | u64::from(number), state)?;
+        self.copy_out(entry, number, receive);
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn copy_out(&self, entry: &[AtomicU64], number: u32, receive: &mut Receive) {
         let about = entry[1].load(Relaxed);
         receive.ticket = Ticket::new(number, about as u32);
         receive.list.clear();
@@ -117,7 +124,6 @@ impl Ring {
                 lkey: (rest >> 32) as u32,
             });
         }
-        Ok(())
     }
 
     /// Takes the oldest receive, unless there is none. `claimant` is our node and the slot we send to.
@@ -257,8 +263,10 @@ impl ReceiveQueue {
         list: &[ibv_sge],
     ) -> Result<()> {
         let number = *next;
-        require(number.wrapping_sub(self.credits.returned()) < self.depth, Errno::NOMEM)?;
-        require(list.len() <= self.ring.info.max_sge.into(), Errno::INVAL)?;
+        let is_full = number.wrapping_sub(self.credits.returned()) >= self.depth;
+        if is_full || list.len() > self.ring.info.max_sge.into() {
+            return Err(self.refuse(is_full, list.len()));
+        }
         let entry = self.ring.entry(number);
         if self.ring.info.shared != 0 {
             // Acquire: pairs with the claim.
@@ -284,6 +292,40 @@ impl ReceiveQueue {
         *next = number.wrapping_add(1);
         prefetch_for_write(self.ring.entry(*next).as_ptr());
         Ok(())
+    }
+
+    #[cold]
+    fn refuse(&self, is_full: bool, elements: usize) -> Errno {
+        if is_full {
+            because!(Errno::NOMEM, "all {} places of the receive queue are taken", self.depth)
+        } else {
+            because!(
+                Errno::INVAL,
+                "the receive has {elements} elements, and its queue allows {}",
+                self.ring.info.max_sge
+            )
+        }
+    }
+
+    /// Whether any element of a recent receive, completed or not, is `wanted`.
+    pub fn had_element(&self, wanted: impl Fn(&ibv_sge) -> bool) -> bool {
+        let mut found = Receive { ticket: Ticket(0), list: ArrayVec::new() };
+        (0..self.ring.info.entries).any(|number| {
+            self.ring.copy_out(self.ring.entry(number), number, &mut found);
+            found.list.iter().any(&wanted)
+        })
+    }
+
+    /// The `wr_id` of a receive that has not completed and names `key`.
+    pub fn user_of(&self, key: u32) -> Option<u64> {
+        let mut found = Receive { ticket: Ticket(0), list: ArrayVec::new() };
+        let posted = self.posted.lock();
+        let mut waiting = posted.pending.iter().map(|entry| entry.1);
+        let uses = |receive: &&Pending| {
+            self.ring.read(receive.number, &mut found).is_ok()
+                && found.list.iter().any(|sge| sge.lkey == key)
+        };
+        waiting.find(uses).map(|receive| receive.wr_id)
     }
 
     /// The `wr_id` of a receive that has completed, if the ticket is genuine.

@@ -6,11 +6,12 @@
 
 use super::completion::{Completion, Credits, Sink};
 use super::wqe::{Address, Opcode, QpType, Wqe};
+use crate::debug::reason::{because, demand};
 use crate::shm::Qpn;
 use crate::shm::segment::One;
 use crate::shm::slot::Slot;
 use crate::sys::buffer::{self, Allocator, Buffer, Purpose};
-use crate::sys::{Errno, Result, require};
+use crate::sys::{Errno, Result};
 use softhca_abi::*;
 use softhca_control::command::Plain;
 use std::ptr::NonNull;
@@ -123,16 +124,42 @@ impl Poster {
 
     #[inline(always)]
     pub fn stage(&mut self, wqe: Wqe) -> Result<Draft<'_>> {
-        require(self.opcodes & wqe.opcode.bit() != 0, Errno::INVAL)?;
-        require(
-            self.staged.wrapping_sub(self.credits.returned()) < self.cap.max_send_wr,
-            Errno::NOMEM,
-        )?;
+        if self.opcodes & wqe.opcode.bit() == 0 {
+            return Err(self.unsuited(wqe.opcode));
+        }
+        if self.staged.wrapping_sub(self.credits.returned()) >= self.cap.max_send_wr {
+            return Err(self.full());
+        }
         let entry = self.ring.entry(self.staged);
         // SAFETY: the queue has room, so the engine is done with this entry.
         unsafe { entry.cast::<Wqe>().write(Wqe { flags: wqe.flags | self.flags, ..wqe }) };
         (self.staged, self.last) = (self.staged.wrapping_add(1), NonNull::new(entry));
         Ok(Draft { entry, poster: self })
+    }
+
+    #[cold]
+    fn unsuited(&self, opcode: Opcode) -> Errno {
+        because!(Errno::INVAL, "a QP of type {} cannot post {opcode}", self.kind)
+    }
+
+    #[cold]
+    fn full(&self) -> Errno {
+        because!(
+            Errno::NOMEM,
+            "all {} places of the send queue are taken; polling a signalled request's completion frees it and those before it",
+            self.cap.max_send_wr
+        )
+    }
+
+    /// Shows `look` each WQE of the batch. It returns the WQE's `fault`.
+    pub fn review(&mut self, mut look: impl FnMut(Request) -> u8) {
+        let first = self.ring.head.load(Relaxed);
+        for ahead in 0..self.staged.wrapping_sub(first) {
+            let entry = self.ring.entry(first.wrapping_add(ahead));
+            let (wqe, data) = (entry.cast::<Wqe>(), entry.wrapping_add(self.ring.data_offset));
+            // SAFETY: `stage` wrote it, and the engine cannot see it yet.
+            unsafe { (*wqe).fault = look(Request { wqe: &*wqe, data }) };
+        }
     }
 
     /// The WQE that was staged last.
@@ -162,6 +189,15 @@ impl Poster {
     }
 }
 
+#[cold]
+fn unfit(opcode: Opcode, count: usize, (things, limit): (&str, &str), most: u32) -> Errno {
+    if count > most as usize {
+        because!(Errno::INVAL, "the request has {count} {things}, and {limit} is {most}")
+    } else {
+        because!(Errno::INVAL, "{opcode} takes no {things}")
+    }
+}
+
 /// A staged WQE, to which data and a destination may be added.
 pub struct Draft<'a> {
     entry: *mut u8,
@@ -182,10 +218,14 @@ impl Draft<'_> {
 
     #[inline(always)]
     pub fn set_list(&mut self, list: &[ibv_sge]) -> Result<()> {
-        require(
-            list.len() <= self.poster.cap.max_send_sge as usize && self.wqe().opcode.has_buffers(),
-            Errno::INVAL,
-        )?;
+        if list.len() > self.poster.cap.max_send_sge as usize || !self.wqe().opcode.has_buffers() {
+            return Err(unfit(
+                self.wqe().opcode,
+                list.len(),
+                ("elements", "max_send_sge"),
+                self.poster.cap.max_send_sge,
+            ));
+        }
         let store = |at: usize, sge: &ibv_sge| {
             // SAFETY: an entry has room for `max_send_sge` elements.
             unsafe { self.data::<ibv_sge>().add(at).write(load_sge(sge)) };
@@ -213,8 +253,10 @@ impl Draft<'_> {
             self.wqe().opcode,
             parts.clone().fold(0, |len: usize, part| len.saturating_add(part.1)),
         );
-        let room = self.poster.cap.max_inline_data as usize;
-        require(len <= room && opcode.has_buffers() && !opcode.fetches(), Errno::INVAL)?;
+        let room = self.poster.cap.max_inline_data;
+        if len > room as usize || !opcode.has_buffers() || opcode.fetches() {
+            return Err(unfit(opcode, len, ("inline bytes", "max_inline_data"), room));
+        }
         let mut at = 0;
         for (start, part) in parts.filter(|part| part.1 > 0) {
             let part = part.min(len - at);
@@ -236,7 +278,7 @@ impl Draft<'_> {
 
     #[inline]
     pub fn set_datagram(&mut self, address: &Address, qpn: u32, qkey: u32) -> Result<()> {
-        require(self.poster.kind == QpType::Ud, Errno::INVAL)?;
+        demand!(self.poster.kind == QpType::Ud, Errno::INVAL, "only a UD QP takes an address")?;
         // SAFETY: a UD entry has room for an address.
         unsafe { self.entry.add(size_of::<Wqe>()).cast::<Address>().write(*address) };
         (self.wqe().destination, self.wqe().qkey) = (Qpn(qpn & Qpn::MULTICAST.0), qkey);
@@ -246,7 +288,11 @@ impl Draft<'_> {
     #[inline]
     pub fn set_srq(&mut self, number: u32) -> Result<()> {
         self.wqe().destination = Qpn(number);
-        require(self.poster.kind == QpType::XrcSend, Errno::INVAL)
+        demand!(
+            self.poster.kind == QpType::XrcSend,
+            Errno::INVAL,
+            "only an XRC QP takes an SRQ number"
+        )
     }
 }
 

@@ -1,7 +1,10 @@
 //! The send work queue entry, which both posting APIs build and every engine reads.
 
+use crate::debug::count;
+use crate::debug::reason::demand;
 use crate::shm::Qpn;
-use crate::sys::require;
+use std::fmt;
+
 use softhca_abi::*;
 use softhca_control::command::Gid;
 use softhca_control::limits::MAX_MESSAGE;
@@ -97,6 +100,11 @@ impl Opcode {
         matches!(self, Opcode::Read | Opcode::CompareSwap | Opcode::FetchAdd)
     }
 
+    /// Whether it is a WRITE of any kind.
+    pub fn writes(self) -> bool {
+        matches!(self, Opcode::Write | Opcode::WriteImm | Opcode::WriteNotify)
+    }
+
     /// Whether it never leaves its own node.
     #[inline]
     pub fn is_local(self) -> bool {
@@ -130,6 +138,8 @@ pub struct Wqe {
     pub flags: u8,
     pub sges: u8,
     pub is_inline: bool,
+    /// The status that `--fault` has it fail with, or 0.
+    pub fault: u8,
 }
 
 impl Wqe {
@@ -150,20 +160,74 @@ impl Wqe {
             flags,
             sges: 0,
             is_inline: false,
+            fault: 0,
         }
     }
 
+    /// What an engine checks before it looks at any memory.
     pub fn check_length(&self) -> Result<(), ibv_wc_status> {
-        let fits = match self.opcode {
-            Opcode::CompareSwap | Opcode::FetchAdd | Opcode::AtomicWrite => self.len == 8,
-            _ => self.len <= MAX_MESSAGE.into(),
-        };
-        require(fits, IBV_WC_LOC_LEN_ERR)
+        const WRONG: ibv_wc_status = IBV_WC_LOC_LEN_ERR;
+        match self.opcode {
+            _ if self.fault != 0 => Err(self.fault.into()),
+            Opcode::CompareSwap | Opcode::FetchAdd | Opcode::AtomicWrite => {
+                demand!(self.len == 8, WRONG, "an atomic takes exactly 8 bytes")
+            }
+            _ => demand!(
+                self.len <= MAX_MESSAGE.into(),
+                WRONG,
+                "a message can have at most {MAX_MESSAGE} bytes"
+            ),
+        }
     }
 
     #[inline]
     pub fn has(&self, flag: ibv_send_flags) -> bool {
         u32::from(self.flags) & flag != 0
+    }
+}
+
+impl fmt::Display for QpType {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(match self {
+            QpType::Rc => "RC",
+            QpType::Uc => "UC",
+            QpType::Ud => "UD",
+            QpType::XrcSend => "XRC_SEND",
+            QpType::XrcReceive => "XRC_RECV",
+        })
+    }
+}
+
+impl fmt::Display for Opcode {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(match self {
+            Opcode::Write => "RDMA_WRITE",
+            Opcode::WriteImm => "RDMA_WRITE_WITH_IMM",
+            Opcode::Send => "SEND",
+            Opcode::SendImm => "SEND_WITH_IMM",
+            Opcode::Read => "RDMA_READ",
+            Opcode::CompareSwap => "ATOMIC_CMP_AND_SWP",
+            Opcode::FetchAdd => "ATOMIC_FETCH_AND_ADD",
+            Opcode::LocalInv => "LOCAL_INV",
+            Opcode::Bind => "BIND_MW",
+            Opcode::SendInv => "SEND_WITH_INV",
+            Opcode::Flush => "FLUSH",
+            Opcode::AtomicWrite => "ATOMIC_WRITE",
+            Opcode::WriteNotify => "WRITE_NOTIFY",
+        })
+    }
+}
+
+impl fmt::Display for Wqe {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{} (wr_id {:#x}", self.opcode, self.wr_id)?;
+        if self.opcode.has_buffers() {
+            write!(f, ", {}", count(self.len, "byte"))?;
+        }
+        if !self.opcode.is_local() && self.opcode.completes_as() != IBV_WC_SEND {
+            write!(f, " at {:#x}", self.remote_addr)?;
+        }
+        f.write_str(")")
     }
 }
 

@@ -1,12 +1,14 @@
 //! The checks on requests that name memory by a key.
 
 use super::{Refusal, Responder, Result};
+use crate::debug::reason::{because, demand};
 use crate::memory::copy::Pieces;
+use crate::memory::explain::{Access, access_names};
 use crate::memory::keys::kind;
-use crate::memory::space::Region;
+use crate::memory::space::{Region, Space};
 use crate::queue::wqe::{Notify, Opcode};
 use crate::shm::Qpn;
-use crate::sys::require;
+
 use softhca_abi::*;
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst, fence};
@@ -22,10 +24,41 @@ pub fn apply_atomic(opcode: Opcode, word: &AtomicU64, [first, second]: [u64; 2])
     }
 }
 
+#[cold]
+fn violation(
+    space: &Space,
+    (qpn, pd): (Qpn, u32),
+    rights: u32,
+    (rkey, iova, len): (u32, u64, u64),
+) -> Refusal {
+    let what = match rights {
+        IBV_ACCESS_REMOTE_WRITE => "the write",
+        IBV_ACCESS_REMOTE_READ => "the read",
+        IBV_ACCESS_REMOTE_ATOMIC => "the atomic",
+        _ => "the flush",
+    };
+    let access = Access { what, key: ("rkey", rkey), pd, rights, iova, len, through: Some(qpn) };
+    because!(Refusal::AccessViolation, "{}", space.why_refused(access))
+}
+
 impl Responder {
     /// Checks that the QP allows an operation.
     fn allow(&self, right: u32) -> Result<()> {
-        require(self.qp().rights & right == right, Refusal::InvalidRequest)
+        if self.qp().rights & right == right { Ok(()) } else { Err(self.forbid(right)) }
+    }
+
+    #[cold]
+    fn forbid(&self, right: u32) -> Refusal {
+        let (qp, missing) = (self.qp(), right & !self.qp().record.access);
+        match missing {
+            0 => because!(Refusal::InvalidRequest, "max_dest_rd_atomic of {} is 0", qp.number),
+            _ => because!(
+                Refusal::InvalidRequest,
+                "qp_access_flags of {} lack {}",
+                qp.number,
+                access_names(missing)
+            ),
+        }
     }
 
     /// The region that `rkey` names for requests through QP `qpn`, and the owner's address of `iova`.
@@ -38,13 +71,10 @@ impl Responder {
         iova: u64,
         len: u64,
     ) -> Result<(&Region, u64)> {
-        let region =
-            self.regions.get(&self.inbox.peer.space, rkey).ok_or(Refusal::AccessViolation)?;
-        require(region.serves(qpn), Refusal::AccessViolation)?;
-        Ok((
-            region,
-            region.check(self.inbox.record.pd, right, iova, len).ok_or(Refusal::AccessViolation)?,
-        ))
+        let (space, pd) = (&self.inbox.peer.space, self.inbox.record.pd);
+        (self.regions.get(space, rkey).filter(|region| region.serves(qpn)))
+            .and_then(|region| Some((region, region.check(pd, right, iova, len)?)))
+            .ok_or_else(|| violation(space, (qpn, pd), right, (rkey, iova, len)))
     }
 
     /// Checks a whole READ or WRITE of `len` bytes, and appends the places of one part of it.
@@ -65,7 +95,7 @@ impl Responder {
         let writing = right == IBV_ACCESS_REMOTE_WRITE;
         region
             .locate(addr + part.start, part.end - part.start, writing, pieces)
-            .ok_or(Refusal::AccessViolation)
+            .ok_or_else(|| Refusal::AccessViolation.for_missing_pages())
     }
 
     /// As `locate_remote`, for a request that is known to be valid and wholly mapped. Not for XRC.
@@ -106,26 +136,35 @@ impl Responder {
         iova: u64,
         pieces: &mut Pieces,
     ) -> Result<u64> {
-        require(iova.is_multiple_of(8), Refusal::InvalidRequest)?;
+        let aligned = |addr: u64| {
+            demand!(
+                addr.is_multiple_of(8),
+                Refusal::InvalidRequest,
+                "{addr:#x} is not aligned to 8 bytes"
+            )
+        };
+        aligned(iova)?;
         let (region, addr) = self.region(qpn, Responder::right_for(opcode), rkey, iova, 8)?;
-        require(addr.is_multiple_of(8), Refusal::InvalidRequest)?;
-        region.locate(addr, 8, true, pieces).ok_or(Refusal::AccessViolation)?;
+        aligned(addr)?;
+        region
+            .locate(addr, 8, true, pieces)
+            .ok_or_else(|| Refusal::AccessViolation.for_missing_pages())?;
         Ok(addr)
     }
 
     /// Checks the notify of a WRITE, and appends the place of its word if `pieces` is given.
     pub fn locate_notify(&mut self, notify: Notify, pieces: Option<&mut Pieces>) -> Result<()> {
         let cq = &self.inbox.record.cq;
-        let region = self
-            .regions
-            .get(&self.inbox.peer.space, cq.notify_key)
-            .ok_or(Refusal::InvalidRequest)?;
-        let addr = region
-            .check(0, kind::NOTIFY, (notify.0 & cq.notify_mask).into(), 4)
-            .ok_or(Refusal::InvalidRequest)?;
+        let region = self.regions.get(&self.inbox.peer.space, cq.notify_key).ok_or_else(|| {
+            because!(Refusal::InvalidRequest, "the receive CQ has no notify region")
+        })?;
+        let offset = (notify.0 & cq.notify_mask).into();
+        let addr = region.check(0, kind::NOTIFY, offset, 4).ok_or_else(|| {
+            because!(Refusal::InvalidRequest, "{}", region.record.overstep("the notify", offset, 4))
+        })?;
         pieces
             .map_or(Some(()), |pieces| region.locate(addr, 4, true, pieces))
-            .ok_or(Refusal::InvalidRequest)
+            .ok_or_else(|| Refusal::InvalidRequest.for_missing_pages())
     }
 
     /// As `locate_notify`, for a word that is valid and mapped.
@@ -157,9 +196,11 @@ impl Responder {
     pub fn check_invalidate(&mut self, rkey: u32) -> Result<()> {
         let qpn = self.qp().number;
         let record = self.regions.get(&self.inbox.peer.space, rkey).map(|region| &region.record);
-        require(
-            record.is_some_and(|key| key.access & kind::TIED != 0 && key.qp == qpn),
+        let is_tied = record.is_some_and(|key| key.access & kind::TIED != 0 && key.qp == qpn);
+        demand!(
+            is_tied,
             Refusal::InvalidRequest,
+            "{rkey:#x} is not the key of a type 2 window that is bound through {qpn}"
         )
     }
 

@@ -1,6 +1,7 @@
 //! What is special about receiving a datagram: its Q_Key, and the 40 bytes before its payload.
 
 use super::{Refusal, Responder, Result};
+use crate::debug::reason::because;
 use crate::memory::copy::Pieces;
 use crate::queue::completion::Completion;
 use crate::queue::wqe::Address;
@@ -30,7 +31,11 @@ impl Responder {
     ) -> Result<()> {
         if qkey != self.inbox.record.qkey {
             self.peer().segment().header().count(Counter::QkeyViolations, 1);
-            return Err(Refusal::Silent);
+            return Err(because!(
+                Refusal::Silent,
+                "its Q_Key is {qkey:#x}, not {:#x}",
+                self.inbox.record.qkey
+            ));
         }
         self.take_receive()?;
         self.locate_receive(GRH_LEN + len, address.skipped_grh()..GRH_LEN + len, pieces)

@@ -5,11 +5,14 @@
 
 mod access;
 pub mod datagram;
+mod explain;
 pub mod peer;
 mod receive;
 
 pub use access::apply_atomic;
+pub use explain::Side;
 
+use crate::debug::reason::because;
 use crate::memory::space::Regions;
 use crate::queue::lane::Writer;
 use crate::queue::receive::{Receive, Ring, Ticket};
@@ -67,6 +70,12 @@ pub struct Origin {
     /// The type of the QP that it is meant for.
     pub kind: QpType,
     pub pkey: u16,
+}
+
+/// Whether they are of one partition, and at least one is a full member.
+pub fn pkeys_match(one: u16, other: u16) -> bool {
+    const FULL_MEMBER: u16 = 0x8000;
+    (one ^ other) & !FULL_MEMBER == 0 && (one | other) & FULL_MEMBER != 0
 }
 
 /// Our copy of what a node has published in one slot.
@@ -130,11 +139,10 @@ impl Published {
 
     #[cold]
     fn admit_unusual(&self, origin: &Origin, slot: &Slot) -> Result<()> {
-        const FULL_MEMBER: u16 = 0x8000;
         let segment = self.peer.segment();
         require(matches!(slot.door(), Door::Listening | Door::Open), Refusal::Silent)?;
         let own = PKEYS[usize::from(self.record.pkey_index) % PKEYS.len()];
-        if (own ^ origin.pkey) & !FULL_MEMBER != 0 || (own | origin.pkey) & FULL_MEMBER == 0 {
+        if !pkeys_match(own, origin.pkey) {
             segment.header().count(Counter::PkeyViolations, 1);
             return Err(Refusal::Silent);
         }
@@ -165,6 +173,7 @@ pub struct Responder {
     holds_receive: bool,
     /// Whether an unreliable sender has given up waiting for room in its lane.
     pub is_clogged: bool,
+    told_of_drop: bool,
 }
 
 impl Responder {
@@ -181,6 +190,7 @@ impl Responder {
             receive: Receive { ticket: Ticket(0), list: Default::default() },
             holds_receive: false,
             is_clogged: false,
+            told_of_drop: false,
         }
     }
 
@@ -314,7 +324,11 @@ impl Responder {
             Ok(()) if self.inbox.record.kind == XRC_SRQ && self.inbox.record.xrcd == domain => {
                 Ok(())
             }
-            _ => Err(Refusal::InvalidRequest),
+            _ => Err(because!(
+                Refusal::InvalidRequest,
+                "the XRC domain has no SRQ {:#x}",
+                self.number().0
+            )),
         };
         outcome.inspect_err(|_| self.leave())
     }
@@ -335,14 +349,19 @@ impl Responder {
     /// Does to the QP what a refusal calls for, and says whether that failed it. Its owner then
     /// flushes it and raises the event.
     #[cold]
-    pub fn refuse(&mut self, refusal: Refusal, kind: QpType) -> bool {
+    pub fn refuse(&mut self, refusal: Refusal, kind: QpType, side: Side) -> bool {
         let (mut door, status) = match refusal {
             Refusal::ReceiveTooShort => (Door::ReceiveFailed, Some(IBV_WC_LOC_LEN_ERR)),
             Refusal::ReceiveFault => (Door::ReceiveFailed, Some(IBV_WC_LOC_PROT_ERR)),
             Refusal::InvalidRequest if kind.is_reliable() => (Door::InvalidRequest, None),
             Refusal::AccessViolation if kind.is_reliable() => (Door::AccessViolation, None),
-            _ => return false,
+            _ if kind.is_reliable() => return false,
+            _ => {
+                self.explain_drop(refusal);
+                return false;
+            }
         };
+        self.explain_failure(refusal, status.is_some(), side);
         if status.is_some() && !self.has_room() {
             door = Door::Broken;
         }

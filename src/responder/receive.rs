@@ -1,10 +1,11 @@
 //! Takes a receive for a message, finds its buffers and completes it.
 
 use super::{Refusal, Responder, Result};
+use crate::debug::reason::because;
 use crate::memory::copy::Pieces;
 use crate::queue::completion::{Completion, SOLICITED};
 use crate::queue::receive::Ring;
-use crate::queue::wqe::Opcode;
+use crate::queue::wqe::{Opcode, QpType};
 use crate::shm::Qpn;
 use crate::sys::require;
 use softhca_abi::*;
@@ -98,15 +99,32 @@ impl Responder {
         pieces: &mut Pieces,
     ) -> Result<()> {
         let list = &self.receive.list;
-        require(
-            len <= list.iter().map(|sge| u64::from(sge.length)).sum(),
-            Refusal::ReceiveTooShort,
-        )?;
+        let room: u64 = list.iter().map(|sge| u64::from(sge.length)).sum();
+        if len > room {
+            return Err(self.too_short(len, room));
+        }
         let rights = (self.inbox.record.receive_pd, IBV_ACCESS_LOCAL_WRITE);
-        let part = (part.start, part.end - part.start);
-        self.regions
-            .locate_list(&self.inbox.peer.space, list, rights, part, pieces)
-            .ok_or(Refusal::ReceiveFault)
+        let (space, part) = (&self.inbox.peer.space, (part.start, part.end - part.start));
+        self.regions.locate_list(space, list, rights, part, pieces).ok_or_else(|| {
+            because!(
+                Refusal::ReceiveFault,
+                "in the receive, {}",
+                space.why_list_refused(list, rights, len)
+            )
+        })
+    }
+
+    #[cold]
+    fn too_short(&self, len: u64, room: u64) -> Refusal {
+        let grh = if self.inbox.record.kind == QpType::Ud as u8 {
+            ", 40 of them for its GRH"
+        } else {
+            ""
+        };
+        because!(
+            Refusal::ReceiveTooShort,
+            "the receive holds {room} bytes, and the message needs {len}{grh}"
+        )
     }
 
     /// As `locate_receive`, for a message that fits in a valid and mapped first element.

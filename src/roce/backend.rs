@@ -12,7 +12,7 @@ use crate::queue::wqe::{Address, Notify, Opcode, QpType, Wqe};
 use crate::requester::Requester;
 use crate::responder::datagram::{GRH_LEN, grh};
 use crate::responder::peer::Peer;
-use crate::responder::{Origin, Refusal, Responder, Result, apply_atomic};
+use crate::responder::{Origin, Refusal, Responder, Result, Side, apply_atomic};
 use crate::shm::Qpn;
 use crate::sys::lock::Backoff;
 use crate::sys::now;
@@ -289,7 +289,7 @@ impl Memory for Destination {
             .segment()
             .header()
             .count(Counter::Dropped, (!self.origin.kind.is_reliable()).into());
-        if self.responder.refuse(refusal, self.origin.kind)
+        if self.responder.refuse(refusal, self.origin.kind, Side::Owner)
             && self.origin.kind == QpType::XrcReceive
         {
             self.leave();

@@ -5,6 +5,7 @@
 
 pub mod heap;
 pub mod marks;
+pub mod notes;
 pub mod sealed;
 pub mod segment;
 pub mod slot;

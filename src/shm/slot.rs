@@ -57,6 +57,9 @@ plain! {
         min_rnr_timer: u8,
         pkey_index: u8,
         max_dest_rd_atomic: u8,
+        /// The `rq_psn` and `path_mtu` that it was connected with.
+        first_psn: u32,
+        path_mtu: u32,
         ring: RingInfo,
         cq: CqInfo,
     }

@@ -13,10 +13,10 @@ pub mod scramble;
 
 use rustix::time::{ClockId, clock_gettime};
 use std::ffi::{CStr, c_void};
-use std::io::Write;
 
 pub use rustix::io::{Errno, Result};
 pub use rustix::param::page_size;
+pub use softhca_control::debug::log::print as complain;
 
 /// Nanoseconds on the device's clock, which all processes share. Not a system call.
 pub fn now() -> u64 {
@@ -38,11 +38,6 @@ pub fn random() -> u64 {
     let mut bytes = [0; 8];
     let _ = rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::NONBLOCK);
     u64::from_ne_bytes(bytes) ^ now()
-}
-
-/// Prints one line on stderr.
-pub fn complain(message: impl std::fmt::Display) {
-    let _ = std::io::stderr().write_all(format!("softhca: {message}\n").as_bytes());
 }
 
 /// The errno of the last libc call.

@@ -3,8 +3,10 @@
 use super::context::Context;
 use super::domain::Pd;
 use super::table::Share;
+use crate::debug::hazard;
+use crate::debug::reason::{demand, in_range};
 use crate::queue::wqe::{Address, is_multicast};
-use crate::sys::{Errno, Result, require};
+use crate::sys::{Errno, Result};
 use softhca_abi::*;
 use softhca_control::command::Gid;
 use softhca_control::limits::{LID, MAX_AH, PORT};
@@ -23,19 +25,36 @@ fn is_remote(context: &Context, sgid: Gid, dgid: Gid) -> Result<bool> {
     if to.is_multicast() {
         return Ok(networked && same_family);
     }
-    require(same_family && !to.is_unspecified(), Errno::INVAL)?;
+    demand!(
+        same_family && !to.is_unspecified(),
+        Errno::INVAL,
+        "dgid {to} cannot be reached from sgid {from}"
+    )?;
     let is_ours =
         !networked && to.is_loopback() || context.gid_tables()?.as_flattened().contains(&dgid);
-    require(is_ours || networked, Errno::NETUNREACH).map(|()| !is_ours)
+    demand!(
+        is_ours || networked,
+        Errno::NETUNREACH,
+        "{to} is another host, which needs --netdev or --addr"
+    )
+    .map(|()| !is_ours)
 }
 
 impl Address {
     pub fn resolve(context: &Context, attr: &ibv_ah_attr) -> Result<Address> {
-        require(attr.port_num == PORT, Errno::INVAL)?;
+        in_range("the address's port_num", attr.port_num, PORT..=PORT)?;
         let route = &attr.grh;
         let (sgid, dgid, is_remote) = if attr.is_global == 0 {
             // RoCE has no such addresses, but many programs use them unless told otherwise.
-            require(attr.dlid == LID, Errno::INVAL)?;
+            demand!(
+                attr.dlid == LID,
+                Errno::INVAL,
+                "the address has no GRH, and dlid {} is not the port's LID",
+                attr.dlid
+            )?;
+            hazard(
+                "an address has no GRH, which RoCE hardware refuses; set is_global and grh.dgid",
+            );
             let own = context.gid(0)?;
             (own, own, false)
         } else {
@@ -61,8 +80,14 @@ impl Address {
     }
 
     pub fn resolve_unicast(context: &Context, attr: &ibv_ah_attr) -> Result<Address> {
-        Address::resolve(context, attr)
-            .and_then(|found| require(!is_multicast(&found.dgid), Errno::INVAL).map(|()| found))
+        Address::resolve(context, attr).and_then(|found| {
+            demand!(
+                !is_multicast(&found.dgid),
+                Errno::INVAL,
+                "a connection cannot have a multicast address"
+            )
+            .map(|()| found)
+        })
     }
 
     pub fn describe(&self) -> ibv_ah_attr {

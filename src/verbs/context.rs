@@ -3,6 +3,7 @@
 use super::events::{Events, push_async};
 use super::node::Node;
 use super::notify::NotifyTable;
+use crate::debug::reason::in_range;
 use crate::memory::pages::Backing;
 use crate::sys::event_pipe::EventPipe;
 use crate::sys::{Errno, Result, require};
@@ -81,6 +82,7 @@ impl Context {
     }
 
     pub fn port(&self, port: u8) -> Result<PortReply> {
+        in_range("port_num", port, PORT..=PORT)?;
         let reply =
             self.node.peers.service.call(&QueryPort { device: self.device, port: port.into() })?;
         self.mtu.store(mtu_bytes(reply.config.active_mtu), Relaxed);

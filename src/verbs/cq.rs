@@ -3,19 +3,25 @@
 //! A CQ's entries are in a private ring. Before the ring is read or added to, whatever has arrived
 //! in the lanes is moved into it, so entries keep the order in which they were made.
 
+use super::audit::{Capacity, Sends};
 use super::context::{Context, completion_vectors};
 use super::domain::Pd;
 use super::events::Events;
 use super::table::{Attend, ObjectId, Share};
+use crate::debug::reason::{demand, in_range};
+use crate::debug::{self, count, tell};
 use crate::queue::completion::{Completion, CompletionRing, Credits, Sink};
 use crate::queue::lane::{Arming, Lanes};
 use crate::queue::receive::{ReceiveQueue, Ticket};
 use crate::shm::slot::CqInfo;
+use crate::shm::{Qpn, notes};
 use crate::sys::event_pipe::EventPipe;
 use crate::sys::lock::{Guard, Lock};
-use crate::sys::{Errno, Result, now, require};
+use crate::sys::{Errno, Result, now};
 use slab::Slab;
 use softhca_abi::*;
+use softhca_control::debug::log::Level;
+use softhca_control::debug::status_name;
 use softhca_control::limits::{MAX_CQ, MAX_CQE};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -38,6 +44,8 @@ struct Source {
     receives: Option<Arc<ReceiveQueue>>,
     /// Told when the CQ overruns.
     object: u32,
+    /// With `--check`.
+    sends: Option<Arc<Sends>>,
 }
 
 struct State {
@@ -53,6 +61,8 @@ pub struct Cq {
     pub info: CqInfo,
     pub completion_events: Option<Events>,
     pub async_events: Events,
+    /// With `--check`, unless it may overrun.
+    pub capacity: Option<Arc<Capacity>>,
     settings: Settings,
     /// Relaxed: it changes under the lock, and QPs are then called on to look.
     overrun: AtomicBool,
@@ -61,13 +71,13 @@ pub struct Cq {
 }
 
 fn check_depth(depth: u32) -> Result<()> {
-    require((1..=MAX_CQE).contains(&depth), Errno::INVAL)
+    in_range("cqe", depth, 1..=MAX_CQE)
 }
 
 impl Cq {
     pub fn new(context: Arc<Context>, settings: Settings) -> Result<Arc<Cq>> {
         check_depth(settings.depth)?;
-        require(settings.vector < completion_vectors(), Errno::INVAL)?;
+        in_range("comp_vector", settings.vector, 0..=completion_vectors() - 1)?;
         let node = &context.node;
         let (share, object) = (node.quotas.cqs.take(MAX_CQ)?, node.objects.reserve()?);
         let lanes = Lanes::new(
@@ -94,12 +104,14 @@ impl Cq {
             info,
             completion_events: settings.channel.map(Events::of_completions),
             async_events: context.events(),
+            capacity: (debug::is_checking() && !settings.ignore_overrun).then(Arc::default),
             overrun: AtomicBool::new(false),
             context,
             settings,
             object,
             _share: share,
         });
+        cq.capacity.iter().for_each(|capacity| capacity.set_depth(cq.settings.depth));
         cq.object.open(&cq);
         Ok(cq)
     }
@@ -137,6 +149,11 @@ impl Cq {
             state.pop();
             return state.ring.push(completion);
         }
+        let (qpn, depth) = (completion.qpn, count(state.ring.len(), "entry"));
+        tell(
+            Level::Error,
+            format_args!("{qpn}: its CQ of {depth} overran, which fails every QP that uses it"),
+        );
         self.overrun.store(true, Relaxed);
         self.async_events.raise(IBV_EVENT_CQ_ERR);
         let segment = &self.context.node.segment;
@@ -163,9 +180,24 @@ impl Cq {
             if let Some(wr_id) =
                 receives.and_then(|receives| receives.redeem(Ticket(arrived.wr_id)))
             {
+                if u32::from(arrived.status) != IBV_WC_SUCCESS {
+                    self.explain_receive(arrived.qpn, arrived.status, wr_id);
+                }
                 self.add(state, &Completion { wr_id, credits: 1, ..arrived });
             }
         }
+    }
+
+    /// The sender that failed the receive has left a note.
+    #[cold]
+    fn explain_receive(&self, qpn: Qpn, status: u8, wr_id: u64) {
+        let note = notes::take(&self.context.node.segment, qpn);
+        let why = note.unwrap_or_else(|| "it is too short, or its key is bad".into());
+        let status = status_name(status.into());
+        tell(
+            Level::Error,
+            format_args!("{qpn}: a receive (wr_id {wr_id:#x}) failed with {status}: {why}"),
+        );
     }
 
     /// Hands up to `most` entries to `take`, and counts them.
@@ -203,12 +235,18 @@ impl Cq {
             self.settings.parent.as_ref().and_then(|pd| pd.allocator.as_ref()),
         )?;
         let mut state = self.absorb();
-        require(state.ring.len() <= depth, Errno::INVAL)?;
+        demand!(
+            state.ring.len() <= depth,
+            Errno::INVAL,
+            "the CQ holds {} entries, which is more than {depth}",
+            state.ring.len()
+        )?;
         while let Some(completion) = state.ring.pop() {
             ring.push(completion);
         }
         std::mem::swap(&mut state.ring, &mut ring);
         state.lanes.set_depth(depth);
+        self.capacity.iter().for_each(|capacity| capacity.set_depth(depth));
         Ok(())
     }
 
@@ -220,13 +258,19 @@ impl Cq {
         receives: Option<Arc<ReceiveQueue>>,
     ) -> Outlet {
         Outlet {
-            source: self.state.lock().sources.insert(Source { credits, receives, object }) as u32,
+            source: self.state.lock().sources.insert(Source {
+                credits,
+                receives,
+                object,
+                sends: None,
+            }) as u32,
             cq: self.clone(),
         }
     }
 
     pub fn close(self: &Arc<Cq>) -> Result<()> {
-        require(self.state.lock().sources.is_empty(), Errno::BUSY)?;
+        let queues = self.state.lock().sources.len() as u64;
+        demand!(queues == 0, Errno::BUSY, "it is still in use by {}", count(queues, "queue"))?;
         self.object.close(self, || {});
         Ok(())
     }
@@ -238,6 +282,9 @@ impl State {
     fn pop(&mut self) -> Option<&Completion> {
         let completion = self.ring.pop()?;
         if let Some(source) = self.sources.get(completion.source as usize) {
+            if let Some(sends) = &source.sends {
+                sends.complete(completion);
+            }
             source.credits.give(completion.credits);
         }
         Some(completion)
@@ -269,6 +316,11 @@ pub struct Outlet {
 }
 
 impl Outlet {
+    /// Has `sends` told of each completion that is polled.
+    pub fn report_to(&self, sends: Arc<Sends>) {
+        self.cq.state.lock().sources[self.source as usize].sends = Some(sends);
+    }
+
     /// Takes in what senders have delivered.
     pub fn catch_up(&self) {
         drop(self.cq.absorb());

@@ -2,14 +2,21 @@
 
 use super::context::Context;
 use super::table::Share;
+use crate::debug::reason::demand;
 use crate::sys::buffer::Allocator;
-use crate::sys::{Errno, Result, require};
+use crate::sys::{Errno, Result};
 use softhca_control::limits::MAX_PD;
 use std::sync::Arc;
 
 /// Refuses to close an object that others hold a reference to.
 pub fn require_unused<T>(object: &Arc<T>) -> Result<()> {
-    require(Arc::strong_count(object) == 1, Errno::BUSY)
+    let users = Arc::strong_count(object) - 1;
+    demand!(
+        users == 0,
+        Errno::BUSY,
+        "it is still in use by {}",
+        crate::debug::count(users as u64, "object")
+    )
 }
 
 /// The program's promise to use certain objects from one thread at a time.
@@ -43,7 +50,7 @@ impl Pd {
         thread_domain: Option<Arc<ThreadDomain>>,
         allocator: Option<Arc<dyn Allocator>>,
     ) -> Result<Arc<Pd>> {
-        require(!self.is_parent(), Errno::INVAL)?;
+        demand!(!self.is_parent(), Errno::INVAL, "a parent domain cannot wrap another")?;
         let (context, wrapped) = (self.context.clone(), Some(self.clone()));
         Ok(Arc::new(Pd { context, id: self.id, allocator, thread_domain, wrapped, _share: None }))
     }

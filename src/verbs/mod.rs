@@ -4,6 +4,7 @@
 //! on the program's own thread.
 
 pub mod address;
+mod audit;
 pub mod context;
 pub mod cq;
 pub mod domain;

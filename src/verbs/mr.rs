@@ -4,12 +4,16 @@ use super::context::Context;
 use super::domain::Pd;
 use super::node::Node;
 use super::table::Share;
+use crate::debug::reason::{demand, in_range, only_bits};
+use crate::debug::{self, tell};
+use crate::memory::explain::access_names;
 use crate::memory::keys::{KeyRecord, kind};
 use crate::memory::pages::{self, Backed, Backing};
 use crate::sys::{Errno, Result, page_size, require};
 use parking_lot::Mutex;
 use softhca_abi::*;
 use softhca_control::cards::Way;
+use softhca_control::debug::log::Level;
 use softhca_control::limits::{MAX_DEVICE_MEMORY, MAX_MR, MAX_MW};
 use std::ops::Range;
 use std::sync::Arc;
@@ -23,9 +27,18 @@ const OPTIONAL: u32 = 0x3ff << 20;
 /// Checks a registration's flags, and returns those of its key.
 fn check_access(access: u32) -> Result<u32> {
     let access = access & !OPTIONAL;
-    require(access & !KNOWN == 0, Errno::INVAL)?;
-    require(access & WRITES == 0 || access & IBV_ACCESS_LOCAL_WRITE != 0, Errno::INVAL)?;
-    require(access & IBV_ACCESS_FLUSH_PERSISTENT == 0, Errno::OPNOTSUPP)?;
+    only_bits("access", access, KNOWN, Errno::INVAL)?;
+    demand!(
+        access & WRITES == 0 || access & IBV_ACCESS_LOCAL_WRITE != 0,
+        Errno::INVAL,
+        "{} also needs IBV_ACCESS_LOCAL_WRITE",
+        access_names(access & WRITES)
+    )?;
+    demand!(
+        access & IBV_ACCESS_FLUSH_PERSISTENT == 0,
+        Errno::OPNOTSUPP,
+        "no memory is persistent"
+    )?;
     Ok(access | kind::LOCAL_READ)
 }
 
@@ -38,8 +51,9 @@ pub struct Registration {
 impl Registration {
     /// Checks the record's memory and finds its backing. Nothing is published yet.
     pub fn prepare(node: &Node, mut record: KeyRecord) -> Result<Registration> {
-        let end = record.addr.checked_add(record.len).ok_or(Errno::INVAL)?;
-        require(record.iova.checked_add(record.len.saturating_sub(1)).is_some(), Errno::INVAL)?;
+        let (end, wraps) = record.addr.overflowing_add(record.len);
+        let wraps = wraps || record.iova.checked_add(record.len.saturating_sub(1)).is_none();
+        demand!(!wraps, Errno::INVAL, "{record} runs past the end of the address space")?;
         let backing = match record.access & (IBV_ACCESS_ON_DEMAND | kind::NULL) {
             0 => {
                 let writable = record.access & (WRITES | IBV_ACCESS_MW_BIND | kind::NOTIFY) != 0;
@@ -57,6 +71,18 @@ impl Registration {
         let mut registration = Registration::prepare(node, record)?;
         registration.record.key = node.keys.reserve()?;
         node.keys.publish_region(&registration.record, &registration.backing);
+        let record = registration.record;
+        let way = registration
+            .backing
+            .as_ref()
+            .map_or_else(|why| format!("copied: {why}"), |_| "mapped".into());
+        tell(
+            Level::Debug,
+            format_args!(
+                "{record}: registered in PD {} with key {:#x}, {way}",
+                record.pd, record.key
+            ),
+        );
         Ok(registration)
     }
 
@@ -65,6 +91,7 @@ impl Registration {
         node.keys.withdraw(self.record.key)?;
         node.peers.grace().wait();
         node.keys.release(self.record.key);
+        tell(Level::Debug, format_args!("{}: deregistered", self.record));
         self.backing = Err(Way::NULL);
         Ok(())
     }
@@ -90,11 +117,12 @@ impl Mr {
 
     /// Address 0 and the greatest length, on demand, stand for the whole address space.
     pub fn new(pd: Arc<Pd>, addr: u64, len: u64, iova: u64, access: u32) -> Result<Mr> {
-        require(len > 0, Errno::INVAL)?;
+        demand!(len > 0, Errno::INVAL, "the length is 0")?;
         // Hardware translates whole pages.
-        require(
+        demand!(
             (addr ^ iova).is_multiple_of(page_size() as u64) || access & IBV_ACCESS_ZERO_BASED != 0,
             Errno::INVAL,
+            "iova {iova:#x} and address {addr:#x} lie differently in their pages"
         )?;
         Mr::with_record(pd, (addr, len), iova, check_access(access)?)
     }
@@ -115,9 +143,10 @@ impl Mr {
         len: usize,
         access: u32,
     ) -> Result<Mr> {
-        require(
+        demand!(
             access & (IBV_ACCESS_ZERO_BASED | IBV_ACCESS_ON_DEMAND) == IBV_ACCESS_ZERO_BASED,
             Errno::INVAL,
+            "device memory needs IBV_ACCESS_ZERO_BASED, and cannot be on demand"
         )?;
         let addr = memory.locate(offset, len).or(Err(Errno::INVAL))?;
         Ok(Mr {
@@ -137,12 +166,13 @@ impl Mr {
         range: Option<(u64, u64)>,
         access: Option<u32>,
     ) -> Result<()> {
-        require(self.device_memory.is_none(), Errno::OPNOTSUPP)?;
+        demand!(self.device_memory.is_none(), Errno::OPNOTSUPP, "the region is of device memory")?;
         let (pd, registration) = &mut *self.state.lock();
         let (node, mut record) = (pd.context.node.clone(), registration.record);
-        require(
+        demand!(
             new_pd.as_ref().is_none_or(|new| Arc::ptr_eq(&new.context, &pd.context)),
             Errno::INVAL,
+            "the new PD belongs to another context"
         )?;
         record.pd = new_pd.as_ref().unwrap_or(pd).id;
         record.access = access.map_or(Ok(record.access), check_access)?;
@@ -161,6 +191,18 @@ impl Mr {
         Ok(())
     }
 
+    /// For `--check`, before the program deregisters it.
+    pub fn check_idle(&self) {
+        if debug::is_checking() {
+            let (pd, Registration { record, .. }) = &*self.state.lock();
+            let objects = &pd.context.node.objects;
+            let work = |number| objects.get(number)?.work_on(record.key);
+            if let Some(work) = objects.numbers().into_iter().find_map(work) {
+                debug::hazard(format_args!("{record} is deregistered while {work} is outstanding"));
+            }
+        }
+    }
+
     pub fn close(&self) -> Result<()> {
         let (pd, registration) = &mut *self.state.lock();
         registration.end(&pd.context.node)
@@ -174,10 +216,11 @@ pub fn prefetch(pd: &Pd, advice: u32, flush: bool, list: &[ibv_sge]) -> Result<(
     let range_of = |sge: &ibv_sge| -> Result<Range<usize>> {
         let region = pd.context.node.keys.find(sge.lkey).ok_or(Errno::FAULT)?;
         let needed = IBV_ACCESS_ON_DEMAND | kind::LOCAL_READ;
-        require(region.access & needed == needed, Errno::INVAL)?;
-        require(
+        demand!(region.access & needed == needed, Errno::INVAL, "{region} is not on demand")?;
+        demand!(
             region.pd == pd.id && (!writing || region.access & IBV_ACCESS_LOCAL_WRITE != 0),
             Errno::PERM,
+            "{region} is in another PD, or may not be written"
         )?;
         let addr = region.address_of(sge.addr, sge.length.into()).ok_or(Errno::FAULT)? as usize;
         Ok(addr..addr + sge.length as usize)
@@ -198,7 +241,7 @@ pub struct Mw {
 
 impl Mw {
     pub fn new(pd: Arc<Pd>, kind: ibv_mw_type) -> Result<Mw> {
-        require(matches!(kind, IBV_MW_TYPE_1 | IBV_MW_TYPE_2), Errno::INVAL)?;
+        in_range("the type", kind, IBV_MW_TYPE_1..=IBV_MW_TYPE_2)?;
         let node = &pd.context.node;
         let share = node.quotas.mws.take(MAX_MW)?;
         Ok(Mw { key: node.keys.add_window(pd.id, kind == IBV_MW_TYPE_2)?, pd, _share: share })
@@ -220,12 +263,14 @@ pub struct DeviceMemory {
 
 impl DeviceMemory {
     pub fn new(context: Arc<Context>, len: usize, log_alignment: u32) -> Result<Arc<DeviceMemory>> {
-        require(
-            len > 0 && len as u64 <= MAX_DEVICE_MEMORY && log_alignment <= page_size().ilog2(),
-            Errno::INVAL,
-        )?;
+        in_range("length", len as u64, 1..=MAX_DEVICE_MEMORY)?;
+        in_range("log_align_req", log_alignment, 0..=page_size().ilog2())?;
         let mut used = context.node.device_memory_used.lock();
-        require(*used + len as u64 <= MAX_DEVICE_MEMORY, Errno::NOMEM)?;
+        demand!(
+            *used + len as u64 <= MAX_DEVICE_MEMORY,
+            Errno::NOMEM,
+            "{used} of the {MAX_DEVICE_MEMORY} bytes are taken"
+        )?;
         let backing = context.node.pages.allocate(len)?;
         *used += len as u64;
         drop(used);
@@ -234,7 +279,11 @@ impl DeviceMemory {
 
     /// The address for a copy, which hardware does in whole 32-bit words.
     pub fn locate_words(&self, offset: u64, len: usize) -> Result<usize> {
-        require((offset | len as u64).is_multiple_of(4), Errno::INVAL)?;
+        demand!(
+            (offset | len as u64).is_multiple_of(4),
+            Errno::INVAL,
+            "the offset and length must be multiples of 4"
+        )?;
         self.locate(offset, len)
     }
 

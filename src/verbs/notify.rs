@@ -3,6 +3,7 @@
 use super::domain::require_unused;
 use super::mr::Registration;
 use super::node::Node;
+use crate::debug::reason::{demand, in_range};
 use crate::memory::keys::{KeyRecord, kind};
 use crate::sys::{Errno, Result, require};
 use parking_lot::Mutex;
@@ -24,10 +25,12 @@ pub struct NotifyTable(Mutex<Slab<Entry>>);
 
 impl NotifyTable {
     pub fn add(&self, node: &Node, addr: u64, len: u64) -> Result<u16> {
-        require(
-            addr != 0 && addr.is_multiple_of(64) && (1..=MAX_SIZE.into()).contains(&len),
+        demand!(
+            addr != 0 && addr.is_multiple_of(64),
             Errno::INVAL,
+            "base is {addr:#x}, and must be aligned to 64"
         )?;
+        in_range("size", len, 1..=MAX_SIZE.into())?;
         let mut entries = self.0.lock();
         require(entries.len() < MAX_REGIONS as usize, Errno::NOMEM)?;
         let registration = Registration::new(

@@ -1,6 +1,7 @@
 //! A context's view of the fabric: its addresses, its port's events, and the way to each destination.
 
 use super::context::Context;
+use crate::debug::reason::because;
 use crate::local::Directory;
 use crate::queue::send::Request;
 use crate::queue::wqe::Address;
@@ -50,7 +51,9 @@ impl Context {
     pub fn gid(&self, index: u8) -> Result<Gid> {
         let tables = self.gid_tables()?;
         let gid = tables.get(self.device as usize).and_then(|table| table.get(usize::from(index)));
-        gid.copied().filter(|gid| *gid != [0; 16]).ok_or(Errno::INVAL)
+        gid.copied()
+            .filter(|gid| *gid != [0; 16])
+            .ok_or_else(|| because!(Errno::INVAL, "the port has no GID at index {index}"))
     }
 
     /// Raises an event for each change that the port has been through since the last call.

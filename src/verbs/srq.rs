@@ -5,9 +5,10 @@ use super::domain::Pd;
 use super::events::Events;
 use super::table::{Attend, Number, ObjectId, Quota, Share};
 use super::xrc::Xrcd;
+use crate::debug::reason::{demand, in_range, only_bits};
 use crate::queue::receive::ReceiveQueue;
 use crate::shm::slot::{Door, SlotRecord, XRC_SRQ};
-use crate::sys::{Errno, Result, require};
+use crate::sys::{Errno, Result};
 use parking_lot::Mutex;
 use softhca_abi::*;
 use softhca_control::cards::QpFacts;
@@ -41,7 +42,8 @@ impl Srq {
         attr: &ibv_srq_attr,
         xrc: Option<(Arc<Xrcd>, &Arc<Cq>)>,
     ) -> Result<Arc<Srq>> {
-        require((1..=MAX_WR).contains(&attr.max_wr) && attr.max_sge <= MAX_SGE, Errno::INVAL)?;
+        in_range("max_wr", attr.max_wr, 1..=MAX_WR)?;
+        in_range("max_sge", attr.max_sge, 0..=MAX_SGE)?;
         let node = &pd.context.node;
         let (share, object) = (node.quotas.srqs.take(MAX_SRQ)?, node.objects.reserve()?);
         let queue = Arc::new(ReceiveQueue::new(
@@ -52,10 +54,16 @@ impl Srq {
             true,
         )?);
         let publish = |(domain, cq): (Arc<Xrcd>, &Arc<Cq>)| {
-            require(
-                Arc::ptr_eq(&cq.context, &pd.context) && Arc::ptr_eq(&domain.context, &pd.context),
+            let agree =
+                Arc::ptr_eq(&cq.context, &pd.context) && Arc::ptr_eq(&domain.context, &pd.context);
+            demand!(
+                agree,
                 Errno::INVAL,
+                "the CQ or the XRC domain belongs to another context than the PD"
             )?;
+            cq.capacity
+                .iter()
+                .for_each(|capacity| capacity.admit("an XRC SRQ", "max_wr", attr.max_wr));
             let (number, outlet) = (
                 node.numbers.take()?,
                 cq.attach(object.number, queue.credits.clone(), Some(queue.clone())),
@@ -110,9 +118,9 @@ impl Srq {
 
     /// Only the limit can change.
     pub fn modify(&self, attr: &ibv_srq_attr, mask: u32) -> Result<()> {
-        require(mask & !IBV_SRQ_LIMIT == 0, Errno::INVAL)?;
+        only_bits("attr_mask", mask, IBV_SRQ_LIMIT, Errno::INVAL)?;
         if mask != 0 {
-            require(attr.srq_limit <= self.queue.depth, Errno::INVAL)?;
+            in_range("srq_limit", attr.srq_limit, 0..=self.queue.depth)?;
             let mut armed = self.armed.lock();
             self.report_limit(&mut armed);
             *armed = attr.srq_limit != 0;
@@ -130,7 +138,13 @@ impl Srq {
     }
 
     pub fn close(self: &Arc<Srq>) -> Result<()> {
-        require(self.users.taken() == 0, Errno::BUSY)?;
+        let users = self.users.taken() as u64;
+        demand!(
+            users == 0,
+            Errno::BUSY,
+            "it is still in use by {}",
+            crate::debug::count(users, "QP")
+        )?;
         if let Some(xrc) = &self.xrc {
             xrc.number.slot().set_door(Door::Closed);
             xrc.number.slot().record.clear();
@@ -142,6 +156,11 @@ impl Srq {
 }
 
 impl Attend for Srq {
+    fn work_on(&self, key: u32) -> Option<String> {
+        self.xrc.as_ref()?.outlet.catch_up();
+        self.queue.user_of(key).map(|wr_id| format!("a receive (wr_id {wr_id:#x}) of an XRC SRQ"))
+    }
+
     fn attend(self: Arc<Srq>) {
         self.report_limit(&mut self.armed.lock());
         if let Some(Xrc { number, outlet, .. }) = &self.xrc {

@@ -1,6 +1,7 @@
 //! A node's bookkeeping: how many objects it has, their numbers, and which can be called on.
 
 use super::qp::Status;
+use crate::debug::reason::demand;
 use crate::roce::engine::Arrival;
 use crate::shm::Qpn;
 use crate::shm::sealed::Seal;
@@ -25,7 +26,12 @@ pub struct Share(#[expect(dead_code, reason = "held for its reference count")] A
 impl Quota {
     pub fn take(&self, limit: u32) -> Result<Share> {
         let share = Share(self.0.clone());
-        require(self.taken() <= limit as usize, Errno::NOMEM).map(|()| share)
+        demand!(
+            self.taken() <= limit as usize,
+            Errno::NOMEM,
+            "the process already has {limit} of them, which is the limit"
+        )
+        .map(|()| share)
     }
 
     pub fn taken(&self) -> usize {
@@ -41,6 +47,11 @@ pub trait Attend: Send + Sync {
     /// Its turn among those that wait. It leaves their list if this returns `Idle`.
     fn take_turn(&self) -> Status {
         Status::Idle
+    }
+
+    /// For `--check`: outstanding work that names `key`.
+    fn work_on(&self, _key: u32) -> Option<String> {
+        None
     }
 
     /// Takes packets for QP `qpn`, unless it is not that QP or is not listening.

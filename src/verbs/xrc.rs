@@ -159,7 +159,8 @@ impl XrcQp {
             .or(Err(Errno::PROTO))?;
         context.node.peers.service.call(&shared)?;
         let life = record.life.wrapping_add((to == State::Rtr).into());
-        slot.record.write(&attributes.publish(SlotRecord { life, ..record }));
+        let first_psn = attributes.rq_psn;
+        slot.record.write(&attributes.publish(SlotRecord { life, first_psn, ..record }));
         slot.card.set_facts(card::facts(context, QpType::XrcReceive, to, &attributes));
         match to {
             State::Rtr => slot.set_door(Door::Listening),

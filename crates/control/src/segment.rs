@@ -68,6 +68,12 @@ impl Qpn {
     }
 }
 
+impl std::fmt::Display for Qpn {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(f, "QP {:#08x}", self.0)
+    }
+}
+
 /// Gives a value its own cache line.
 #[derive(FromBytes)]
 #[repr(C, align(64))]

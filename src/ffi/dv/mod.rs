@@ -2,7 +2,7 @@
 
 mod types;
 
-use super::guard::{fill, input, output, pointer, status};
+use super::guard::{Verb, fill, input, output, pointer, status};
 use super::object::Device;
 use super::{builders, cq, driver};
 use crate::queue::wqe::{Notify, Opcode};
@@ -57,7 +57,7 @@ pub unsafe extern "C" fn softhcadv_query_device(
     context: *mut ibv_context,
     attrs: *mut softhcadv_context,
 ) -> c_int {
-    status(|| {
+    status(Verb::softhcadv_query_device, || {
         // SAFETY: C's pointers.
         let (context, attrs) = unsafe { (ours(context)?, output(attrs)?) };
         let adoption =
@@ -107,7 +107,7 @@ pub unsafe extern "C" fn softhcadv_query_qp_semantics(
     semantics: *mut softhcadv_qp_semantics,
     len: usize,
 ) -> c_int {
-    status(|| {
+    status(Verb::softhcadv_query_qp_semantics, || {
         // SAFETY: C's pointers.
         let context = unsafe { ours(context) }?;
         require(len >= size_of::<softhcadv_qp_semantics>() && !semantics.is_null(), Errno::INVAL)?;
@@ -140,7 +140,7 @@ pub unsafe extern "C" fn softhcadv_reg_notify(
     size: usize,
     notify_idx: *mut u16,
 ) -> c_int {
-    status(|| {
+    status(Verb::softhcadv_reg_notify, || {
         // SAFETY: C's pointers.
         let (context, index) = unsafe { (ours(context)?, output(notify_idx)?) };
         context.notify.add(&context.node, base as u64, size as u64).map(|added| *index = added)
@@ -153,7 +153,7 @@ pub unsafe extern "C" fn softhcadv_dereg_notify(
     context: *mut ibv_context,
     notify_idx: u16,
 ) -> c_int {
-    status(|| {
+    status(Verb::softhcadv_dereg_notify, || {
         // SAFETY: C's pointers.
         let context = unsafe { ours(context) }?;
         context.notify.remove(&context.node, notify_idx)
@@ -196,7 +196,7 @@ pub unsafe extern "C" fn softhcadv_create_cq_ex(
     dv_attr: *mut softhcadv_cq_init_attr,
 ) -> *mut ibv_cq_ex {
     // SAFETY: C's pointers.
-    pointer(|| unsafe {
+    pointer(Verb::softhcadv_create_cq_ex, || unsafe {
         let (ours, attr, library) = (ours(context)?, input(attr)?, driver::library()?);
         let notify = dv_attr.as_ref().map_or(Ok(None), |dv_attr| notify_region(ours, dv_attr))?;
         cq::create(context, attr, notify)
@@ -215,7 +215,7 @@ pub unsafe extern "C" fn softhcadv_wr_write_notify(
     value: u8,
 ) {
     // SAFETY: C's pointers. Another vendor's QP cannot be told that this failed, and is left alone.
-    status(|| unsafe {
+    let _ = super::guard::run(|| unsafe {
         require(driver::serves((*input(qp)?.qp_base.context).device), Errno::OPNOTSUPP)?;
         builders::add(
             qp,
@@ -232,12 +232,12 @@ pub unsafe extern "C" fn softhcadv_wr_write_notify(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn softhcadv_alloc(context: *mut ibv_context, size: usize) -> *mut c_void {
     // SAFETY: C's pointers.
-    pointer(|| Ok(unsafe { ours(context) }?.allocate(size)? as *mut c_void))
+    pointer(Verb::softhcadv_alloc, || Ok(unsafe { ours(context) }?.allocate(size)? as *mut c_void))
 }
 
 /// Gives EBUSY while the memory is registered.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn softhcadv_free(context: *mut ibv_context, addr: *mut c_void) -> c_int {
     // SAFETY: C's pointers.
-    status(|| unsafe { ours(context) }?.free(addr.addr(), false))
+    status(Verb::softhcadv_free, || unsafe { ours(context) }?.free(addr.addr(), false))
 }

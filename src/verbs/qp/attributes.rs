@@ -1,11 +1,12 @@
 //! The attributes that `ibv_modify_qp` sets and `ibv_query_qp` reports.
 
 use super::states::{self, State};
+use crate::debug::reason::{because, demand, in_range};
 use crate::queue::wqe::{Address, QpType};
 use crate::shm::Qpn;
 use crate::shm::slot::SlotRecord;
-use crate::sys::{Errno, Result, require};
-use crate::verbs::context::Context;
+use crate::sys::{Errno, Result};
+use crate::verbs::context::{Context, mtu_bytes};
 use softhca_abi::*;
 use softhca_control::limits::{MAX_RD_ATOMIC, PKEYS, PORT};
 use softhca_control::plain;
@@ -23,7 +24,7 @@ macro_rules! attributes {
         impl Attributes {
             fn set_plain(&mut self, attr: &ibv_qp_attr, mask: u32) -> Result<()> {
                 $(if mask & $bit != 0 {
-                    require(($valid).contains(&attr.$field), Errno::INVAL)?;
+                    in_range(stringify!($field), attr.$field, $valid)?;
                     self.$field = attr.$field;
                 })*
                 Ok(())
@@ -44,12 +45,12 @@ attributes! {
     dest_qp_num: u32, IBV_QP_DEST_QPN, 0..=BITS_24;
     rq_psn: u32, IBV_QP_RQ_PSN, 0..=u32::MAX;
     sq_psn: u32, IBV_QP_SQ_PSN, 0..=u32::MAX;
-    pkey_index: u16, IBV_QP_PKEY_INDEX, 0..PKEYS.len() as u16;
+    pkey_index: u16, IBV_QP_PKEY_INDEX, 0..=PKEYS.len() as u16 - 1;
     port_num: u8, IBV_QP_PORT, PORT..=PORT;
-    timeout: u8, IBV_QP_TIMEOUT, 0..32;
-    retry_cnt: u8, IBV_QP_RETRY_CNT, 0..8;
-    rnr_retry: u8, IBV_QP_RNR_RETRY, 0..8;
-    min_rnr_timer: u8, IBV_QP_MIN_RNR_TIMER, 0..32;
+    timeout: u8, IBV_QP_TIMEOUT, 0..=31;
+    retry_cnt: u8, IBV_QP_RETRY_CNT, 0..=7;
+    rnr_retry: u8, IBV_QP_RNR_RETRY, 0..=7;
+    min_rnr_timer: u8, IBV_QP_MIN_RNR_TIMER, 0..=31;
     max_rd_atomic: u8, IBV_QP_MAX_QP_RD_ATOMIC, 0..=MAX_RD_ATOMIC as u8;
     max_dest_rd_atomic: u8, IBV_QP_MAX_DEST_RD_ATOMIC, 0..=MAX_RD_ATOMIC as u8;
     en_sqd_async_notify: u8, IBV_QP_EN_SQD_ASYNC_NOTIFY, 0..=u8::MAX;
@@ -67,13 +68,23 @@ impl Attributes {
         let to = if mask & IBV_QP_STATE == 0 {
             from
         } else {
-            State::from_verbs(attr.qp_state).ok_or(Errno::INVAL)?
+            State::from_verbs(attr.qp_state).ok_or_else(|| {
+                because!(Errno::INVAL, "qp_state {} does not exist", attr.qp_state)
+            })?
         };
-        require(mask & IBV_QP_RATE_LIMIT == 0, Errno::OPNOTSUPP)?;
-        let mask = states::check(kind, from, to, mask).ok_or(Errno::INVAL)?;
-        require(mask & IBV_QP_CUR_STATE == 0 || attr.cur_qp_state == from as u32, Errno::INVAL)?;
+        demand!(mask & IBV_QP_RATE_LIMIT == 0, Errno::OPNOTSUPP, "there are no rate limits")?;
+        let mask = states::check(kind, from, to, mask)?;
+        demand!(
+            mask & IBV_QP_CUR_STATE == 0 || attr.cur_qp_state == from as u32,
+            Errno::INVAL,
+            "cur_qp_state is wrong: the QP is in {from}"
+        )?;
         let migrates = mask & IBV_QP_PATH_MIG_STATE != 0 && attr.path_mig_state != IBV_MIG_MIGRATED;
-        require(mask & IBV_QP_ALT_PATH == 0 && !migrates, Errno::OPNOTSUPP)?;
+        demand!(
+            mask & IBV_QP_ALT_PATH == 0 && !migrates,
+            Errno::OPNOTSUPP,
+            "there are no alternate paths"
+        )?;
         if to == State::Reset {
             return Ok((to, zerocopy::FromZeros::new_zeroed()));
         }
@@ -89,7 +100,13 @@ impl Attributes {
         // A UD QP has no path, and takes the port's MTU.
         if (from, to) == (State::Init, State::Rtr) {
             let active = context.port(PORT)?.config.active_mtu;
-            require(self.path_mtu <= active, Errno::INVAL)?;
+            demand!(
+                self.path_mtu <= active,
+                Errno::INVAL,
+                "path_mtu is {}, and the port's active MTU is {}",
+                mtu_bytes(self.path_mtu),
+                mtu_bytes(active)
+            )?;
             if kind == QpType::Ud {
                 self.path_mtu = active;
             }
@@ -106,6 +123,7 @@ impl Attributes {
             min_rnr_timer: self.min_rnr_timer,
             pkey_index: self.pkey_index as u8,
             max_dest_rd_atomic: self.max_dest_rd_atomic,
+            path_mtu: self.path_mtu,
             ..record
         }
     }

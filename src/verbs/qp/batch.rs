@@ -1,8 +1,9 @@
 //! A batch of sends under construction, for both posting APIs.
 
+use crate::debug::reason::{because, demand};
 use crate::queue::send::{Draft, Poster};
 use crate::queue::wqe::{Opcode, QpType, Wqe};
-use crate::sys::{Errno, Result, require};
+use crate::sys::{Errno, Result};
 
 pub struct Batch {
     pub poster: Poster,
@@ -34,12 +35,24 @@ impl Batch {
     #[inline(always)]
     pub fn add(&mut self, wqe: Wqe) {
         if self.unaddressed || wqe.opcode == Opcode::WriteNotify && !self.may_notify {
-            return self.fail(Errno::INVAL);
+            return self.fail(self.unwelcome());
         }
         self.unaddressed = self.needs_address && !wqe.opcode.is_local();
         if let Err(errno) = self.poster.stage(wqe) {
             self.fail(errno);
         }
+    }
+
+    #[cold]
+    fn unwelcome(&self) -> Errno {
+        self.check_address().err().unwrap_or_else(|| {
+            because!(Errno::INVAL, "write with notify needs IBV_QP_EX_WITH_RDMA_WRITE")
+        })
+    }
+
+    #[inline]
+    fn check_address(&self) -> Result<()> {
+        demand!(!self.unaddressed, Errno::INVAL, "a request has no UD address or XRC SRQ number")
     }
 
     /// Changes the WQE that was added last. After an error that may be the wrong one, which does
@@ -57,11 +70,9 @@ impl Batch {
         self.amend(change);
     }
 
-    /// Publishes all of the batch, or none.
+    /// Whether the builders' batch may be published. It is all or nothing.
     #[inline]
-    pub fn finish(&mut self) -> Result<()> {
-        self.error.map_or(require(!self.unaddressed, Errno::INVAL), Err)?;
-        self.poster.publish();
-        Ok(())
+    pub fn check(&self) -> Result<()> {
+        self.error.map_or_else(|| self.check_address(), Err)
     }
 }

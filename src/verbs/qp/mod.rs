@@ -5,10 +5,13 @@
 pub mod attributes;
 mod batch;
 pub mod card;
+mod explain;
+mod linger;
 mod modify;
 mod multicast;
 mod run;
 pub mod states;
+mod watch;
 pub mod wire;
 
 pub use batch::Batch;
@@ -20,6 +23,8 @@ use super::domain::Pd;
 use super::events::Events;
 use super::srq::Srq;
 use super::table::{Number, ObjectId, Share};
+use crate::debug::reason::{because, demand, in_range, only_bits};
+use crate::debug::{self, tell};
 use crate::local::Engine;
 use crate::queue::completion::Credits;
 use crate::queue::receive::ReceiveQueue;
@@ -29,10 +34,11 @@ use crate::requester::{Buffers, Requester};
 use crate::shm::Qpn;
 use crate::shm::marks::Grace;
 use crate::shm::slot::{Door, SlotRecord};
-use crate::sys::lock::{self, Lock};
-use crate::sys::{Errno, Result, require};
+use crate::sys::lock::{self, Guard, Lock};
+use crate::sys::{Errno, Result};
 use attributes::Attributes;
 use softhca_abi::*;
+use softhca_control::debug::log::Level;
 
 use softhca_control::limits::{MAX_INLINE, MAX_QP, MAX_SGE, MAX_WR};
 use states::State;
@@ -80,6 +86,8 @@ struct Core {
     listening: bool,
     draining: bool,
     groups: Vec<multicast::Membership>,
+    story: explain::Story,
+    linger: Option<linger::Linger>,
 }
 
 pub struct Qp {
@@ -93,6 +101,7 @@ pub struct Qp {
     pub events: Events,
     pub context: Arc<Context>,
     skips_own_multicast: bool,
+    watch: Option<Box<watch::Watch>>,
     sending: Outlet,
     receiving: Option<Receiving>,
     number: Number,
@@ -110,22 +119,24 @@ impl Settings<'_> {
             .map(|cq| &cq.context)
             .into_iter()
             .chain(self.srq.map(|srq| &srq.pd.context));
-        require(
-            contexts.chain([&self.send_cq.context]).all(|other| Arc::ptr_eq(other, context)),
+        let agree =
+            contexts.chain([&self.send_cq.context]).all(|other| Arc::ptr_eq(other, context));
+        demand!(agree, Errno::INVAL, "a CQ or the SRQ belongs to another context than the PD")?;
+        demand!(
+            self.srq.is_none_or(|srq| srq.number().is_none()),
             Errno::INVAL,
+            "a QP cannot take from an XRC SRQ"
         )?;
-        require(self.srq.is_none_or(|srq| srq.number().is_none()), Errno::INVAL)?;
         let standard = self.kind.opcodes() & !Opcode::WriteNotify.bit();
-        require(self.builders.unwrap_or(0) & !u64::from(standard) == 0, Errno::OPNOTSUPP)?;
+        only_bits("send_ops_flags", self.builders.unwrap_or(0), standard, Errno::OPNOTSUPP)?;
         if self.srq.is_some() || self.receive_cq.is_none() {
             (cap.max_recv_wr, cap.max_recv_sge) = (0, 0);
         }
-        let (wrs, sges) =
-            (cap.max_send_wr.max(cap.max_recv_wr), cap.max_send_sge.max(cap.max_recv_sge));
-        require(
-            wrs <= MAX_WR && sges <= MAX_SGE && cap.max_inline_data <= MAX_INLINE,
-            Errno::INVAL,
-        )?;
+        in_range("max_send_wr", cap.max_send_wr, 0..=MAX_WR)?;
+        in_range("max_recv_wr", cap.max_recv_wr, 0..=MAX_WR)?;
+        in_range("max_send_sge", cap.max_send_sge, 0..=MAX_SGE)?;
+        in_range("max_recv_sge", cap.max_recv_sge, 0..=MAX_SGE)?;
+        in_range("max_inline_data", cap.max_inline_data, 0..=MAX_INLINE)?;
         Ok(ibv_qp_cap { max_inline_data: cap.max_inline_data.max(MIN_INLINE), ..cap })
     }
 
@@ -159,6 +170,8 @@ impl Qp {
 
         let credits = Credits::new(false);
         let sending = settings.send_cq.attach(object.number, credits.clone(), None);
+        let watch = watch::Watch::new(number.qpn, settings.send_cq);
+
         let queue = send::Settings {
             kind,
             qpn: number.qpn,
@@ -184,6 +197,7 @@ impl Qp {
                 (queue.ring.info, outlet.cq.info, outlet.source);
         }
         number.slot().set_door(Door::Closed);
+
         let attributes = Attributes::new_zeroed();
         let buffers =
             Buffers { node: node.peers.own.clone(), pd: pd.id, regions: Default::default() };
@@ -201,6 +215,8 @@ impl Qp {
             listening: false,
             draining: false,
             groups: Vec::new(),
+            story: Default::default(),
+            linger: debug::faults().relaxed.then(Default::default),
         };
         let may_notify = settings.builders.unwrap_or(0) & u64::from(IBV_QP_EX_WITH_RDMA_WRITE) != 0;
         let qp = Arc::new(Qp {
@@ -216,6 +232,7 @@ impl Qp {
             events: pd.context.events(),
             context: pd.context.clone(),
             skips_own_multicast,
+            watch,
             sending,
             receiving,
             number,
@@ -225,6 +242,8 @@ impl Qp {
         });
         qp.show_state(&qp.core.lock());
         qp.object.open(&qp);
+        tell(Level::Debug, format_args!("{}: created, of type {kind} in PD {}", qp.qpn(), pd.id));
+        qp.start_watching();
         Ok(qp)
     }
 
@@ -240,7 +259,32 @@ impl Qp {
     /// Sends are taken from RTS on. After an error they are flushed.
     #[inline]
     pub fn check_sending(&self) -> Result<()> {
-        require(self.state.load(Relaxed) >= State::Rts as u8, Errno::INVAL)
+        if self.state.load(Relaxed) >= State::Rts as u8 {
+            Ok(())
+        } else {
+            Err(self.too_early(State::Rts))
+        }
+    }
+
+    #[cold]
+    fn too_early(&self, needed: State) -> Errno {
+        because!(
+            Errno::INVAL,
+            "{} is in {}, and must reach {needed} first",
+            self.qpn(),
+            self.state()
+        )
+    }
+
+    /// Publishes what has been staged, and rings the doorbell.
+    #[inline(always)]
+    pub fn submit(self: &Arc<Qp>, mut batch: Guard<Batch>) {
+        if let Some(watch) = &self.watch {
+            self.watch_batch(watch, &mut batch.poster);
+        }
+        batch.poster.publish();
+        drop(batch);
+        self.ring();
     }
 
     #[inline]
@@ -249,8 +293,13 @@ impl Qp {
             .receiving
             .as_ref()
             .filter(|receiving| receiving.srq.is_none())
-            .ok_or(Errno::INVAL)?;
-        require(self.state.load(Relaxed) != State::Reset as u8, Errno::INVAL)?;
+            .ok_or_else(|| because!(Errno::INVAL, "the QP has no receive queue of its own"))?;
+        if self.state.load(Relaxed) == State::Reset as u8 {
+            return Err(self.too_early(State::Init));
+        }
+        if let Some(watch) = &self.watch {
+            self.watch_receive(watch);
+        }
         receiving.queue.post(wr_id, list)?;
         // A failing QP sets its state before it takes the queue's lock, so one of us flushes this.
         if self.state.load(Relaxed) == State::Error as u8 {
@@ -267,9 +316,15 @@ impl Qp {
     /// Ends the QP. Unless `forced`, one that is still in a multicast group refuses.
     pub fn close(self: &Arc<Qp>, forced: bool) -> Result<()> {
         let mut core = self.core.lock();
-        require(forced || core.groups.is_empty(), Errno::BUSY)?;
+        demand!(
+            forced || core.groups.is_empty(),
+            Errno::BUSY,
+            "{} is still attached to a multicast group",
+            self.qpn()
+        )?;
         core.groups.drain(..).for_each(|membership| self.end_membership(membership));
         self.shut(&mut core);
+
         let listed = core.listed;
         drop(core);
         self.object.close(self, || {

@@ -3,13 +3,16 @@
 use super::attributes::Attributes;
 use super::states::State;
 use super::{Core, Qp};
+use crate::debug::reason::demand;
+use crate::debug::tell;
 use crate::queue::wqe::QpType;
 use crate::requester::Path;
 use crate::responder::Origin;
 use crate::shm::Qpn;
 use crate::shm::marks::Grace;
 use crate::shm::slot::Door;
-use crate::sys::{Errno, Result, require};
+use crate::sys::{Errno, Result};
+use softhca_control::debug::log::Level;
 
 use softhca_abi::*;
 use softhca_control::limits::PKEYS;
@@ -38,7 +41,12 @@ pub fn path(kind: QpType, qpn: Qpn, attributes: &Attributes, skips_own_multicast
 
 impl Qp {
     pub(super) fn set_state(&self, core: &mut Core, state: State) {
+        let before = self.state();
+        if before != state {
+            tell(Level::Debug, format_args!("{}: {before} to {state}", self.qpn()));
+        }
         self.state.store(state as u8, Relaxed);
+
         core.steady = false;
         self.show_state(core);
     }
@@ -65,7 +73,9 @@ impl Qp {
         self.senders(core).wait();
         (core.key_change, core.closing, core.requester.hold_at) = (None, None, None);
         (core.listening, core.draining) = (false, false);
+        core.story = Default::default();
         self.sending.purge();
+        self.watch.iter().flat_map(|watch| &watch.sends).for_each(|sends| sends.clear());
         if let Some(receiving) = &self.receiving {
             receiving.outlet.purge();
             receiving.queue.credits.give(self.recall_receives().len() as u32);
@@ -91,7 +101,11 @@ impl Qp {
         let from = self.state();
         let (to, attributes) =
             core.attributes.modified(&self.context, (self.kind, from), attr, mask)?;
-        require(!(core.draining && to == State::Sqd), Errno::INVAL)?;
+        demand!(
+            !(core.draining && to == State::Sqd),
+            Errno::INVAL,
+            "the send queue has not drained yet"
+        )?;
         if to != State::Error {
             core.attributes = attributes;
             core.requester.path =
@@ -121,18 +135,22 @@ impl Qp {
         self.set_state(core, to);
         if from == State::Init {
             core.record.life = self.context.node.serial();
+            core.record.first_psn = core.attributes.rq_psn;
         }
         if to as u8 >= State::Rtr as u8 {
             core.record = core.attributes.publish(core.record);
             slot.record.write(&core.record);
         }
         match (from, to) {
+            (State::Reset, _) => self.check_queues(),
             (State::Init, State::Rtr) => {
                 core.listening = self.kind != QpType::Ud;
                 slot.set_door(if core.listening { Door::Listening } else { Door::Open });
                 core.engine.connect(&core.requester.path);
+                self.meet_partner(core);
             }
             (State::Rtr, State::Rts) => {
+                core.story.first_psn = core.attributes.sq_psn;
                 core.listening = false;
                 slot.move_door(Door::Listening, Door::Open);
             }

@@ -1,9 +1,10 @@
 //! A UD QP's multicast groups.
 
 use super::Qp;
+use crate::debug::reason::{because, demand};
 use crate::queue::wqe::{QpType, is_multicast};
 use crate::roce::link::Link;
-use crate::sys::{Errno, Result, require};
+use crate::sys::{Errno, Result};
 use softhca_control::command::{Gid, SetMembership};
 use std::sync::Arc;
 
@@ -31,7 +32,11 @@ impl Qp {
 
     /// Joining a group twice is the same as joining it once.
     pub fn join(&self, group: Gid) -> Result<()> {
-        require(self.kind == QpType::Ud && is_multicast(&group), Errno::INVAL)?;
+        demand!(
+            self.kind == QpType::Ud && is_multicast(&group),
+            Errno::INVAL,
+            "it takes a UD QP and a multicast GID"
+        )?;
         let groups = &mut self.core.lock().groups;
         if groups.iter().all(|joined| joined.group != group) {
             self.set_membership(group, true)?;
@@ -51,7 +56,10 @@ impl Qp {
 
     pub fn leave(&self, group: Gid) -> Result<()> {
         let groups = &mut self.core.lock().groups;
-        let at = groups.iter().position(|joined| joined.group == group).ok_or(Errno::INVAL)?;
+        let at = groups
+            .iter()
+            .position(|joined| joined.group == group)
+            .ok_or_else(|| because!(Errno::INVAL, "the QP is not attached to that group"))?;
         self.end_membership(groups.swap_remove(at));
         Ok(())
     }

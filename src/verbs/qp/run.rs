@@ -9,6 +9,7 @@ use crate::requester::Stop;
 use crate::roce::engine::Arrival;
 use crate::shm::Qpn;
 use crate::shm::slot::Door;
+use crate::sys::lock::NEVER_HOME;
 use crate::verbs::table::Attend;
 use softhca_abi::*;
 use std::sync::Arc;
@@ -37,7 +38,7 @@ pub fn event_for(door: Door) -> Option<ibv_event_type> {
 impl Qp {
     /// The doorbell: carries out what has been published, in the caller's thread.
     #[inline(always)]
-    pub fn ring(self: &Arc<Qp>) {
+    pub(super) fn ring(self: &Arc<Qp>) {
         let core = &mut *self.core.lock();
         let mut stopped = None;
         if core.steady && self.number.slot().is_open() {
@@ -91,8 +92,9 @@ impl Qp {
                 core.key_change = None;
                 core.requester.queue.retire(IBV_WC_SUCCESS);
             }
-            core.steady = state == State::Rts && !core.sends_packets();
-            match stopped.take().unwrap_or_else(|| self.advance(core)) {
+            core.steady = state == State::Rts && !core.sends_packets() && core.linger.is_none();
+            let advance = if core.linger.is_some() { Qp::advance_lingering } else { Qp::advance };
+            match stopped.take().unwrap_or_else(|| advance(self, core)) {
                 Stop::Idle => {
                     if std::mem::take(&mut core.draining)
                         && core.attributes.en_sqd_async_notify != 0
@@ -105,8 +107,9 @@ impl Qp {
                 Stop::Wait | Stop::Wire => return Status::Waiting,
                 Stop::Listen => return Status::Listening,
                 Stop::Yield => return Status::Yielded,
-                Stop::Local if self.change_key(core).is_some() => {}
-                Stop::Local => self.fail_request(core, IBV_WC_MW_BIND_ERR),
+                Stop::Local => {
+                    self.change_key(core).unwrap_or_else(|status| self.fail_request(core, status))
+                }
                 Stop::Failed(status) => self.fail_request(core, status),
             }
         }
@@ -114,19 +117,21 @@ impl Qp {
     }
 
     /// Carries out a bind or an invalidate.
-    fn change_key(&self, core: &mut Core) -> Option<()> {
-        let (node, pd, request) =
-            (&self.context.node, core.record.pd, core.requester.queue.current()?);
+    fn change_key(&self, core: &mut Core) -> Result<(), ibv_wc_status> {
+        let (node, pd) = (&self.context.node, core.record.pd);
+        let request = core.requester.queue.current().ok_or(IBV_WC_FATAL_ERR)?;
+        request.wqe.check_length()?;
         match request.wqe.opcode {
             Opcode::Bind => node.keys.bind(&request.record::<Binding>(), pd, self.qpn())?,
             _ => node.keys.invalidate(request.wqe.imm, pd)?,
         }
         (core.key_change, core.steady) = (Some(node.peers.grace()), false);
-        Some(())
+        Ok(())
     }
 
     /// The state changes first: whoever polls the error must find the QP failed.
     fn fail_request(&self, core: &mut Core, status: ibv_wc_status) {
+        self.explain_request(core, status);
         if self.kind.is_reliable() {
             // A QP that is connected to itself has just been failed as a responder too.
             self.fail(core, event_for(self.number.slot().door()));
@@ -167,6 +172,7 @@ impl Qp {
             self.events.raise(IBV_EVENT_COMM_EST);
         }
         if door.has_failed() {
+            self.note_failure(core, door);
             self.fail(core, event_for(door));
         } else if overrun {
             self.fail(core, Some(IBV_EVENT_QP_FATAL));
@@ -183,6 +189,9 @@ impl Qp {
 
     fn flush(&self, core: &mut Core) -> Status {
         let state = self.state();
+        if core.requester.queue.current().is_some() {
+            self.explain_flush(core);
+        }
         while matches!(state, State::Sqe | State::Error)
             && core.requester.queue.retire(IBV_WC_WR_FLUSH_ERR)
         {}
@@ -197,6 +206,7 @@ impl Qp {
             let (source, qpn) = (receiving.outlet.source, self.qpn());
             let (status, opcode) = (IBV_WC_WR_FLUSH_ERR as u8, IBV_WC_RECV as u8);
             for wr_id in self.recall_receives() {
+                self.explain_flush(core);
                 receiving.outlet.cq.complete(&Completion {
                     wr_id,
                     source,
@@ -236,9 +246,14 @@ impl Attend for Qp {
 
     fn take_turn(&self) -> Status {
         let Some(mut core) = self.core.try_lock() else { return Status::Waiting };
+        core.linger.iter_mut().for_each(|linger| linger.polled = !NEVER_HOME.get());
         let status = self.run(&mut core, None);
         core.listed = status != Status::Idle;
         status
+    }
+
+    fn work_on(&self, key: u32) -> Option<String> {
+        self.find_work(key)
     }
 
     fn take_packets(self: Arc<Qp>, qpn: Qpn, arrival: &Arrival) -> Option<()> {

@@ -1,6 +1,8 @@
 //! The QP state table: which moves exist, and which attributes each needs and allows.
 
+use crate::debug::reason::{because, bit_names, demand};
 use crate::queue::wqe::QpType::{self, *};
+use crate::sys::{Errno, Result};
 use softhca_abi::*;
 
 #[derive(Clone, Copy, PartialEq, Eq, Debug)]
@@ -22,6 +24,23 @@ impl State {
         use State::*;
         [Reset, Init, Rtr, Rts, Sqd, Sqe, Error].get(state as usize).copied()
     }
+}
+
+impl std::fmt::Display for State {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.write_str(["RESET", "INIT", "RTR", "RTS", "SQD", "SQE", "ERR"][*self as usize])
+    }
+}
+
+fn attribute_names(mask: u32) -> String {
+    #[rustfmt::skip]
+    const NAMES: [&str; 21] = [
+        "STATE", "CUR_STATE", "EN_SQD_ASYNC_NOTIFY", "ACCESS_FLAGS", "PKEY_INDEX", "PORT", "QKEY",
+        "AV", "PATH_MTU", "TIMEOUT", "RETRY_CNT", "RNR_RETRY", "RQ_PSN", "MAX_QP_RD_ATOMIC",
+        "ALT_PATH", "MIN_RNR_TIMER", "SQ_PSN", "MAX_DEST_RD_ATOMIC", "PATH_MIG_STATE", "CAP",
+        "DEST_QPN",
+    ];
+    bit_names("IBV_QP_", &NAMES, mask)
 }
 
 const ACCESS: u32 = IBV_QP_ACCESS_FLAGS;
@@ -66,7 +85,7 @@ fn table(from: State, to: State) -> Option<[(u32, u32); 3]> {
 
 /// The attributes of `mask` that apply, if the move is allowed. Each half of an XRC connection
 /// follows RC and ignores what belongs to the other.
-pub fn check(kind: QpType, from: State, to: State, mask: u32) -> Option<u32> {
+pub fn check(kind: QpType, from: State, to: State, mask: u32) -> Result<u32> {
     let (column, ignored) = match kind {
         Rc => (0, 0),
         XrcSend => (0, RESPONDER),
@@ -74,7 +93,18 @@ pub fn check(kind: QpType, from: State, to: State, mask: u32) -> Option<u32> {
         Uc => (1, 0),
         Ud => (2, 0),
     };
-    let ((required, optional), mask) = (table(from, to)?[column], mask & !ignored);
-    (required & !ignored & !mask == 0 && mask & !(required | optional | IBV_QP_STATE) == 0)
-        .then_some(mask)
+    let row = table(from, to)
+        .ok_or_else(|| because!(Errno::INVAL, "a QP cannot move from {from} to {to}"))?;
+    let ((required, optional), mask) = (row[column], mask & !ignored);
+    let (missing, excess) =
+        (required & !ignored & !mask, mask & !(required | optional | IBV_QP_STATE));
+    for (bits, complaint) in [(missing, "also needs"), (excess, "does not take")] {
+        demand!(
+            bits == 0,
+            Errno::INVAL,
+            "for {kind}, the move from {from} to {to} {complaint} {}",
+            attribute_names(bits)
+        )?;
+    }
+    Ok(mask)
 }

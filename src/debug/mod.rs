@@ -1,0 +1,73 @@
+//! What the debugging options ask of this process.
+
+pub mod calls;
+pub mod reason;
+
+use crate::sys::{Errno, Result};
+use softhca_control::debug::fault::Faults;
+use softhca_control::debug::log::{self, Level};
+use softhca_control::debug::{CHECK_VARIABLE, Check, FAULT_VARIABLE, LOG_VARIABLE, from_variable};
+use std::fmt::Display;
+use std::sync::LazyLock;
+
+/// The exit status of a program that `--check=fatal` ends.
+const CHECK_FAILED: i32 = 70;
+
+/// With what was wrong in the variables, if anything.
+static SETTINGS: LazyLock<(Check, Faults, Option<String>)> = LazyLock::new(|| {
+    let read = || {
+        from_variable::<Level>(LOG_VARIABLE)?;
+        Ok((from_variable(CHECK_VARIABLE)?, from_variable(FAULT_VARIABLE)?, None))
+    };
+    read().unwrap_or_else(|problem| (Check::Off, Faults::default(), Some(problem)))
+});
+
+/// Call it before a device is opened.
+pub fn start() -> Result<()> {
+    if let Some(problem) = &SETTINGS.2 {
+        log::print(problem);
+        return Err(Errno::INVAL);
+    }
+    calls::start();
+    Ok(())
+}
+
+pub fn is_checking() -> bool {
+    SETTINGS.0 != Check::Off
+}
+
+pub fn faults() -> &'static Faults {
+    &SETTINGS.1
+}
+
+/// Prints a line that names this process, if `level` is on.
+pub fn tell(level: Level, message: impl Display) {
+    if log::is_on(level) {
+        log::print(format_args!("[{}] {message}", std::process::id()));
+    }
+}
+
+/// Reports a use that hardware would not forgive, if `--check` is on.
+pub fn hazard(message: impl Display) {
+    if is_checking() {
+        tell(Level::Off, format_args!("check: {message}"));
+    }
+    if SETTINGS.0 == Check::Fatal {
+        // SAFETY: it has no preconditions. The program's exit handlers could wait for our locks.
+        unsafe { libc::_exit(CHECK_FAILED) };
+    }
+}
+
+/// "1 byte" or "2 bytes".
+pub fn count(number: impl Into<u64>, noun: &str) -> String {
+    match number.into() {
+        1 => format!("1 {noun}"),
+        number if noun.ends_with("ry") => format!("{number} {}ies", &noun[..noun.len() - 1]),
+        number => format!("{number} {noun}s"),
+    }
+}
+
+/// A time in nanoseconds.
+pub fn duration(nanoseconds: u64) -> String {
+    format!("{:.1?}", std::time::Duration::from_nanos(nanoseconds))
+}
