@@ -13,7 +13,7 @@ use std::str::FromStr;
 #[derive(Args)]
 #[command(next_help_heading = "Debugging")]
 pub struct Debugging {
-    /// What to explain: off, error (failed work), info (also refused calls) or debug (every call)
+    /// What to explain: off, error (failed work), info (also refused calls) or debug (also states)
     #[arg(long, env = LOG_VARIABLE, value_name = "LEVEL", default_value = "error", value_parser = valid::<Level>)]
     log: String,
 

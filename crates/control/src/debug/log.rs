@@ -17,7 +17,7 @@ pub enum Level {
     Error,
     /// Why a call was refused, or a message dropped.
     Info,
-    /// Every call that is not on the data path.
+    /// The lives of QPs and regions.
     Debug,
 }
 
