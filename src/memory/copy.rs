@@ -8,6 +8,8 @@ use std::sync::atomic::{AtomicU64, Ordering, fence};
 
 /// Each element may have a mapped middle and two edges; a GRH or a notify adds one more.
 const MAX_PIECES: usize = 3 * MAX_SGE as usize + 2;
+/// How much Linux maps for one read fault, by default.
+const FAULT_AROUND: usize = 64 << 10;
 
 #[derive(Clone, Copy)]
 pub enum Place {
@@ -65,6 +67,19 @@ impl Pieces {
     }
 }
 
+/// Reads a byte here and there in a target. The first write to a peer's page faults in that page
+/// alone, but a read maps its neighbours too, and writable.
+///
+/// # Safety
+/// The range must be valid.
+#[inline(never)]
+unsafe fn map_in(target: *mut u8, len: usize) {
+    for at in (0..len).step_by(FAULT_AROUND).chain([len - 1]) {
+        // SAFETY: the caller's promise.
+        unsafe { target.add(at).read_volatile() };
+    }
+}
+
 /// Copies so that the final word, or byte, becomes visible in one store and after all the rest.
 ///
 /// # Safety
@@ -81,6 +96,9 @@ pub unsafe fn copy_here(to: *mut u8, from: *const u8, len: usize) {
         unsafe {
             let last = from.add(body).cast::<Unaligned<T>>().read();
             if body > 0 {
+                if body >= FAULT_AROUND / 2 {
+                    map_in(to, body);
+                }
                 std::ptr::copy(from, to, body);
             }
             // Programs spin on the end of a message and then read the rest.
