@@ -1,5 +1,7 @@
 //! What carries packets: a device's UDP port, or a Unix socket to a node on this host.
 
+use super::faults::Line;
+use super::tap::{Exit, Tap};
 use crate::shm::segment::Segment;
 use crate::sys::fork::Uninherited;
 use crate::sys::lock::Lock;
@@ -50,6 +52,8 @@ pub struct Link {
     drained_at: Mutex<u64>,
     /// Where batches are put together.
     pub buffer: Lock<Vec<u8>>,
+    /// With the packets that it is holding back.
+    tap: Option<(Arc<Tap>, Mutex<Line>)>,
 }
 
 /// What a packet of `len` bytes takes of a socket's buffer, at worst.
@@ -58,7 +62,7 @@ fn footprint(len: u64) -> u64 {
 }
 
 impl Link {
-    fn new(carrier: Carrier, device: Option<u32>) -> Arc<Link> {
+    fn new(carrier: Carrier, device: Option<u32>, tap: Option<Arc<Tap>>) -> Arc<Link> {
         let capacity = match &carrier {
             Carrier::ToNode(segment) => sockopt::socket_send_buffer_size(segment.packet_fd()),
             Carrier::Udp { socket, .. } | Carrier::Inbox(socket) => {
@@ -74,19 +78,20 @@ impl Link {
             capacity: capacity.unwrap_or(0).max(64 << 10) as u64,
             drained_at: Mutex::new(0),
             buffer: Lock::new(vec![0; MAX_BATCH_BYTES]),
+            tap: tap.map(|tap| (tap, Mutex::default())),
         })
     }
 
-    pub fn udp(socket: OwnedFd, device: u32, interface: u32) -> Arc<Link> {
-        Link::new(Carrier::Udp { socket: Uninherited::new(socket), interface }, Some(device))
+    pub fn udp(socket: OwnedFd, device: u32, interface: u32, tap: Option<Arc<Tap>>) -> Arc<Link> {
+        Link::new(Carrier::Udp { socket: Uninherited::new(socket), interface }, Some(device), tap)
     }
 
     pub fn inbox(socket: OwnedFd) -> Arc<Link> {
-        Link::new(Carrier::Inbox(Uninherited::new(socket)), None)
+        Link::new(Carrier::Inbox(Uninherited::new(socket)), None, None)
     }
 
-    pub fn to_node(segment: Arc<Segment>) -> Arc<Link> {
-        Link::new(Carrier::ToNode(segment), None)
+    pub fn to_node(segment: Arc<Segment>, tap: Option<Arc<Tap>>) -> Arc<Link> {
+        Link::new(Carrier::ToNode(segment), None, tap)
     }
 
     /// A new link that receives a multicast group on this one's interface.
@@ -94,7 +99,7 @@ impl Link {
         let (&Carrier::Udp { interface, .. }, Some(device)) = (&self.carrier, self.device) else {
             return Err(Errno::INVAL);
         };
-        Ok(Link::udp(softhca_wire::socket::join(group, interface)?, device, interface))
+        Ok(Link::udp(softhca_wire::socket::join(group, interface)?, device, interface, None))
     }
 
     /// Whether it leads to a node that has exited.
@@ -128,6 +133,9 @@ impl Link {
     /// Sends packets of `segment` bytes each, and fills in their ICRCs. After an error, `packets`
     /// is those that have not gone.
     pub fn send(&self, route: &Route, packets: &mut &mut [u8], segment: usize) -> Result<()> {
+        if let Some((tap, line)) = &self.tap {
+            return tap.send((self, &mut line.lock()), route, packets, segment);
+        }
         if packets.len() > segment && self.batches_work.load(Relaxed) {
             match self.send_batch(route, packets, segment) {
                 // Either the packets are too long, or this path cannot take batches.
@@ -141,6 +149,13 @@ impl Link {
             *packets = &mut std::mem::take(packets)[segment..];
         }
         self.send_batch(route, packets, segment)
+    }
+
+    /// Sends what faults have held back until `time` or earlier.
+    pub fn release(&self, time: u64) {
+        if let Some((tap, line)) = &self.tap {
+            let _ = tap.release(self, &mut line.lock(), time);
+        }
     }
 
     fn send_batch(&self, route: &Route, packets: &mut [u8], segment: usize) -> Result<()> {
@@ -183,6 +198,22 @@ impl Link {
             got.bytes.saturating_sub(size_of::<Frame>()),
             frame.segment.max(1) as usize,
         ))
+    }
+}
+
+impl Exit for Link {
+    fn socket(&self) -> BorrowedFd<'_> {
+        self.socket()
+    }
+
+    fn send_one(&self, route: &Route, packet: &[u8]) -> Result<()> {
+        self.send_sealed(route, packet, packet.len())
+    }
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        self.release(u64::MAX);
     }
 }
 

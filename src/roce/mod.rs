@@ -2,6 +2,7 @@
 
 mod backend;
 pub mod engine;
+mod faults;
 pub mod link;
 mod outbox;
 pub mod packet;
@@ -9,6 +10,7 @@ mod receiver;
 mod sender;
 #[cfg(test)]
 mod simulation;
+pub mod tap;
 
 use crate::shm::Qpn;
 use packet::{Header, Kind, Psn, Transport};

@@ -9,6 +9,7 @@ use crate::queue::wqe::Opcode;
 use crate::roce::engine::Arrival;
 use crate::roce::link::Link;
 use crate::roce::packet::{Header, Kind};
+use crate::roce::tap::Tap;
 use crate::shm::Qpn;
 use crate::shm::segment::Segment;
 use crate::shm::slot::SlotRecord;
@@ -60,6 +61,7 @@ pub struct Links {
     to_nodes: Mutex<FxHashMap<u8, Arc<Link>>>,
     epoll: Uninherited<OwnedFd>,
     intake: Lock<Intake>,
+    pub tap: Option<Arc<Tap>>,
     segment: Arc<Segment>,
     objects: Arc<Objects>,
 }
@@ -87,9 +89,18 @@ impl Links {
                 checker: Default::default(),
                 empty_looks: 0,
             }),
+            tap: Tap::from_environment()?,
             segment,
             objects,
         };
+        if let Some(tap) = &links.tap {
+            epoll::add(
+                &links.epoll,
+                tap.timer(),
+                epoll::EventData::new_u64(0),
+                epoll::EventFlags::IN,
+            )?;
+        }
         links.listen(links.inbox.clone(), None).map(|()| links)
     }
 
@@ -134,7 +145,10 @@ impl Links {
         if links.get(&segment.node).is_some_and(|link| link.is_dead()) {
             links.remove(&segment.node);
         }
-        links.entry(segment.node).or_insert_with(|| Link::to_node(segment.clone())).clone()
+        links
+            .entry(segment.node)
+            .or_insert_with(|| Link::to_node(segment.clone(), self.tap.clone()))
+            .clone()
     }
 
     pub fn forget_the_dead(&self) {
@@ -173,8 +187,21 @@ impl Links {
         }
     }
 
+    /// Sends what faults have held back until `time` or earlier.
+    pub fn release(&self, time: u64) {
+        self.listeners.lock().clone().iter().for_each(|listener| listener.link.release(time));
+        self.to_nodes.lock().values().for_each(|link| link.release(time));
+    }
+
+    fn release_due(&self) {
+        if self.tap.as_ref().is_some_and(|tap| tap.has_rung()) {
+            self.release(now());
+        }
+    }
+
     /// A polling thread's turn.
     pub fn poll(&self) {
+        self.release_due();
         let Some(mut intake) = self.intake.try_lock() else { return };
         self.polls.store(self.polls.load(Relaxed).wrapping_add(1), Relaxed);
         // After a pause, the first packet is probably the one that the program is waiting for.
@@ -194,6 +221,7 @@ impl Links {
     /// The progress thread's turn. Says whether it should watch the sockets until the next.
     /// It calls `emptied` whenever it has taken what there was.
     pub fn tend(&self, watch: &mut Watch, readable: bool, emptied: impl Fn()) -> bool {
+        self.release_due();
         if readable {
             let (mut intake, listeners) = (self.intake.lock(), self.listeners.lock().clone());
             let (started, mut until) = (now(), 0);
@@ -296,6 +324,7 @@ impl Links {
         if counters.gate.is_port_down() {
             return counters.count(Counter::Dropped, batch.len().div_ceil(segment));
         }
+        self.tap.iter().for_each(|tap| tap.note_arrival(route, batch, segment));
         counters.count(Counter::PacketsReceived, batch.len().div_ceil(segment).max(1));
         counters.count(Counter::Malformed, batch.is_empty().into());
         for (index, packet) in batch.chunks(segment).enumerate() {

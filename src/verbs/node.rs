@@ -183,14 +183,16 @@ impl Node {
         }
     }
 
-    /// Sends the acknowledgements that are being held back, as the process exits.
+    /// Sends the packets that are being held back, as the process exits.
     pub fn before_exit() {
         let node = MEMBERSHIP
             .get()
             .try_lock()
             .and_then(|membership| Some(membership.as_ref()?.node.clone()));
-        node.filter(|node| node.links.any_in_use())
-            .inspect(|node| _ = node.waiting.take_turns(usize::MAX));
+        if let Some(node) = node.filter(|node| node.links.any_in_use()) {
+            node.waiting.take_turns(usize::MAX);
+            node.links.release(u64::MAX);
+        }
     }
 
     /// A nonzero number that does not repeat for a long time.

@@ -26,10 +26,9 @@ impl Context {
         if self.node.is_networked && self.node.links.port(self.device).is_none() {
             let (port, mut fds) =
                 self.node.peers.service.call_with_fds(&OpenPort { device: self.device }, &[])?;
-            self.node.links.listen(
-                Link::udp(fds.pop().ok_or(Errno::PROTO)?, self.device, port.interface),
-                None,
-            )?;
+            let (links, socket) = (&self.node.links, fds.pop().ok_or(Errno::PROTO)?);
+            links
+                .listen(Link::udp(socket, self.device, port.interface, links.tap.clone()), None)?;
         }
         Ok(())
     }

@@ -1,6 +1,6 @@
 //! The flags of `run` and `env` that help to debug a program.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::Args;
 use softhca_control::debug::fault::Faults;
 use softhca_control::debug::log::{self, Level};
@@ -58,6 +58,11 @@ impl Debugging {
         let (log_file, capture) = (absolute(&self.log_file)?, absolute(&self.capture)?);
         if let Some(path) = &log_file {
             log::open(path).with_context(|| format!("cannot write {}", path.display()))?;
+        }
+        if let Some(path) = &capture {
+            let problem = || format!("cannot capture to {}", path.display());
+            ensure!(path.is_file() || !path.exists(), "{}: it is not a regular file", problem());
+            softhca_wire::capture::begin(path).with_context(problem)?;
         }
         let spec = self.fault.join(",");
         let faults: Faults = spec.parse().map_err(anyhow::Error::msg)?;

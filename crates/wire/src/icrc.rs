@@ -4,11 +4,11 @@
 //! forbids fragmentation numbers the packets of each call from 0, so a sender knows it. A receiver
 //! solves for it, which leaves 16 of the 32 bits as a check.
 
+use crate::headers::UDP;
 use crate::{PORT, Route};
 
 pub const LEN: usize = 4;
 const BTH_LEN: usize = 12;
-const UDP: u8 = 17;
 /// CRC-32's polynomial. Throughout, bit 31 is x^0.
 const POLYNOMIAL: u32 = 0xedb8_8320;
 

@@ -1,5 +1,7 @@
 //! RoCEv2 datagrams over ordinary UDP sockets, for the provider and the service.
 
+pub mod capture;
+mod headers;
 pub mod icrc;
 pub mod socket;
 pub mod udp;

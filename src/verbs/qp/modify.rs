@@ -82,17 +82,11 @@ impl Qp {
         }
     }
 
-    /// A request whose acknowledgement is waiting in a socket has succeeded, and must not be flushed.
-    fn catch_up(&self) {
-        if self.core.lock().wire.is_some() {
-            self.context.node.links.catch_up();
-        }
-    }
-
     pub fn modify(self: &Arc<Qp>, attr: &ibv_qp_attr, mask: u32) -> Result<()> {
         let resets = mask & IBV_QP_STATE != 0 && attr.qp_state == IBV_QPS_RESET;
         if mask & IBV_QP_STATE != 0 && attr.qp_state == IBV_QPS_ERR {
-            self.catch_up();
+            // Work whose packet is waiting in a socket has succeeded, and must not be flushed.
+            self.context.node.links.catch_up();
         }
         let mut batch = resets.then(|| self.batch.lock());
         let core = &mut *self.core.lock();

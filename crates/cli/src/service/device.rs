@@ -193,9 +193,9 @@ impl Device {
         self.set_mtu(self.mtu);
     }
 
-    pub fn send_mad(&self, local: Gid, remote: Gid, mad: &[u8; 256]) {
+    pub fn send_mad(&self, mad: &Mad) {
         if let Some(port) = self.port.as_ref().filter(|_| !self.is_switched_off) {
-            port.send_mad(local, remote, mad);
+            port.send_mad(mad);
         }
     }
 

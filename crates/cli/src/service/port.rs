@@ -23,11 +23,26 @@ const MAD_HEADERS: [u8; 20] =
     [0x64, 0x40, 0xff, 0xff, 0, 0, 0, 1, 0, 0, 0, 0, 0x80, 0x01, 0, 0, 0, 0, 0, 1];
 const MAD_LEN: usize = 256;
 
-/// A management datagram.
+/// A management datagram, as a whole packet.
 pub struct Mad {
-    pub local: Gid,
-    pub remote: Gid,
-    pub bytes: [u8; MAD_LEN],
+    pub route: Route,
+    pub packet: [u8; MAD_HEADERS.len() + MAD_LEN + icrc::LEN],
+}
+
+impl Mad {
+    pub fn new(source: Gid, destination: Gid, bytes: &[u8; MAD_LEN]) -> Mad {
+        let route =
+            Route { source, destination, source_port: PORT, traffic_class: 0, hop_limit: 0 };
+        let mut mad = Mad { route, packet: [0; _] };
+        mad.packet[..MAD_HEADERS.len()].copy_from_slice(&MAD_HEADERS);
+        mad.packet[MAD_HEADERS.len()..][..MAD_LEN].copy_from_slice(bytes);
+        icrc::seal(&route, 0, &mut mad.packet);
+        mad
+    }
+
+    pub fn bytes(&self) -> [u8; MAD_LEN] {
+        std::array::from_fn(|at| self.packet[MAD_HEADERS.len() + at])
+    }
 }
 
 pub struct Port {
@@ -103,24 +118,10 @@ impl Port {
         }
     }
 
-    pub fn send_mad(&self, local: Gid, remote: Gid, mad: &[u8; MAD_LEN]) {
-        let route = Route {
-            source: local,
-            destination: remote,
-            source_port: PORT,
-            traffic_class: 0,
-            hop_limit: 0,
-        };
-        let mut packet = [&MAD_HEADERS[..], mad, &[0; icrc::LEN]].concat();
-        icrc::seal(&route, 0, &mut packet);
+    pub fn send_mad(&self, Mad { route, packet }: &Mad) {
         // Its sender repeats one that is lost.
-        let _ = udp::send(
-            self.own_socket().as_fd(),
-            self.place.interface,
-            &route,
-            &packet,
-            packet.len(),
-        );
+        let _ =
+            udp::send(self.own_socket().as_fd(), self.place.interface, route, packet, packet.len());
     }
 
     pub fn receive_mads(&mut self, counters: &mut Counters) -> Vec<Mad> {
@@ -137,15 +138,12 @@ impl Port {
                 counters[Counter::PacketsReceived as usize] += 1;
                 let matches =
                     |fields: std::ops::Range<usize>| packet[fields.clone()] == MAD_HEADERS[fields];
-                let counter = match packet
-                    .get(MAD_HEADERS.len()..packet.len().saturating_sub(icrc::LEN))
-                    .map(<[u8; MAD_LEN]>::try_from)
-                {
+                let counter = match packet.try_into() {
                     _ if packet.len() < 12 + icrc::LEN => Counter::Malformed,
                     _ if !self.checker.is_valid(&route, index, packet) => Counter::BadIcrc,
                     // The opcode, the QP and the Q_Key.
-                    Some(Ok(bytes)) if matches(0..1) && matches(5..8) && matches(12..16) => {
-                        mads.push(Mad { local: route.destination, remote: route.source, bytes });
+                    Ok(packet) if matches(0..1) && matches(5..8) && matches(12..16) => {
+                        mads.push(Mad { route, packet });
                         continue;
                     }
                     _ => Counter::Misaddressed,

@@ -45,7 +45,8 @@ plain! {
 }
 
 impl Request {
-    /// Makes a channel of the pipe whose writing end comes with the request.
+    /// Makes a channel of the pipe whose writing end comes with the request. The file of
+    /// `--capture` may come before it.
     pub const OPEN: u64 = 0;
     /// A command. The sender of GET_EVENT has taken the channel's byte.
     pub const WRITE: u64 = 1;

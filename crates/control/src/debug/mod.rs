@@ -6,6 +6,9 @@ mod names;
 
 pub use names::{Verb, errno_name, status_name};
 
+use rustix::fd::OwnedFd;
+use rustix::fs::{Mode, OFlags};
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 pub const LOG_VARIABLE: &str = "SOFTHCA_LOG";
@@ -20,6 +23,16 @@ pub fn from_variable<T: FromStr<Err = String> + Default>(name: &str) -> Result<T
         "" => Ok(T::default()),
         text => text.parse().map_err(|problem| format!("{name}: {problem}")),
     }
+}
+
+pub fn capture_path() -> Option<PathBuf> {
+    std::env::var_os(CAPTURE_VARIABLE).filter(|path| !path.is_empty()).map(PathBuf::from)
+}
+
+/// Opens the file of `--capture`, which the command has made.
+pub fn open_capture(path: &Path) -> rustix::io::Result<OwnedFd> {
+    let flags = OFlags::RDWR | OFlags::APPEND | OFlags::CLOEXEC | OFlags::NOCTTY;
+    rustix::fs::open(path, flags, Mode::empty())
 }
 
 /// Finds `word` among `choices`, or says what could stand in its place.

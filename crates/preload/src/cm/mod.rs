@@ -11,7 +11,7 @@ use rustix::io::{Errno, FdFlags, Result};
 use rustix::pipe::{PipeFlags, pipe_with};
 use softhca_control::cm::abi::{self, Query, Resolve, SetOption, Written};
 use softhca_control::cm::{Reply, Request};
-use softhca_control::signals;
+use softhca_control::{debug, signals};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 pub const DEVICE: &[u8] = b"/dev/infiniband/rdma_cm";
@@ -38,9 +38,12 @@ fn open_channel(flags: c_int) -> Result<OwnedFd> {
         rustix::io::fcntl_setfd(&reader, FdFlags::empty())?;
     }
     let request = Request { action: Request::OPEN, channel: 0, operand: 0 };
-    link::with(|link| match link.call(request, &[], &[writer.as_fd()]) {
+    // The provider reports a capture that cannot be opened.
+    let capture = debug::capture_path().and_then(|path| debug::open_capture(&path).ok());
+    let fds: Vec<_> = capture.iter().chain([&writer]).map(AsFd::as_fd).collect();
+    link::with(|link| match link.call(request, &[], &fds) {
         // The link may have been to a service that has since died.
-        Err(Errno::NODEV) => link.call(request, &[], &[writer.as_fd()]),
+        Err(Errno::NODEV) => link.call(request, &[], &fds),
         result => result,
     })?;
     USED.store(true, Relaxed);

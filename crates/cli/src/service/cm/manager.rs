@@ -197,7 +197,7 @@ impl Manager {
         Ok(event)
     }
 
-    /// Serves the timers, delivers what is addressed to this fabric, and passes the rest to `send`.
+    /// Serves the timers, shows `send` every message, and delivers those that are not `wired`.
     pub fn advance(&mut self, now: Instant, mut send: impl FnMut(Path, &Bytes)) {
         self.exchange.now = now;
         while let Some((owner, outcome)) = self.exchange.expire() {
@@ -207,9 +207,10 @@ impl Manager {
             self.consider(arrival);
         }
         while let Some((path, message)) = self.exchange.outbox.pop_front() {
-            if path.wired {
-                send(path, &message.bytes);
-            } else if let Some(local) = self.local_peer(path) {
+            send(path, &message.bytes);
+            if !path.wired
+                && let Some(local) = self.local_peer(path)
+            {
                 self.receive(Path { local, remote: path.local.gid, wired: false }, &message);
             }
         }

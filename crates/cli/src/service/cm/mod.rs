@@ -4,6 +4,7 @@
 //! behind one epoll descriptor. `softhca_control::cm` describes what passes over them.
 
 mod addressing;
+mod captures;
 mod channels;
 mod commands;
 mod connect;
@@ -51,6 +52,7 @@ pub struct ConnectionManager {
     pipes: HashMap<u64, OwnedFd>,
     /// A folder with an empty file for each listener, since `ss` cannot show them.
     listeners: PathBuf,
+    captures: captures::Captures,
     manager: Manager,
 }
 
@@ -82,6 +84,7 @@ impl ConnectionManager {
             sockets: HashMap::new(),
             pipes: HashMap::new(),
             listeners,
+            captures: Default::default(),
             manager: Manager::new(host, Instant::now()),
         };
         made.watch(&made.listener)?;
@@ -105,7 +108,8 @@ impl ConnectionManager {
         Ok(())
     }
 
-    fn open_channel(&mut self, pipe: OwnedFd) -> Result<()> {
+    fn open_channel(&mut self, mut fds: Vec<OwnedFd>) -> Result<()> {
+        let (pipe, capture) = (fds.pop().ok_or(Errno::INVAL)?, fds.pop());
         let found = rustix::fs::fstat(&pipe)?;
         let (channel, is_pipe) = (found.st_ino, FileType::from_raw_mode(found.st_mode).is_fifo());
         if !is_pipe || !(1..CHANNEL).contains(&channel) || self.pipes.contains_key(&channel) {
@@ -116,6 +120,7 @@ impl ConnectionManager {
         epoll::add(&self.epoll, &pipe, EventData::new_u64(CHANNEL | channel), EventFlags::empty())?;
         self.pipes.insert(channel, pipe);
         self.manager.open_channel(channel);
+        capture.into_iter().for_each(|file| self.captures.add(channel, file));
         Ok(())
     }
 
@@ -127,12 +132,12 @@ impl ConnectionManager {
         }
     }
 
-    fn execute(&mut self, mut message: socket::Message) -> Result<Reply> {
+    fn execute(&mut self, message: socket::Message) -> Result<Reply> {
         let parts = Request::read_from_prefix(message.body).ok();
         let (request, written) = parts.filter(|_| message.word == VERSION).ok_or(Errno::PROTO)?;
         match request.action {
             Request::WRITE => return self.manager.execute(request, written),
-            Request::OPEN => self.open_channel(message.fds.pop().ok_or(Errno::INVAL)?)?,
+            Request::OPEN => self.open_channel(message.fds)?,
             Request::SILENCED => self.manager.channels.silenced(request.channel)?,
             _ => return Err(Errno::PROTO),
         }
@@ -161,8 +166,14 @@ impl ConnectionManager {
     fn settle(&mut self, devices: &[Device]) {
         let now = Instant::now();
         self.manager.advance(now, |path, bytes| {
-            devices[path.local.device].send_mad(path.local.gid, path.remote, bytes);
+            let mad = || Mad::new(path.local.gid, path.remote, bytes);
+            self.captures.sending(mad);
+            if path.wired {
+                devices[path.local.device].send_mad(&mad());
+            }
         });
+        // Only now, as a channel that closes has its last messages to send.
+        self.captures.keep_for(|channel| self.pipes.contains_key(channel));
         for channel in self.manager.channels.to_ring.drain(..) {
             if let Some(pipe) = self.pipes.get(&channel) {
                 let _ = rustix::io::write(pipe, &[0]);
@@ -218,8 +229,10 @@ impl ConnectionManager {
     pub fn receive(&mut self, devices: &[Device], device: usize, mads: &[Mad]) -> u64 {
         self.refresh(devices);
         let mut foreign = 0;
-        for Mad { local, remote, bytes } in mads {
-            let taken = self.manager.receive_bytes(Local { device, gid: *local }, *remote, bytes);
+        for mad in mads {
+            self.captures.received(mad);
+            let local = Local { device, gid: mad.route.destination };
+            let taken = self.manager.receive_bytes(local, mad.route.source, &mad.bytes());
             foreign += u64::from(!taken);
         }
         self.settle(devices);

@@ -117,8 +117,8 @@ impl Network {
         self.now += TICK;
         let now = self.now;
         for (from, side) in self.sides.iter_mut().enumerate() {
-            side.0.advance(now, |_, bytes| {
-                let copies = fate(bytes).into_iter();
+            side.0.advance(now, |path, bytes| {
+                let copies = if path.wired { fate(bytes) } else { Vec::new() }.into_iter();
                 self.flying.extend(copies.map(|delay| (now + TICK * delay, 1 - from, *bytes)));
             });
         }
