@@ -121,7 +121,8 @@ def describe_machine() -> str:
 
 def main() -> None:
     arguments = parse_arguments()
-    results = Results(tuple(arguments.cpus), arguments.quick, arguments.verbose)
+    anywhere = arguments.quick or arguments.in_guest
+    results = Results(tuple(arguments.cpus), arguments.quick, arguments.verbose, anywhere)
     if arguments.in_guest:
         run_table(EMULATED, arguments, results)
         return

@@ -2,10 +2,11 @@
 
 import enum
 import sys
+import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from programs import Job, Program, Way
+from programs import Job, Own, Program, Way
 
 
 def scaled(figure: float, step: int, units: list[str]) -> str:
@@ -80,24 +81,73 @@ class Measurement:
         return self.program.run(Job(self.size, iterations, cpus, self.way))
 
 
-class Results:
-    """Every figure that each measurement has given."""
+PROBE = Measurement(Own("floors", "cache_line", on_device=False), 8, 20_000, None)
 
-    def __init__(self, cpus: tuple[int, int], quick: bool, verbose: bool) -> None:
-        self.cpus, self.quick, self.verbose = cpus, quick, verbose
-        self.runs: dict[Measurement, list[list[float]]] = {}
+
+@dataclass(frozen=True)
+class Run:
+    figures: list[float]
+    # What a cache line took to cross between the CPUs, just before and just after.
+    distances: tuple[float, float]
+
+    def was_at(self, distance: float) -> bool:
+        return all(is_alike(each, distance) for each in self.distances)
+
+
+def is_alike(first: float, second: float) -> bool:
+    return max(first, second) <= 1.6 * min(first, second)
+
+
+class Results:
+    """The runs of each measurement.
+
+    A hypervisor moves virtual CPUs apart and together, which can treble a figure. Unless
+    `anywhere`, runs count only if the CPUs were as close as for those they are compared with.
+    """
+
+    def __init__(self, cpus: tuple[int, int], quick: bool, verbose: bool, anywhere: bool) -> None:
+        self.cpus, self.quick, self.verbose, self.anywhere = cpus, quick, verbose, anywhere
+        self.runs: dict[Measurement, list[Run]] = {}
+
+    def distance(self) -> float:
+        return 0 if self.anywhere else PROBE.take(self.cpus, quick=False)[0]
+
+    def run(self, each: Measurement) -> None:
+        before, figures, after = self.distance(), each.take(self.cpus, self.quick), self.distance()
+        self.runs[each].append(Run(figures, (before, after)))
+        if self.verbose:
+            what = f"{each.program.name}, {each.iterations} x {each.size} B, {each.way or 'bare'}:"
+            shown = " ".join(f"{figure:.1f}" for figure in figures)
+            say(f"  {what:60} {shown:>12}  (cache line: {before:.0f}, {after:.0f})")
 
     def take(self, title: str, measurements: Iterable[Measurement], rounds: int) -> None:
-        order = [each for each in dict.fromkeys(measurements) if each not in self.runs]
+        self.runs = {each: [] for each in measurements}
+        order, start = list(self.runs), time.monotonic()
         for number in range(1, rounds + 1):
-            print(f"{title}: round {number} of {rounds}", file=sys.stderr)
+            say(f"{title}: round {number} of {rounds}")
             for each in order:
-                figures = each.take(self.cpus, self.quick)
-                self.runs.setdefault(each, []).append(figures)
-                if self.verbose:
-                    what = f"{each.program.name}, {each.iterations} x {each.size} B"
-                    print(f"  {what:50} {each.way or ''!s:6}", *figures, file=sys.stderr)
+                self.run(each)
             order.reverse()
+        self.keep_comparable(title, patience=(time.monotonic() - start) / 3)
+
+    def keep_comparable(self, title: str, patience: float) -> None:
+        """Keeps the runs at the closest distance that was usual, and makes up those missing."""
+        distances = sorted(max(run.distances) for runs in self.runs.values() for run in runs)
+        usual, deadline = distances[len(distances) // 5], time.monotonic() + patience
+        for each, runs in self.runs.items():
+            while not any(run.was_at(usual) for run in runs) and time.monotonic() < deadline:
+                if is_alike(self.distance(), usual):
+                    self.run(each)
+            if comparable := [run for run in runs if run.was_at(usual)]:
+                self.runs[each] = comparable
+            else:
+                say(f"{title}: WARNING: the CPUs had moved in every run of {each.program.name}")
+        if usual:
+            say(f"{title}: a cache line took {usual:.0f} ns to cross")
 
     def figure(self, measurement: Measurement, unit: Unit, index: int = 0) -> float:
-        return unit.pick([run[index] for run in self.runs[measurement]], measurement.size)
+        return unit.pick([run.figures[index] for run in self.runs[measurement]], measurement.size)
+
+
+def say(line: str) -> None:
+    print(line, file=sys.stderr)
