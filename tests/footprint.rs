@@ -14,5 +14,6 @@ c_cases! {
         descriptors_close_on_exec,
         memlock_limit_does_not_matter;
     once:
+        cancellation_waits_for_a_verb_to_end,
         no_child_process_appears;
 }

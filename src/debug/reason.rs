@@ -3,10 +3,11 @@
 //! Like errno it is kept for each thread, so results stay as small as they are without it.
 
 use crate::sys::Errno;
+use arrayvec::ArrayString;
 use softhca_abi::ibv_wc_status;
 use softhca_control::debug::log::{self, Level};
 use std::cell::Cell;
-use std::fmt::Arguments;
+use std::fmt::{Arguments, Write};
 
 /// What a reason is the reason for.
 #[derive(Clone, Copy, PartialEq)]
@@ -28,21 +29,24 @@ impl From<ibv_wc_status> for Failure {
 }
 
 thread_local! {
-    static LATEST: Cell<Option<(Failure, String)>> = const { Cell::new(None) };
+    /// Not a `String`: glibc ends the process if it has no memory to note a destructor.
+    static LATEST: Cell<Option<(Failure, ArrayString<512>)>> = const { Cell::new(None) };
 }
 
 #[cold]
 #[inline(never)]
 pub fn give(failure: Failure, reason: Arguments) {
     if log::is_on(if let Failure::Call(_) = failure { Level::Info } else { Level::Error }) {
-        let _ = LATEST.try_with(|latest| latest.set(Some((failure, reason.to_string()))));
+        let mut text = ArrayString::new();
+        let _ = text.write_fmt(reason);
+        LATEST.set(Some((failure, text)));
     }
 }
 
 /// The thread's latest reason, if that was given for `failure`.
 pub fn take(failure: impl Into<Failure>) -> Option<String> {
-    let (given_for, reason) = LATEST.try_with(Cell::take).ok()??;
-    (given_for == failure.into()).then_some(reason)
+    let (given_for, reason) = LATEST.take()?;
+    (given_for == failure.into()).then(|| reason.to_string())
 }
 
 /// Evaluates to the failure, and records the formatted reason.

@@ -4,7 +4,7 @@ use super::library::{self, Library, NEWEST_RELEASE, OLDEST_RELEASE};
 use super::object::{ContextTail, Device};
 use super::{guard, hooks, ops};
 use crate::sys::event_pipe::{self, EventPipe};
-use crate::sys::{Errno, Result, complain, last_errno, require};
+use crate::sys::{Errno, Result, complain, last_errno, require, reserve};
 use crate::verbs::context::{Context, completion_vectors};
 use rustix::fd::{AsRawFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
 use rustix::io::DupFlags;
@@ -149,14 +149,14 @@ unsafe extern "C" fn alloc_context(
 ) -> *mut u8 {
     // SAFETY: C's pointers, and the descriptor is now ours.
     let (device, node) = unsafe { (&mut *device, OwnedFd::from_raw_fd(cmd_fd)) };
-    if guard::run(crate::debug::start).is_err() {
+    if guard::run(|| reserve::require_memory().and_then(|()| crate::debug::start())).is_err() {
         return std::ptr::null_mut();
     }
     // SAFETY: as above.
     guard::pointer(guard::Verb::ibv_open_device, || unsafe { open(device, node) })
 }
 
-/// Joins the fabric of `device`. The pipe `events` must stay open until the context is closed.
+/// Joins the fabric of `device`. `events` is a pipe for its asynchronous events.
 unsafe fn join(device: &ibv_device, events: RawFd) -> Result<Arc<Context>> {
     // SAFETY: libibverbs ends its strings with a zero, and the caller vouches for the pipe.
     let (index, path, events) = unsafe {
@@ -191,7 +191,7 @@ pub unsafe fn reopen(public: *mut ibv_context) -> Result<Box<Device>> {
 unsafe fn open(device: &mut ibv_device, node: OwnedFd) -> Result<*mut u8> {
     drop(node);
     let (library, commands, events) = (library()?, hooks::open_commands()?, event_pipe::create()?);
-    // SAFETY: the pipe is closed only after the context.
+    // SAFETY: the pipe is open.
     let context = unsafe { join(device, events.as_raw_fd()) }?;
 
     // SAFETY: the block has room for this release's `verbs_context`, which ends in the `ibv_context`
@@ -215,11 +215,19 @@ unsafe fn open(device: &mut ibv_device, node: OwnedFd) -> Result<*mut u8> {
 }
 
 pub unsafe extern "C" fn free_context(public: *mut ibv_context) {
+    let _uncancellable = softhca_control::signals::defer_cancellation();
     // SAFETY: C's pointers. The block and the device were allocated in `open`.
     let _ = guard::run(|| unsafe {
         let library = library()?;
         // A forked child only closes its copies of the descriptors.
         let device = (*public.cast::<ContextTail>()).device.load(Acquire);
+        // libibverbs closes these two numbers, which may have become the program's.
+        if !(*device).context.has_its_pipe() {
+            (*public).async_fd = -1;
+        }
+        if !hooks::is_for_commands((*public).cmd_fd) {
+            (*public).cmd_fd = -1;
+        }
         if !(*device).is_inherited() {
             (*device).close();
             drop(Box::from_raw(device));

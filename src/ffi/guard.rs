@@ -2,8 +2,9 @@
 
 use crate::debug::calls;
 use crate::debug::reason::because;
-use crate::sys::{Errno, Result};
+use crate::sys::{Errno, Result, reserve};
 pub use softhca_control::debug::Verb;
+use softhca_control::signals::defer_cancellation;
 use std::ffi::c_int;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
@@ -20,6 +21,13 @@ fn set_errno(errno: Errno) -> c_int {
     errno.raw_os_error()
 }
 
+#[inline(always)]
+fn is_data_path(verb: Verb) -> bool {
+    use Verb::*;
+    matches!(verb, ibv_post_send | ibv_wr_complete | ibv_post_recv | ibv_post_srq_recv)
+        || matches!(verb, ibv_poll_cq | ibv_start_poll | ibv_req_notify_cq | ibv_query_rt_values)
+}
+
 /// The same for a verb, whose failure is explained, and which `--fault` can fail.
 #[inline(always)]
 pub fn call<T>(verb: Verb, body: impl FnOnce() -> Result<T>) -> std::result::Result<T, c_int> {
@@ -28,6 +36,8 @@ pub fn call<T>(verb: Verb, body: impl FnOnce() -> Result<T>) -> std::result::Res
         let _ = catch_unwind(|| calls::refused(verb, errno));
         set_errno(errno)
     }
+    // Cancellation cannot unwind through us. The data path has no point at which it would act.
+    let _uncancellable = (!is_data_path(verb)).then(defer_cancellation);
     let body = AssertUnwindSafe(|| calls::begin(verb).and_then(|()| body()));
     catch_unwind(body).unwrap_or(Err(Errno::IO)).map_err(|errno| refuse(verb, errno))
 }
@@ -43,10 +53,10 @@ pub fn status(verb: Verb, body: impl FnOnce() -> Result<()>) -> c_int {
     call(verb, body).err().unwrap_or(0)
 }
 
-/// For calls that return NULL on failure.
+/// For calls that make an object, and return NULL on failure.
 #[inline(always)]
 pub fn pointer<T>(verb: Verb, body: impl FnOnce() -> Result<*mut T>) -> *mut T {
-    call(verb, body).unwrap_or(std::ptr::null_mut())
+    call(verb, || reserve::require_memory().and_then(|()| body())).unwrap_or(std::ptr::null_mut())
 }
 
 /// # Safety

@@ -5,6 +5,7 @@ use crate::memory::advice;
 use crate::sys::{Errno, Result, event_pipe, global_symbol, require};
 use rustix::fd::{BorrowedFd, IntoRawFd, OwnedFd};
 use rustix::fs::{Mode, OFlags};
+use softhca_control::descriptor::off_stdio;
 use softhca_control::hooks::{self, HasAdvised, Hooks, Register};
 use std::ffi::{c_int, c_void};
 
@@ -39,9 +40,10 @@ pub fn install() -> bool {
 /// A descriptor for libibverbs' commands. Writing to it fails, unless the preload has us answer.
 pub fn open_commands() -> Result<OwnedFd> {
     rustix::fs::open("/dev/null", COMMAND_FLAGS | OFlags::CLOEXEC, Mode::empty())
+        .and_then(off_stdio)
 }
 
-fn is_for_commands(fd: c_int) -> bool {
+pub fn is_for_commands(fd: c_int) -> bool {
     // SAFETY: the calls report a descriptor that is not open.
     let Some(fd) = (fd >= 0).then(|| unsafe { BorrowedFd::borrow_raw(fd) }) else { return false };
     rustix::fs::fcntl_getfl(fd).is_ok_and(|flags| flags.contains(COMMAND_FLAGS))

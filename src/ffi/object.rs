@@ -85,6 +85,7 @@ impl Device {
             if (*device.load(Acquire)).is_inherited() {
                 let _reopening = REOPENING.get().lock();
                 if (*device.load(Acquire)).is_inherited() {
+                    require((*device.load(Acquire)).context.has_its_pipe(), Errno::BADF)?;
                     device.store(Box::into_raw(super::driver::reopen(public)?), Release);
                 }
             }

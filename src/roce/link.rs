@@ -3,7 +3,7 @@
 use super::faults::Line;
 use super::tap::{Exit, Tap};
 use crate::shm::segment::Segment;
-use crate::sys::fork::Uninherited;
+use crate::sys::descriptor::Descriptor;
 use crate::sys::lock::Lock;
 use crate::sys::{Errno, Result};
 use parking_lot::Mutex;
@@ -27,11 +27,11 @@ plain! {
 
 enum Carrier {
     Udp {
-        socket: Uninherited<OwnedFd>,
+        socket: Descriptor,
         interface: u32,
     },
     /// Our own node's end, which only receives.
-    Inbox(Uninherited<OwnedFd>),
+    Inbox(Descriptor),
     /// The way into a node's inbox. It pushes back instead of dropping.
     ToNode(Arc<Segment>),
 }
@@ -82,12 +82,18 @@ impl Link {
         })
     }
 
-    pub fn udp(socket: OwnedFd, device: u32, interface: u32, tap: Option<Arc<Tap>>) -> Arc<Link> {
-        Link::new(Carrier::Udp { socket: Uninherited::new(socket), interface }, Some(device), tap)
+    pub fn udp(
+        socket: OwnedFd,
+        device: u32,
+        interface: u32,
+        tap: Option<Arc<Tap>>,
+    ) -> Result<Arc<Link>> {
+        let socket = Descriptor::new(socket)?;
+        Ok(Link::new(Carrier::Udp { socket, interface }, Some(device), tap))
     }
 
-    pub fn inbox(socket: OwnedFd) -> Arc<Link> {
-        Link::new(Carrier::Inbox(Uninherited::new(socket)), None, None)
+    pub fn inbox(socket: OwnedFd) -> Result<Arc<Link>> {
+        Ok(Link::new(Carrier::Inbox(Descriptor::new(socket)?), None, None))
     }
 
     pub fn to_node(segment: Arc<Segment>, tap: Option<Arc<Tap>>) -> Arc<Link> {
@@ -99,7 +105,7 @@ impl Link {
         let (&Carrier::Udp { interface, .. }, Some(device)) = (&self.carrier, self.device) else {
             return Err(Errno::INVAL);
         };
-        Ok(Link::udp(softhca_wire::socket::join(group, interface)?, device, interface, None))
+        Link::udp(softhca_wire::socket::join(group, interface)?, device, interface, None)
     }
 
     /// Whether it leads to a node that has exited.
@@ -228,7 +234,7 @@ mod tests {
         let (near, far) =
             socketpair(AddressFamily::UNIX, SocketType::DGRAM, SocketFlags::CLOEXEC, None).unwrap();
         sockopt::set_socket_send_buffer_size(&near, 4 * SEGMENT).unwrap();
-        let (near, far) = (Link::inbox(near), Link::inbox(far));
+        let (near, far) = (Link::inbox(near).unwrap(), Link::inbox(far).unwrap());
         near.batches_work.store(false, Relaxed);
         let mut batch: Vec<u8> = (0..40).flat_map(|number| [number; SEGMENT]).collect();
         let (mut rest, mut arrived, mut buffer) = (&mut batch[..], Vec::new(), [0; SEGMENT]);

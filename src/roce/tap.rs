@@ -2,11 +2,11 @@
 
 use super::faults::{Dice, Line};
 use super::packet::{Header, Kind};
-use crate::sys::fork::Uninherited;
+use crate::sys::descriptor::Descriptor;
 use crate::sys::{Errno, Result, now};
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, poll};
-use rustix::fd::{AsFd, BorrowedFd, OwnedFd};
+use rustix::fd::{AsFd, BorrowedFd};
 use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
 use softhca_control::debug::fault::Faults;
 use softhca_control::debug::log::{self, Level};
@@ -20,13 +20,13 @@ const MAX_HELD: usize = 4096;
 /// How soon a full socket is tried again, in nanoseconds.
 const RETRY: u64 = 200_000;
 
-type File = Capture<Uninherited<OwnedFd>>;
+type File = Capture<Descriptor>;
 
 pub struct Tap {
     dice: Mutex<Dice>,
     capture: Mutex<Option<File>>,
     /// Readable when a held packet is due, and the time for which it is set.
-    timer: Uninherited<OwnedFd>,
+    timer: Descriptor,
     alarm: Mutex<Option<u64>>,
 }
 
@@ -51,8 +51,8 @@ impl Tap {
         let timer = time::timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)?;
         Ok(Some(Arc::new(Tap {
             dice: Mutex::new(Dice::new(faults)),
-            capture: Mutex::new(file.map(|file| Capture::new(Uninherited::new(file)))),
-            timer: Uninherited::new(timer),
+            capture: Mutex::new(file.map(Descriptor::new).transpose()?.map(Capture::new)),
+            timer: Descriptor::new(timer)?,
             alarm: Mutex::new(None),
         })))
     }

@@ -14,7 +14,7 @@
 
 use super::sealed::Sealed;
 use super::slot::Slot;
-use crate::sys::fork::Uninherited;
+use crate::sys::descriptor::Descriptor;
 use crate::sys::{Errno, Result, life, require};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
@@ -119,9 +119,9 @@ pub struct Segment {
     pub keys: View<KeyEntry>,
     header: MappedHeader,
     size: u64,
-    file: Uninherited<OwnedFd>,
-    wake: Uninherited<OwnedFd>,
-    packets: Uninherited<OwnedFd>,
+    file: Descriptor,
+    wake: Descriptor,
+    packets: Descriptor,
     windows: Mutex<FxHashMap<u64, Arc<Mapping>>>,
 }
 
@@ -129,7 +129,8 @@ impl Segment {
     /// Takes the descriptors that the service sends for a node.
     pub fn open(node: u8, fds: Vec<OwnedFd>) -> Result<Segment> {
         let [file, wake, packets] =
-            <[OwnedFd; 3]>::try_from(fds).or(Err(Errno::PROTO))?.map(Uninherited::new);
+            <[OwnedFd; 3]>::try_from(fds).or(Err(Errno::PROTO))?.map(Descriptor::new);
+        let (file, wake, packets) = (file?, wake?, packets?);
         let size = rustix::fs::fstat(&file)?.st_size as u64;
         require(size >= segment::MIN_SIZE, Errno::PROTO)?;
         let header = MappedHeader::new(&file)?;

@@ -4,11 +4,13 @@
 //! not enter the program's hooks, and leave errno alone.
 
 pub mod buffer;
+pub mod descriptor;
 pub mod event_pipe;
 pub mod fork;
 pub mod life;
 pub mod lock;
 pub mod maps;
+pub mod reserve;
 pub mod scramble;
 
 use rustix::time::{ClockId, clock_gettime};

@@ -44,7 +44,6 @@ pub fn completion_vectors() -> u32 {
 }
 
 impl Context {
-    /// `async_pipe` must stay open until `close`.
     pub fn open(fabric: &Path, device: u32, async_pipe: EventPipe) -> Result<Arc<Context>> {
         let node = Node::enter(fabric)?;
         let (notify, allocations) = Default::default();
@@ -74,6 +73,11 @@ impl Context {
     /// Raises an event that concerns the device or its port.
     pub fn raise(&self, event: ibv_event_type, port: u8) {
         let _ = push_async(self.async_pipe, port.into(), event);
+    }
+
+    /// False if the program has closed the descriptor for asynchronous events.
+    pub fn has_its_pipe(&self) -> bool {
+        self.async_pipe.is_open()
     }
 
     /// The asynchronous events of a new object.

@@ -1,7 +1,7 @@
 //! An object's events: raising them, and accounting for them when it is destroyed.
 
-use crate::sys::Result;
 use crate::sys::event_pipe::EventPipe;
+use crate::sys::{Errno, Result};
 use softhca_abi::ibv_event_type;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 use zerocopy::IntoBytes;
@@ -59,8 +59,12 @@ impl Events {
     /// follow, and returns how many the program has read.
     pub fn settle(&self) -> Result<u32> {
         if self.raised.load(Relaxed) != 0 {
-            self.raised
-                .fetch_sub(self.pipe.purge(self.element.load(Relaxed), self.record_len)?, Relaxed);
+            let unread = match self.pipe.purge(self.element.load(Relaxed), self.record_len) {
+                // Nobody can tell any longer how many were read.
+                Err(Errno::BADF) => return Ok(0),
+                unread => unread?,
+            };
+            self.raised.fetch_sub(unread, Relaxed);
         }
         Ok(self.raised.load(Relaxed))
     }

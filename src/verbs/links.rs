@@ -13,7 +13,7 @@ use crate::roce::tap::Tap;
 use crate::shm::Qpn;
 use crate::shm::segment::Segment;
 use crate::shm::slot::SlotRecord;
-use crate::sys::fork::Uninherited;
+use crate::sys::descriptor::{self, Descriptor};
 use crate::sys::lock::Lock;
 use crate::sys::{Errno, Result, now};
 use arrayvec::ArrayVec;
@@ -59,7 +59,7 @@ pub struct Links {
     pub inbox: Arc<Link>,
     listeners: Mutex<Arc<[Listener]>>,
     to_nodes: Mutex<FxHashMap<u8, Arc<Link>>>,
-    epoll: Uninherited<OwnedFd>,
+    epoll: Descriptor,
     intake: Lock<Intake>,
     pub tap: Option<Arc<Tap>>,
     segment: Arc<Segment>,
@@ -80,10 +80,10 @@ impl Links {
             polls: AtomicU32::new(0),
             thread_needed: AtomicBool::new(false),
             standing_back: AtomicBool::new(false),
-            inbox: Link::inbox(inbox),
+            inbox: Link::inbox(inbox)?,
             listeners: Mutex::default(),
             to_nodes: Mutex::default(),
-            epoll: Uninherited::new(epoll::create(epoll::CreateFlags::CLOEXEC)?),
+            epoll: Descriptor::new(epoll::create(epoll::CreateFlags::CLOEXEC)?)?,
             intake: Lock::new(Intake {
                 buffer: vec![0; 1 << 16],
                 checker: Default::default(),
@@ -104,7 +104,7 @@ impl Links {
         links.listen(links.inbox.clone(), None).map(|()| links)
     }
 
-    /// Readable when any socket is.
+    /// An epoll descriptor that is readable when any socket is. The progress thread adds its own.
     pub fn fd(&self) -> BorrowedFd<'_> {
         self.epoll.as_fd()
     }
@@ -129,6 +129,16 @@ impl Links {
             .filter(|listener| !Arc::ptr_eq(&listener.link, link))
             .cloned()
             .collect();
+    }
+
+    /// Frees the UDP ports for the next service. What is sent to them from now on is lost.
+    pub fn release_ports(&self) {
+        for Listener { link, .. } in self.listeners.lock().iter() {
+            if link.device.is_some() {
+                let _ = epoll::delete(&self.epoll, link.socket());
+                let _ = descriptor::replace(link.socket(), self.segment.wake_fd());
+            }
+        }
     }
 
     /// A device's port, if we already have it.

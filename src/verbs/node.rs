@@ -14,7 +14,7 @@ use crate::memory::space::Space;
 use crate::shm::heap::Heap;
 use crate::shm::segment::Segment;
 use crate::sys::fork::PerProcess;
-use crate::sys::{Errno, Result, complain, lock, require};
+use crate::sys::{Errno, Result, complain, lock};
 use parking_lot::Mutex;
 
 use softhca_control::client::Client;
@@ -82,14 +82,17 @@ fn adoption_wanted() -> Result<bool> {
 fn connect(fabric: &Path) -> Result<Service> {
     let command =
         std::env::var_os(COMMAND_VARIABLE).map_or("/usr/bin/softhca".into(), PathBuf::from);
-    Client::connect(fabric, &command).map(Service::new).map_err(|error| {
+    let client = Client::connect(fabric, &command).map_err(|error| {
         complain(format_args!("cannot join the fabric: {error}"));
         Errno::from_io_error(&error).unwrap_or(Errno::NODEV)
-    })
+    });
+    Service::new(client?)
 }
 
 impl Node {
     fn join(fabric: &Path) -> Result<Arc<Node>> {
+        // glibc ends the process if it cannot allocate for a new thread.
+        softhca_control::headroom::check()?;
         let adopt = adoption_wanted()?;
         let service = connect(fabric)?;
         let (info, mut fds) = service.call_with_fds(&Join {}, &[]).inspect_err(|&errno| {
@@ -142,7 +145,10 @@ impl Node {
                 })
             }
         };
-        require(member.contexts == 0 || !member.node.service_lost.load(Relaxed), Errno::IO)?;
+        if member.contexts > 0 && member.node.service_lost.load(Relaxed) {
+            complain("the device has failed; close every context before opening it again");
+            return Err(Errno::IO);
+        }
         member.contexts += 1;
         Ok(member.node.clone())
     }

@@ -6,24 +6,25 @@ use crate::responder::peer::Peer;
 use crate::shm::Qpn;
 use crate::shm::marks::Grace;
 use crate::shm::segment::Segment;
-use crate::sys::fork::Uninherited;
-use crate::sys::{Errno, Result, now};
+use crate::sys::descriptor::{self, Descriptor};
+use crate::sys::{Errno, Result, now, require};
 use parking_lot::{Mutex, MutexGuard};
 use rustc_hash::{FxHashMap, FxHashSet};
-use rustix::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
-use softhca_control::client::Client;
+use rustix::fd::{AsFd, BorrowedFd, OwnedFd};
+use softhca_control::client::{self, Client};
 use softhca_control::command::{Command, FindNode, Gid, QueryGroup};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Acquire;
 
 pub struct Service {
-    client: Mutex<Uninherited<Client>>,
-    fd: RawFd,
+    socket: Descriptor,
+    /// Held from a request until its reply.
+    turn: Mutex<()>,
 }
 
 impl Service {
-    pub fn new(client: Client) -> Service {
-        Service { fd: client.as_fd().as_raw_fd(), client: Mutex::new(Uninherited::new(client)) }
+    pub fn new(client: Client) -> Result<Service> {
+        Ok(Service { socket: Descriptor::new(client.into_socket())?, turn: Mutex::default() })
     }
 
     /// Gives EIO if the service is gone, as the kernel does for a device that was removed.
@@ -32,7 +33,9 @@ impl Service {
         request: &C,
         fds: &[BorrowedFd],
     ) -> Result<(C::Reply, Vec<OwnedFd>)> {
-        self.client.lock().get_mut().call_with_fds(request, fds).map_err(|errno| match errno {
+        let _turn = self.turn.lock();
+        client::call(&self.socket, request, fds).map_err(|errno| match errno {
+            Errno::BADF if !descriptor::is_open(self.socket()) => Errno::IO,
             Errno::PIPE | Errno::CONNRESET => Errno::IO,
             errno => errno,
         })
@@ -43,8 +46,7 @@ impl Service {
     }
 
     pub fn socket(&self) -> BorrowedFd<'_> {
-        // SAFETY: `client` owns it.
-        unsafe { BorrowedFd::borrow_raw(self.fd) }
+        self.socket.as_fd()
     }
 }
 
@@ -111,27 +113,42 @@ impl Peers {
         lore
     }
 
-    pub fn peer(&self, node: u8) -> Option<Arc<Peer>> {
+    /// Gives ESRCH if there is no such node.
+    fn find(&self, node: u8) -> Result<Arc<Peer>> {
+        // Nobody would wait for the marks of a node that has left.
+        require(self.own.segment().is_alive(), Errno::IO)?;
         let known =
             || self.others.lock().get(&node).filter(|known| known.segment().is_alive()).cloned();
         if let Some(peer) = (node == self.own.sender).then(|| self.own.clone()).or_else(known) {
-            return Some(peer);
+            return Ok(peer);
         }
         // This lock also keeps two threads from making a peer each.
         let mut lore = self.lore();
-        if let found @ Some(_) = known() {
-            return found;
+        if let Some(peer) = known() {
+            return Ok(peer);
         }
         let find = || self.service.call_with_fds(&FindNode { node: node.into() }, &[]);
         let found = if lore.absent.contains(&node) { Err(Errno::SRCH) } else { find() };
         lore.absent.extend(matches!(found, Err(Errno::SRCH | Errno::IO)).then_some(node));
-        let segment = Arc::new(Segment::open(node, found.ok()?.1).ok()?);
+        let segment = Arc::new(Segment::open(node, found?.1)?);
         let (pid, needs_packets) = reach::probe(self.own.segment(), &segment);
         let peer = Peer::new(Space::of_peer(segment, pid), self.own.segment(), needs_packets);
         if peer.segment().is_alive() {
             self.others.lock().insert(node, peer.clone());
         }
-        Some(peer)
+        Ok(peer)
+    }
+
+    pub fn peer(&self, node: u8) -> Option<Arc<Peer>> {
+        self.find(node).ok()
+    }
+
+    /// Maps a node ahead of its use. Fails only for want of descriptors or memory.
+    pub fn prepare(&self, node: u8) -> Result<()> {
+        match self.find(node) {
+            Err(errno @ (Errno::MFILE | Errno::NFILE | Errno::NOMEM)) => Err(errno),
+            _ => Ok(()),
+        }
     }
 
     pub fn members(&self, group: &Gid) -> Arc<[Qpn]> {

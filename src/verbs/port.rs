@@ -28,7 +28,7 @@ impl Context {
                 self.node.peers.service.call_with_fds(&OpenPort { device: self.device }, &[])?;
             let (links, socket) = (&self.node.links, fds.pop().ok_or(Errno::PROTO)?);
             links
-                .listen(Link::udp(socket, self.device, port.interface, links.tap.clone()), None)?;
+                .listen(Link::udp(socket, self.device, port.interface, links.tap.clone())?, None)?;
         }
         Ok(())
     }

@@ -6,83 +6,147 @@ use super::table::Attend;
 use super::waiting::WHILE_POLLED;
 use crate::local::mailbox;
 use crate::memory::adopt::OWN_THREAD;
+use crate::sys::descriptor::is_open;
 use crate::sys::lock::{Backoff, NEVER_HOME};
-use crate::sys::{Errno, Result, life};
+use crate::sys::{Errno, Result, life, now};
+use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::fd::BorrowedFd;
 use softhca_abi::IBV_EVENT_DEVICE_FATAL;
 use softhca_control::segment::notice;
 use softhca_control::signals;
+use std::mem::MaybeUninit;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::thread::{Builder, JoinHandle};
+
+// Our tokens in the links' epoll descriptor.
+const WAKE: u64 = 1;
+const SERVICE: u64 = 2;
+/// How long to wait for a thread that we cannot wake, in nanoseconds.
+const PATIENCE: u64 = 1_000_000_000;
+
+#[derive(Default)]
+struct Flags {
+    started: AtomicBool,
+    stopping: AtomicBool,
+}
 
 pub struct Progress {
     thread: JoinHandle<()>,
-    stopping: Arc<AtomicBool>,
+    flags: Arc<Flags>,
 }
 
 impl Progress {
     pub fn start(node: Arc<Node>) -> Result<Progress> {
-        let (stopping, segment) = (Arc::new(AtomicBool::new(false)), node.segment.clone());
-        let flag = stopping.clone();
+        let watch =
+            |fd, token, flags| epoll::add(node.links.fd(), fd, EventData::new_u64(token), flags);
+        watch(node.segment.wake_fd(), WAKE, EventFlags::IN)?;
+        watch(node.peers.service.socket(), SERVICE, EventFlags::RDHUP)?;
+        let flags = Arc::<Flags>::default();
+        let its = flags.clone();
         // The thread inherits the mask, and so never takes one of the program's signals.
         let blocked = signals::block();
         let thread = Builder::new().name("softhca".into()).stack_size(1 << 20);
         let thread = thread.spawn(move || {
-            life::while_alive(&node.segment.header().gate.life, || run(&node, &flag))
+            life::while_alive(&node.segment.header().gate.life, || {
+                // Release and acquire: the node is alive before anybody uses it.
+                its.started.store(true, Release);
+                run(&node, &its.stopping)
+            })
         });
         drop(blocked);
         let thread =
             thread.map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::AGAIN))?;
         let mut backoff = Backoff::default();
-        while !segment.is_alive() && !thread.is_finished() {
+        while !flags.started.load(Acquire) && !thread.is_finished() {
             backoff.wait();
         }
-        Ok(Progress { thread, stopping })
+        Ok(Progress { thread, flags })
     }
 
     pub fn stop(self, node: &Node) {
         // Release and acquire: the thread must not go back to sleep without seeing it.
-        self.stopping.store(true, Release);
+        self.flags.stopping.store(true, Release);
         node.segment.wake();
+        self.thread.thread().unpark();
+        // Otherwise only the service can wake it. If that has died too, the thread is left asleep.
+        let (woken, deadline) = (is_open(node.segment.wake_fd()), now() + PATIENCE);
+        let mut backoff = Backoff::default();
+        while !woken && !self.thread.is_finished() {
+            if now() > deadline {
+                return node.segment.header().gate.life.store(0, SeqCst);
+            }
+            backoff.wait();
+        }
         let _ = self.thread.join();
     }
+}
+
+/// Sleeps, and says which is ready: the wake-up, the service's end, the sockets.
+fn sleep_on(
+    [wake, service, sockets]: [BorrowedFd; 3],
+    [has_service, watching]: [bool; 2],
+    nanoseconds: Option<u64>,
+) -> [bool; 3] {
+    let Some(nanoseconds) = nanoseconds else {
+        // Unlike `poll`, this can still be woken after the program has closed the descriptors.
+        let mut room = [MaybeUninit::uninit(); 8];
+        let mut ready = [false; 3];
+        for event in epoll::wait(sockets, &mut room, None).map_or(&mut [][..], |got| got.0) {
+            ready[match { event.data }.u64() {
+                WAKE => 0,
+                SERVICE => 1,
+                _ => 2,
+            }] = true;
+        }
+        return ready;
+    };
+    // A descriptor that is not to be watched gives way to one that asks for nothing.
+    let entry = |fd, wanted, flags| match wanted {
+        true => PollFd::from_borrowed_fd(fd, flags),
+        false => PollFd::from_borrowed_fd(wake, PollFlags::empty()),
+    };
+    let mut watched = [
+        entry(wake, true, PollFlags::IN),
+        entry(service, has_service, PollFlags::RDHUP),
+        entry(sockets, watching, PollFlags::IN),
+    ];
+    let _ = poll(&mut watched, Some(&Timespec { tv_sec: 0, tv_nsec: nanoseconds as i64 }));
+    watched.map(|entry| !entry.revents().is_empty())
 }
 
 fn run(node: &Node, stopping: &AtomicBool) {
     NEVER_HOME.set(true);
     let (mut pacing, mut watch, mut sleep, mut watching) =
         (Default::default(), Default::default(), None, true);
-    let (wake, mut service) = (node.segment.wake_fd(), Some(node.peers.service.socket()));
-    let mut awake = None;
+    let descriptors = || [node.segment.wake_fd(), node.peers.service.socket(), node.links.fd()];
+    let (mut awake, mut has_service) = (Some(OWN_THREAD.lock()), true);
     loop {
-        // A descriptor that is not to be watched gives way to one that asks for nothing.
-        let entry = |fd: Option<_>, flags| {
-            PollFd::from_borrowed_fd(fd.unwrap_or(wake), fd.map_or(PollFlags::empty(), |_| flags))
-        };
-        let sockets = watching.then(|| node.links.fd());
-        let mut watched = [
-            entry(Some(wake), PollFlags::IN),
-            entry(service, PollFlags::RDHUP),
-            entry(sockets, PollFlags::IN),
-        ];
-        let timeout =
-            sleep.map(|nanoseconds: u64| Timespec { tv_sec: 0, tv_nsec: nanoseconds as i64 });
+        let fds = descriptors();
+        if !fds.into_iter().all(is_open) {
+            lose_descriptors(node);
+            drop(awake);
+            // Adoption counts on this thread being one of the process's.
+            while !stopping.load(Acquire) {
+                std::thread::park();
+            }
+            return;
+        }
         // Without the lock, this thread touches only its stack.
         drop(awake.take());
-        let _ = poll(&mut watched, timeout.as_ref());
+        let [woken, service_left, readable] = sleep_on(fds, [has_service, watching], sleep);
         awake = Some(OWN_THREAD.lock());
 
-        let [woken, service_left, readable] = watched.map(|entry| !entry.revents().is_empty());
-        if woken && rustix::io::read(wake, &mut [0; 8]).is_err_and(|errno| errno != Errno::AGAIN) {
-            // The program has closed our descriptors.
-            return lose_service(node);
+        if woken {
+            let _ = rustix::io::read(node.segment.wake_fd(), &mut [0; 8]);
         }
         if stopping.load(Acquire) {
             return;
         }
-        if service.take_if(|_| service_left).is_some() {
+        if service_left && std::mem::take(&mut has_service) {
+            let _ = epoll::delete(node.links.fd(), node.peers.service.socket());
             lose_service(node);
         }
         watching = node.links.tend(&mut watch, readable, || node.waiting.serve_urgent());
@@ -105,8 +169,20 @@ fn each_context(node: &Node, visit: impl Fn(&Context)) {
 }
 
 fn lose_service(node: &Node) {
-    node.service_lost.store(true, Relaxed);
-    each_context(node, |context| context.raise(IBV_EVENT_DEVICE_FATAL, 0));
+    if !node.service_lost.swap(true, Relaxed) {
+        node.links.release_ports();
+        each_context(node, |context| context.raise(IBV_EVENT_DEVICE_FATAL, 0));
+    }
+}
+
+/// The program has closed some of our descriptors, so the node leaves the fabric.
+fn lose_descriptors(node: &Node) {
+    node.segment.header().gate.life.store(0, SeqCst);
+    node.numbers.break_all();
+    for object in node.objects.numbers() {
+        node.objects.get(object).into_iter().for_each(Attend::attend);
+    }
+    lose_service(node);
 }
 
 fn answer_calls(node: &Node) {

@@ -6,7 +6,7 @@ use crate::roce::engine::Arrival;
 use crate::shm::Qpn;
 use crate::shm::sealed::Seal;
 use crate::shm::segment::{One, Segment};
-use crate::shm::slot::Slot;
+use crate::shm::slot::{Door, Slot};
 use crate::sys::lock::Backoff;
 use crate::sys::scramble::Scramble;
 use crate::sys::{Errno, Result, random, require};
@@ -147,6 +147,21 @@ impl Numbers {
         Arc::new(Numbers { segment, state: Mutex::new(state) })
     }
 
+    /// The index that is handed out `nth`, from 1.
+    fn index(&self, state: &NumberState, nth: usize) -> u16 {
+        let next = ((state.start + nth) % self.segment.slots.len()) as u32;
+        state.scramble.map_or(next, |scramble| scramble.apply(next)) as u16
+    }
+
+    /// Fails every QP that takes requests. Each notices at its next doorbell or call.
+    pub fn break_all(&self) {
+        let state = self.state.lock();
+        for nth in 1..=state.used {
+            let slot = &self.segment.slots[usize::from(self.index(&state, nth))];
+            let _ = [Door::Listening, Door::Open].map(|door| slot.move_door(door, Door::Broken));
+        }
+    }
+
     pub fn take(self: &Arc<Self>) -> Result<Number> {
         let (mut state, slots) = (self.state.lock(), &self.segment.slots);
         let exhausted = state.used == slots.len();
@@ -159,8 +174,7 @@ impl Numbers {
             None if exhausted => return Err(Errno::NOMEM),
             None => {
                 state.used += 1;
-                let next = ((state.start + state.used) % slots.len()) as u32;
-                state.scramble.map_or(next, |scramble| scramble.apply(next)) as u16
+                self.index(&state, state.used)
             }
         };
         Ok(Number {

@@ -285,12 +285,12 @@ TEST(closing_every_descriptor_is_survived)
 	int reused[2];
 
 	new_id(new_channel(), RDMA_PS_TCP);
-	for (int fd = 3; fd < 64; fd++)
+	for (int fd = 3; fd < 300; fd++)
 		close(fd);
-	for (int fd = 3; fd < 64; fd += 2)
+	for (int fd = 3; fd < 300; fd += 2)
 		CHECK_OK(socketpair(AF_UNIX, SOCK_SEQPACKET, 0, reused));
 	CHECK(port_of(listen_on("0.0.0.0", RDMA_PS_TCP, 1)));
-	for (int fd = 3; fd < 64; fd++)
+	for (int fd = 3; fd < 300; fd++)
 		CHECK(!is_readable(fd, 0));
 }
 

@@ -140,6 +140,29 @@ TEST(signals_are_left_alone)
 	CHECK_EQ(sigwaitinfo(&mask, NULL), SIGUSR1);
 }
 
+static void *use_while_cancelled(void *context)
+{
+	struct ibv_pd *pd = MUST(ibv_alloc_pd(context));
+	struct buffer buffer;
+
+	CHECK_OK(pthread_cancel(pthread_self()));
+	buffer = buffer_create(pd, 64 * KIB, 0, ACCESS_ALL);
+	buffer_destroy(&buffer);
+	CHECK_OK(ibv_close_device(context));
+	pthread_testcancel();
+	return NULL;
+}
+
+TEST(cancellation_waits_for_a_verb_to_end)
+{
+	pthread_t thread;
+	void *result;
+
+	CHECK_OK(pthread_create(&thread, NULL, use_while_cancelled, open_device()));
+	CHECK_OK(pthread_join(thread, &result));
+	CHECK(result == PTHREAD_CANCELED);
+}
+
 /* A service started for this process must not be its child, to be found by wait(). */
 TEST(no_child_process_appears)
 {

@@ -74,17 +74,24 @@ pub fn fabric_dir(options: &Options, runtime: &Path) -> PathBuf {
     runtime.join(format!("{}@{namespace}{variant}", options.fabric))
 }
 
+/// Writes nothing if it can, so that a fabric that exists still works in a full folder.
+fn list_devices(dir: &Path, devices: &str) -> io::Result<()> {
+    let list = dir.join(DEVICES_FILE);
+    if fs::read_to_string(&list).is_ok_and(|old| old == devices) {
+        return Ok(());
+    }
+    // A service that is starting must never see half of the list.
+    let unique = short_hash((std::process::id(), std::time::SystemTime::now()));
+    let draft = list.with_extension(format!("{unique:x}"));
+    let written = fs::write(&draft, devices).and_then(|()| fs::rename(&draft, list));
+    written.inspect_err(|_| _ = fs::remove_file(&draft))
+}
+
 /// Starts the fabric's service if need be. Returns the fabric's folder, this executable and a connection.
 pub fn connect(options: &Options, runtime: &Path) -> Result<(PathBuf, PathBuf, Client)> {
     let dir = fabric_dir(options, runtime);
     fabric::make_private(&dir)?;
-    // A service that is starting must never see half of the list.
-    let draft = dir.join(format!(
-        "{DEVICES_FILE}.{:x}",
-        short_hash((std::process::id(), std::time::SystemTime::now()))
-    ));
-    fs::write(&draft, options.devices())
-        .and_then(|()| fs::rename(draft, dir.join(DEVICES_FILE)))
+    list_devices(&dir, &options.devices())
         .with_context(|| format!("cannot write in {}", dir.display()))?;
     let command = env::current_exe().context("cannot find this executable")?;
     let client = Client::connect(&dir, &command)?;

@@ -79,14 +79,27 @@ impl Client {
         request: &C,
         fds: &[BorrowedFd],
     ) -> Result<(C::Reply, Vec<OwnedFd>)> {
-        socket::send(self.as_fd(), C::NUMBER, request.as_bytes(), fds)?;
-        let mut buffer = [0; MAX_MESSAGE_LEN];
-        let reply = socket::receive(self.as_fd(), &mut buffer)?;
-        match reply.word {
-            0 => Ok((C::Reply::read_from_bytes(reply.body).map_err(|_| Errno::PROTO)?, reply.fds)),
-            errno @ 1..4096 => Err(Errno::from_raw_os_error(errno as i32)),
-            _ => Err(Errno::PROTO),
-        }
+        call(&self.socket, request, fds)
+    }
+
+    pub fn into_socket(self) -> OwnedFd {
+        self.socket
+    }
+}
+
+/// Sends a command on a client's socket, which nobody else may use meanwhile.
+pub fn call<C: Command>(
+    socket: impl AsFd,
+    request: &C,
+    fds: &[BorrowedFd],
+) -> Result<(C::Reply, Vec<OwnedFd>)> {
+    socket::send(socket.as_fd(), C::NUMBER, request.as_bytes(), fds)?;
+    let mut buffer = [0; MAX_MESSAGE_LEN];
+    let reply = socket::receive(socket.as_fd(), &mut buffer)?;
+    match reply.word {
+        0 => Ok((C::Reply::read_from_bytes(reply.body).map_err(|_| Errno::PROTO)?, reply.fds)),
+        errno @ 1..4096 => Err(Errno::from_raw_os_error(errno as i32)),
+        _ => Err(Errno::PROTO),
     }
 }
 

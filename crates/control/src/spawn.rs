@@ -1,5 +1,6 @@
 //! Starts the service from inside someone else's process, which must see no SIGCHLD and no child.
 
+use crate::mapping::Mapping;
 use crate::signals;
 use libc::{c_char, c_int, c_void};
 use std::ffi::CString;
@@ -31,13 +32,13 @@ pub fn start_service(command: &Path, dir: &Path) -> io::Result<()> {
     let program = CString::new(command.as_os_str().as_bytes())?;
     let dir = CString::new(dir.as_os_str().as_bytes())?;
     let mut argv = [program.as_ptr(), c"service".as_ptr(), dir.as_ptr(), null()];
-    let mut stack = vec![0u128; 8192];
+    let stack = Mapping::anonymous(128 << 10)?;
     let mut status = 0;
     let _blocked = signals::block();
     // SAFETY: CLONE_VFORK suspends this thread while the child uses `stack` and `argv`, and no
     // handler can run in the child. With no exit signal, only a __WCLONE wait sees it.
     unsafe {
-        let top = stack.as_mut_ptr_range().end.cast();
+        let top = stack.start().add(stack.size()).cast();
         let flags = libc::CLONE_VM | libc::CLONE_VFORK;
         let pid = libc::clone(run_and_reap, top, flags, argv.as_mut_ptr().cast());
         if pid < 0 {

@@ -100,6 +100,10 @@ impl Qp {
             Errno::INVAL,
             "the send queue has not drained yet"
         )?;
+        let is_connected = self.kind != QpType::Ud && attributes.address.is_remote == 0;
+        if (from, to) == (State::Init, State::Rtr) && is_connected {
+            self.context.node.peers.prepare(Qpn(attributes.dest_qp_num).node())?;
+        }
         if to != State::Error {
             core.attributes = attributes;
             core.requester.path =

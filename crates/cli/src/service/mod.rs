@@ -33,6 +33,8 @@ pub struct Fabric {
     dir: PathBuf,
     /// Readable when an interface has changed.
     watcher: Option<OwnedFd>,
+    /// Whether the devices or the tree still lack a change, because something failed.
+    is_behind: bool,
     devices: Vec<device::Device>,
     nodes: nodes::Nodes,
     domains: xrc::Domains,
@@ -44,11 +46,15 @@ impl Fabric {
     /// Brings the devices into line with their interfaces.
     fn follow_interfaces(&mut self) {
         self.watcher.iter().for_each(interfaces::drain);
+        let mut changed = std::mem::replace(&mut self.is_behind, true);
         let Ok(addresses) = interfaces::addresses() else { return };
-        let mut changed = false;
+        self.is_behind = false;
         for index in 0..self.devices.len() {
             let device = &mut self.devices[index];
-            let (before, Ok(link)) = (device.history, device.link()) else { continue };
+            let (before, Ok(link)) = (device.history, device.link()) else {
+                self.is_behind = true;
+                continue;
+            };
             device.follow(link.as_ref(), &addresses);
             changed |= device.history.as_bytes() != before.as_bytes();
             if let Some(mtu) = link.map(|link| link.mtu).filter(|&mtu| mtu != device.mtu) {
@@ -57,7 +63,7 @@ impl Fabric {
         }
         if changed {
             // A program that gets the event goes on to read the tree.
-            let _ = sysfs::write_tree(&self.dir, &self.devices);
+            self.is_behind |= sysfs::write_tree(&self.dir, &self.devices).is_err();
             self.nodes.announce_change(notice::PORT_CHANGED);
             self.cm.serve(&self.devices);
         }
@@ -148,6 +154,7 @@ pub fn start(dir: &Path) -> Result<()> {
         dir: dir.into(),
         // Before the devices, so that no change is missed.
         watcher: interfaces::watch().ok(),
+        is_behind: false,
         devices: device::Device::all_of(dir)?,
         nodes: nodes::Nodes::new()?,
         domains: xrc::Domains::default(),
@@ -164,8 +171,8 @@ pub fn start(dir: &Path) -> Result<()> {
         return Ok(());
     }
     detach()?;
-    lock.set_len(0)?;
-    writeln!(lock, "{}", std::process::id())?;
+    // This is only for people to read, so a full folder is no reason to stop.
+    let _ = lock.set_len(0).and_then(|()| writeln!(lock, "{}", std::process::id()));
     let outcome = server::serve(&listener, fabric);
     // The lock is still ours, so this cannot be the next service's socket.
     let _ = fs::remove_file(socket_path);

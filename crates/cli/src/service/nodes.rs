@@ -10,10 +10,12 @@ use rustix::process::{Resource, getrlimit};
 use softhca_control::limits::MAX_PROCESSES;
 use softhca_control::segment::{self, COUNTER_NAMES, Counter, MappedHeader, Qpn, notice};
 use softhca_control::{VERSION, cards};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::hash::{BuildHasher, RandomState};
 use std::rc::Rc;
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
+
+const MAX_FAREWELLS: usize = 16;
 
 pub struct Node {
     /// What a peer needs: the segment, the wake-up eventfd and the way into the inbox.
@@ -38,6 +40,8 @@ fn plus(sum: Counters, node: &Node) -> Counters {
 
 pub struct Nodes {
     nodes: BTreeMap<u8, Node>,
+    /// The eventfds of nodes that left while alive. Closing one could take back its last wake-up.
+    farewells: VecDeque<Rc<OwnedFd>>,
     last_id: u32,
     segment_size: u64,
     /// Those of the service itself, and of the nodes that have left.
@@ -55,7 +59,8 @@ impl Nodes {
         let segment_size = segment::FULL_SIZE.min(1 << limit.ilog2());
         // On a network the ids are part of numbers that should be hard to guess.
         let last_id = RandomState::new().hash_one(0) as u32 % MAX_PROCESSES;
-        Ok(Nodes { nodes: BTreeMap::new(), last_id, segment_size, counters: Counters::default() })
+        let (nodes, farewells, counters) = Default::default();
+        Ok(Nodes { nodes, farewells, last_id, segment_size, counters })
     }
 
     pub fn get(&self, id: u32) -> Option<&Node> {
@@ -88,7 +93,12 @@ impl Nodes {
     pub fn leave(&mut self, id: u8) {
         let Some(gone) = self.nodes.get_mut(&id) else { return };
         gone.left = true;
-        gone.header.gate.life.store(0, SeqCst);
+        if gone.header.gate.life.swap(0, SeqCst) & libc::FUTEX_TID_MASK != 0 {
+            // Its program has closed its descriptors, and only we can wake its thread to see that.
+            gone.notify(0);
+            self.farewells.truncate(MAX_FAREWELLS - 1);
+            self.farewells.push_front(gone.fds[1].clone());
+        }
         let gone = &self.nodes[&id];
         for (&other_id, other) in &self.nodes {
             if other.header.senders.contains(id) || gone.header.senders.contains(other_id) {

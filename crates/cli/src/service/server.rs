@@ -3,9 +3,9 @@
 use super::Fabric;
 use super::commands::{self, Session};
 use rustix::buffer::spare_capacity;
-use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventData, EventFlags};
-use rustix::fd::{AsFd, OwnedFd};
+use rustix::event::{EventfdFlags, Timespec, eventfd};
+use rustix::fd::{AsFd, BorrowedFd, OwnedFd};
 use rustix::io::{Errno, Result};
 use rustix::net::{SocketFlags, accept_with};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
@@ -15,6 +15,8 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 const IDLE_EXIT: Duration = Duration::from_secs(2);
+/// How often we try again to follow the interfaces, while we lack descriptors or space.
+const RETRY: Duration = Duration::from_millis(200);
 const LISTENER: u64 = 0;
 const INTERFACES: u64 = 1;
 const CM: u64 = 2;
@@ -28,13 +30,23 @@ struct Connection {
     /// A child of the client may keep the socket open, so the process itself is watched too.
     _process: Option<OwnedFd>,
     session: Session,
+    /// It has the spare descriptor, and is only told that there are none.
+    refused: bool,
 }
 
 struct Server {
     epoll: OwnedFd,
     connections: BTreeMap<u64, Connection>,
     last_token: u64,
+    /// Given up to accept a client when we are out of descriptors, who would otherwise wait.
+    spare: Option<OwnedFd>,
     fabric: Fabric,
+}
+
+/// Sends a reply that is only an errno. EMFILE would blame the client for our own lack.
+pub fn refuse(socket: BorrowedFd, errno: Errno) -> Result<()> {
+    let errno = if errno == Errno::MFILE { Errno::NFILE } else { errno };
+    socket::send(socket, errno.raw_os_error() as u32, &[], &[])
 }
 
 impl Server {
@@ -42,8 +54,17 @@ impl Server {
         epoll::add(&self.epoll, fd, EventData::new_u64(token), EventFlags::IN)
     }
 
+    fn keep_spare(&mut self) {
+        self.spare = self.spare.take().or_else(|| eventfd(0, EventfdFlags::empty()).ok());
+    }
+
     fn accept(&mut self, listener: &OwnedFd) -> Result<()> {
-        let socket = accept_with(listener, SocketFlags::NONBLOCK)?;
+        self.keep_spare();
+        let accept = || accept_with(listener, SocketFlags::NONBLOCK);
+        let (socket, refused) = match accept() {
+            Err(Errno::MFILE | Errno::NFILE) if self.spare.take().is_some() => (accept()?, true),
+            socket => (socket?, false),
+        };
         let pid = socket::peer_pid(socket.as_fd())?;
         let process = Pid::from_raw(pid).and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
         self.last_token += 1;
@@ -51,17 +72,20 @@ impl Server {
         if let Some(process) = &process {
             self.watch(process, self.last_token | DIED)?;
         }
-        let connection = Connection { socket, _process: process, session: Session::default() };
+        let connection =
+            Connection { socket, _process: process, session: Session::default(), refused };
         self.connections.insert(self.last_token, connection);
         Ok(())
     }
 
     fn answer(&mut self, token: u64) -> Result<()> {
-        let Some(Connection { socket, session, .. }) = self.connections.get_mut(&token) else {
+        let Some(Connection { socket, session, refused, .. }) = self.connections.get_mut(&token)
+        else {
             return Ok(());
         };
         let mut buffer = [0; MAX_MESSAGE_LEN];
         let reply = match socket::receive(socket.as_fd(), &mut buffer) {
+            Ok(_) if *refused => Err(Errno::MFILE),
             Ok(request) => commands::dispatch(&mut self.fabric, session, request),
             Err(Errno::AGAIN) => return Ok(()),
             Err(Errno::MFILE) => Err(Errno::MFILE),
@@ -72,7 +96,7 @@ impl Server {
                 let fds: Vec<_> = reply.fds.iter().map(|fd| fd.as_fd()).collect();
                 socket::send(socket.as_fd(), 0, &reply.body, &fds)
             }
-            Err(errno) => socket::send(socket.as_fd(), errno.raw_os_error() as u32, &[], &[]),
+            Err(errno) => refuse(socket.as_fd(), errno),
         }
     }
 
@@ -80,6 +104,7 @@ impl Server {
         if let Some(node) = self.connections.remove(&token).and_then(|gone| gone.session.node) {
             self.fabric.leave(node);
         }
+        self.keep_spare();
     }
 }
 
@@ -87,26 +112,32 @@ impl Server {
 pub fn serve(listener: &OwnedFd, fabric: Fabric) -> Result<()> {
     let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
     let ports = PORTS..PORTS + fabric.devices.len() as u64;
-    let mut server = Server { epoll, connections: BTreeMap::new(), last_token: ports.end, fabric };
+    let mut server =
+        Server { epoll, connections: BTreeMap::new(), last_token: ports.end, spare: None, fabric };
     server.watch(listener, LISTENER)?;
     server.watch(&server.fabric.cm, CM)?;
     server.fabric.watcher.iter().try_for_each(|watcher| server.watch(watcher, INTERFACES))?;
     for (token, device) in ports.clone().zip(&server.fabric.devices) {
         device.port.iter().try_for_each(|port| server.watch(port.own_socket(), token))?;
     }
-    let mut busy_at = Instant::now();
+    let [mut busy_at, mut retried_at] = [Instant::now(); 2];
     let mut events = Vec::with_capacity(256);
     loop {
         // Stray packets must not keep the service alive.
         let Some(left) = IDLE_EXIT.checked_sub(busy_at.elapsed()) else { return Ok(()) };
         let idle = server.connections.is_empty() && server.fabric.cm.is_idle();
-        let timeout = Timespec::try_from(left).ok().filter(|_| idle);
+        let wait = if server.fabric.is_behind { Some(RETRY) } else { idle.then_some(left) };
+        let timeout = wait.and_then(|wait| Timespec::try_from(wait).ok());
         match epoll::wait(&server.epoll, spare_capacity(&mut events), timeout.as_ref()) {
             Ok(_) | Err(Errno::INTR) => {}
             Err(errno) => return Err(errno),
         }
-        if timeout.is_none() {
+        if !idle {
             busy_at = Instant::now();
+        }
+        if server.fabric.is_behind && retried_at.elapsed() >= RETRY {
+            retried_at = Instant::now();
+            server.fabric.follow_interfaces();
         }
         // Departures first: a request may come from a process that has already seen them.
         let ended = |event: &epoll::Event| {

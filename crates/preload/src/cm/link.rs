@@ -6,7 +6,7 @@ use rustix::io::{Errno, Result};
 use softhca_control::client::Client;
 use softhca_control::cm::{self, Description, Reply, Request};
 use softhca_control::fabric::{COMMAND_VARIABLE, DIR_VARIABLE};
-use softhca_control::{VERSION, signals, socket};
+use softhca_control::{VERSION, descriptor, headroom, signals, socket};
 use std::cell::UnsafeCell;
 use std::path::PathBuf;
 use std::sync::{Mutex, PoisonError};
@@ -48,13 +48,14 @@ pub unsafe fn start_afresh() {
 }
 
 fn connect() -> io::Result<OwnedFd> {
+    headroom::check()?;
     let path = |variable| env::var_os(variable).map(PathBuf::from).ok_or(Errno::NODEV);
     let dir = path(DIR_VARIABLE)?;
     // Starts the service if need be, checks its version, and keeps it from leaving meanwhile.
     let _client = Client::connect(&dir, &path(COMMAND_VARIABLE)?)?;
     let socket = socket::connect(&dir.join(cm::FOLDER))?;
     socket::peer_pid(socket.as_fd())?;
-    Ok(socket)
+    Ok(descriptor::put_away(socket)?)
 }
 
 impl Link {

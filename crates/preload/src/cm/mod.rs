@@ -11,7 +11,7 @@ use rustix::io::{Errno, FdFlags, Result};
 use rustix::pipe::{PipeFlags, pipe_with};
 use softhca_control::cm::abi::{self, Query, Resolve, SetOption, Written};
 use softhca_control::cm::{Reply, Request};
-use softhca_control::{debug, signals};
+use softhca_control::{debug, headroom, signals};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 pub const DEVICE: &[u8] = b"/dev/infiniband/rdma_cm";
@@ -29,6 +29,7 @@ fn say(line: std::fmt::Arguments) {
 }
 
 fn open_channel(flags: c_int) -> Result<OwnedFd> {
+    headroom::check()?;
     let (reader, writer) = pipe_with(PipeFlags::CLOEXEC)?;
     rustix::fs::fchmod(&reader, Mode::from_raw_mode(CHANNEL_MODE))?;
     if flags & libc::O_NONBLOCK != 0 {

@@ -155,11 +155,11 @@ impl ConnectionManager {
         };
         // Before the reply, so that a command's events can be read as soon as it returns.
         self.settle(devices);
-        let (word, body) = match &reply {
-            Ok(reply) => (0, reply.as_bytes()),
-            Err(errno) => (errno.raw_os_error() as u32, &[][..]),
-        };
-        socket::send(self.sockets[&fd].as_fd(), word, body, &[])
+        let socket = self.sockets[&fd].as_fd();
+        match reply {
+            Ok(reply) => socket::send(socket, 0, reply.as_bytes(), &[]),
+            Err(errno) => super::server::refuse(socket, errno),
+        }
     }
 
     /// Sends the messages, wakes the channels and sets the timer that the last step has called for.

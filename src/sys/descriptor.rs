@@ -1,0 +1,103 @@
+//! Descriptors that we keep in a process that may close them at any time, and reuse their numbers.
+
+use super::fork::PerProcess;
+use super::{Errno, Result, require};
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+use rustix::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
+use rustix::io::DupFlags;
+use softhca_control::descriptor::put_away;
+use std::mem::ManuallyDrop;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+const F_SETSIG: libc::c_int = 10;
+const F_GETSIG: libc::c_int = 11;
+/// Our files carry this as their signal for O_ASYNC, which they never send. glibc keeps it from
+/// programs. Unlike an inode it also tells eventfds apart, and it is cheaper to ask for.
+const MARK: libc::c_long = 32;
+/// Never open.
+const INVALID: RawFd = RawFd::MAX;
+
+static ALL: PerProcess<Mutex<FxHashMap<RawFd, Arc<Claim>>>> = PerProcess::new();
+
+struct Claim {
+    fd: RawFd,
+    /// False if the kernel refused the mark, and the number must be taken on trust.
+    marked: bool,
+    /// Relaxed: it is only ever set.
+    lost: AtomicBool,
+}
+
+fn fcntl(fd: RawFd, command: libc::c_int, argument: libc::c_long) -> libc::c_long {
+    // SAFETY: both of our commands take and give plain numbers.
+    unsafe { libc::syscall(libc::SYS_fcntl, fd, command, argument) }
+}
+
+impl Claim {
+    fn holds(&self) -> bool {
+        if self.marked && fcntl(self.fd, F_GETSIG, 0) != MARK {
+            self.lost.store(true, Relaxed);
+        }
+        !self.lost.load(Relaxed)
+    }
+
+    fn close(&self) {
+        if self.holds() {
+            // SAFETY: the descriptor is still ours, and callers never use the claim again.
+            unsafe { rustix::io::close(self.fd) };
+        }
+    }
+}
+
+/// Once the program has closed it, every use gives EBADF. Forked children do not keep it.
+pub struct Descriptor(Arc<Claim>);
+
+impl Descriptor {
+    pub fn new(fd: OwnedFd) -> Result<Descriptor> {
+        let fd = put_away(fd)?.into_raw_fd();
+        let marked = fcntl(fd, F_SETSIG, MARK) == 0;
+        let claim = Arc::new(Claim { fd, marked, lost: AtomicBool::new(false) });
+        if let Some(earlier) = ALL.get().lock().insert(fd, claim.clone()) {
+            earlier.lost.store(true, Relaxed);
+        }
+        Ok(Descriptor(claim))
+    }
+}
+
+/// Whether `fd`, from `Descriptor::as_fd`, was still ours.
+pub fn is_open(fd: BorrowedFd) -> bool {
+    fd.as_raw_fd() != INVALID
+}
+
+/// Closes the file behind one `Descriptor`, which other threads may be using, and puts another's there.
+pub fn replace(old: BorrowedFd, new: BorrowedFd) -> Result<()> {
+    require(is_open(old), Errno::BADF)?;
+    // SAFETY: the number stays open, and its owner's.
+    let mut old = ManuallyDrop::new(unsafe { OwnedFd::from_raw_fd(old.as_raw_fd()) });
+    rustix::io::dup3(new, &mut old, DupFlags::CLOEXEC)
+}
+
+/// For a new child, in which their owners are never dropped.
+pub(super) fn close_inherited() {
+    if let Some(all) = ALL.get().try_lock() {
+        all.values().for_each(|claim| claim.close());
+    }
+}
+
+impl AsFd for Descriptor {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: it is ours, or else no descriptor at all.
+        unsafe { BorrowedFd::borrow_raw(if self.0.holds() { self.0.fd } else { INVALID }) }
+    }
+}
+
+impl Drop for Descriptor {
+    fn drop(&mut self) {
+        let mut all = ALL.get().lock();
+        if all.get(&self.0.fd).is_some_and(|claim| Arc::ptr_eq(claim, &self.0)) {
+            all.remove(&self.0.fd);
+        }
+        self.0.close();
+    }
+}

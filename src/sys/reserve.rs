@@ -1,0 +1,111 @@
+//! The allocator: malloc, with a reserve for when that fails.
+//!
+//! Rust ends the process if an allocation fails. So a call that has begun is served from the reserve,
+//! and calls that make objects are refused from then until malloc works again.
+
+use super::{Errno, Result};
+use linked_list_allocator::Heap;
+use softhca_control::headroom;
+use softhca_control::mapping::Mapping;
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::ptr::{NonNull, null_mut};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+/// Twice what the largest queue takes. It is only address space until it is used.
+const SIZE: usize = 32 << 20;
+
+/// Not parking_lot's, which allocates.
+static RESERVE: Mutex<Heap> = Mutex::new(Heap::empty());
+/// Relaxed: it is set under the lock, before any block is handed out. At first it covers no address.
+static START: AtomicUsize = AtomicUsize::new(UNMAPPED);
+const UNMAPPED: usize = usize::MAX - SIZE;
+/// Whether the reserve has been needed since the last check, or has yet to be mapped. Relaxed: a hint.
+static SHORT: AtomicBool = AtomicBool::new(true);
+
+fn reserve() -> MutexGuard<'static, Heap> {
+    RESERVE.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Call it before making an object.
+#[inline]
+pub fn require_memory() -> Result<()> {
+    if SHORT.load(Relaxed) { recover() } else { Ok(()) }
+}
+
+#[cold]
+fn recover() -> Result<()> {
+    headroom::check()?;
+    if START.load(Relaxed) == UNMAPPED {
+        let (mapping, mut heap) = (Mapping::anonymous(SIZE).or(Err(Errno::NOMEM))?, reserve());
+        if heap.size() == 0 {
+            START.store(mapping.start().addr(), Relaxed);
+            // SAFETY: the mapping is fresh, and is never unmapped.
+            unsafe { heap.init(mapping.start(), SIZE) };
+            std::mem::forget(mapping);
+        }
+    }
+    SHORT.store(false, Relaxed);
+    Ok(())
+}
+
+#[cold]
+fn take(layout: Layout) -> *mut u8 {
+    SHORT.store(true, Relaxed);
+    reserve().allocate_first_fit(layout).map_or(null_mut(), NonNull::as_ptr)
+}
+
+fn is_reserved(block: *mut u8) -> bool {
+    block.addr().wrapping_sub(START.load(Relaxed)) < SIZE
+}
+
+struct Allocator;
+
+#[global_allocator]
+static ALLOCATOR: Allocator = Allocator;
+
+// SAFETY: each block goes back to the allocator that it came from, which its address shows.
+unsafe impl GlobalAlloc for Allocator {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        // SAFETY: the caller's promise.
+        NonNull::new(unsafe { System.alloc(layout) }).map_or_else(|| take(layout), NonNull::as_ptr)
+    }
+
+    unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
+        // SAFETY: the caller's promise, and a block has its layout's size.
+        unsafe {
+            NonNull::new(System.alloc_zeroed(layout))
+                .or_else(|| {
+                    NonNull::new(take(layout)).inspect(|new| new.write_bytes(0, layout.size()))
+                })
+                .map_or(null_mut(), NonNull::as_ptr)
+        }
+    }
+
+    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if is_reserved(block) {
+                reserve().deallocate(NonNull::new_unchecked(block), layout);
+            } else {
+                System.dealloc(block, layout);
+            }
+        }
+    }
+
+    unsafe fn realloc(&self, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
+        // SAFETY: the caller's promise. A `realloc` that fails leaves the block as it was.
+        unsafe {
+            let mut new =
+                if is_reserved(block) { null_mut() } else { System.realloc(block, layout, size) };
+            if new.is_null() {
+                new = self.alloc(Layout::from_size_align_unchecked(size, layout.align()));
+                if !new.is_null() {
+                    new.copy_from_nonoverlapping(block, layout.size().min(size));
+                    self.dealloc(block, layout);
+                }
+            }
+            new
+        }
+    }
+}

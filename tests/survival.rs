@@ -1,0 +1,96 @@
+//! What a program lives through: a dead service, shortages, lost descriptors and damaged memory.
+//! The C cases take their length and seed from SOFTHCA_TEST_ROUNDS and SOFTHCA_TEST_SEED.
+
+#[macro_use]
+mod harness;
+
+use harness::{Sandbox, skip};
+
+c_cases! {
+    service_death;
+    each_mode: programs_hear_of_it_and_new_ones_start;
+    once: opening_the_device_meanwhile_works_or_fails_cleanly;
+}
+
+c_cases! {
+    exhaustion;
+    flags: "-lrdmacm";
+    [mapped, udp]: descriptors;
+    [mapped, udp]: the_services_descriptors;
+    [mapped, packets]: memory;
+    once: mappings;
+}
+
+c_cases! {
+    closed_descriptors;
+    each_mode: reused_numbers_are_left_alone;
+    [mapped, udp]: the_connections_of_such_a_program_fail;
+    [mapped, udp]: closed_standard_descriptors_stay_free;
+    once:
+        the_device_closes_although_the_service_is_dead_too,
+        a_forked_child_can_close_them_all,
+        a_peer_that_execs_has_left;
+}
+
+#[test]
+fn libibverbs_can_be_unloaded() {
+    let sandbox = Sandbox::new();
+    let program = sandbox.compile("loading/dlopened", &[]);
+    sandbox.run(program).arg("reload").succeeds();
+}
+
+/// `fill` uses up the runtime folder's blocks or inodes, leaving $1 of them.
+const FULL_FOLDER: &str = r#"
+    cd "$SOFTHCA_RUNTIME_DIR"
+    works() { softhca run -- ibv_devinfo | grep -q PORT_ACTIVE; }
+    stop_service() { kill -KILL $(cat */lock); flock */lock true; }
+    fill() {
+        mkdir filler
+        for i in $(seq $1); do echo >filler/spare$i; done
+        i=0; while echo 2>/dev/null >filler/$i; do i=$((i + 1)); done 2>/dev/null
+        rm -f filler/spare*
+    }
+    for left in 0 3 60 150; do
+        fill $left
+        if softhca run -- true 2>../errors; then echo "started with $left left"; exit 1; fi
+        grep 'No space left' ../errors
+        rm -r filler
+        works
+        fill 0
+        works
+        stop_service
+        rm -r ./*
+    done
+    # The service starts again without new space, although it cannot note its process id.
+    works
+    stop_service
+    : >$(echo */lock)
+    fill 0
+    [ $1 = nr_inodes=600 ] || works
+"#;
+
+#[test]
+fn a_full_runtime_folder_is_reported_and_outlived() {
+    let sandbox = Sandbox::new();
+    let with_own_mounts = |script: &str| {
+        let unshare = sandbox.command("unshare");
+        unshare.args([
+            "--map-root-user",
+            "--mount",
+            "--pid",
+            "--fork",
+            "--mount-proc",
+            "sh",
+            "-ec",
+            script,
+        ])
+    };
+    if !with_own_mounts("true").output().status.success() {
+        return skip("user namespaces are not available");
+    }
+    let script =
+        format!("mount -t tmpfs -o mode=700,$1 none \"$SOFTHCA_RUNTIME_DIR\"{FULL_FOLDER}");
+    for limit in ["nr_blocks=400", "nr_inodes=600"] {
+        with_own_mounts(&script).args(["sh", limit]).succeeds();
+    }
+}
