@@ -112,6 +112,8 @@ impl Engine {
     /// Makes `destination` the current responder, or leaves none if its node is not there.
     #[cold]
     fn select(&mut self, path: &Path, destination: Qpn) {
+        // A new responder holds no receive with the start of the message in it.
+        self.transfer.start_over();
         if self.others.len() >= MAX_DESTINATIONS {
             self.others.clear();
         }
@@ -236,10 +238,7 @@ impl Engine {
             }
             Err(Halt::Stop(Stop::Wire)) => {
                 if let Some(responder) = &mut self.current {
-                    if responder.holds_receive() && responder.enter(&path.origin).is_ok() {
-                        responder.give_back_receive();
-                    }
-                    responder.leave();
+                    responder.give_back_receive();
                     responder.peer().needs_packets.store(true, Relaxed);
                     // Its node id may come back as another process.
                     if !responder.peer().segment().is_alive() {

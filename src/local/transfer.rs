@@ -153,6 +153,10 @@ impl Transfer {
         Some(())
     }
 
+    pub fn start_over(&mut self) {
+        self.done = 0;
+    }
+
     pub fn run(
         &mut self,
         path: &Path,

@@ -220,10 +220,13 @@ impl Writer {
     }
 
     /// Pushes an entry that the owner should act on at once, and that will raise no event.
-    pub fn push_notice(&self, entry: Completion) {
-        self.push(entry);
+    pub fn push_notice(&self, entry: Completion) -> bool {
+        if !self.push(entry) {
+            return false;
+        }
         self.state.lock().answered = 0;
         self.segment.call_attention(self.porch.object.load(Relaxed));
+        true
     }
 }
 

@@ -28,7 +28,6 @@ use softhca_abi::*;
 use softhca_control::limits::PKEYS;
 use softhca_control::segment::Counter;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::SeqCst;
 use zerocopy::FromZeros;
 
 pub type Result<T> = std::result::Result<T, Refusal>;
@@ -157,6 +156,8 @@ impl Published {
 pub struct Responder {
     /// First, so that it is dropped before the segment that it is in.
     mark: Option<Mark>,
+    /// A second, in the node of an XRC QP, for whoever closes that.
+    xrc_mark: Option<Mark>,
     lease: Option<Lease>,
     /// The record under which we were last admitted.
     admitted: Seal,
@@ -180,6 +181,7 @@ impl Responder {
     pub fn new(peer: Arc<Peer>, number: Qpn) -> Responder {
         Responder {
             mark: None,
+            xrc_mark: None,
             lease: None,
             admitted: Seal::NEVER,
             visits: 0,
@@ -240,8 +242,8 @@ impl Responder {
         };
         let gate = &self.inbox.peer.segment().header().gate;
         require(life::is_alive(&gate.life), Refusal::Silent)?;
-        if gate.paused.load(SeqCst) != 0 {
-            return Err(if gate.is_port_down() { Refusal::Silent } else { Refusal::Busy });
+        if !gate.is_open() {
+            return Err(if gate.opens_soon() { Refusal::Busy } else { Refusal::Silent });
         }
         if !self.inbox.is_current() {
             self.refresh()?;
@@ -297,9 +299,7 @@ impl Responder {
             // SAFETY: we hold no mark, and the field is dropped before the lease.
             let mark = unsafe { self.lease.as_mut()?.set() };
             let gate = self.lease.as_ref()?.gate();
-            let open = life::is_alive(&gate.life)
-                && gate.paused.load(SeqCst) == 0
-                && self.inbox.slot.is_open();
+            let open = life::is_alive(&gate.life) && gate.is_open() && self.inbox.slot.is_open();
             if !open || self.inbox.slot.record.seal() != self.admitted {
                 return None;
             }
@@ -311,16 +311,20 @@ impl Responder {
     #[inline(never)]
     fn enter_xrc(&mut self, origin: &Origin) -> Result<()> {
         let qp = self.xrc_qp.as_mut().ok_or(Refusal::Silent)?;
+        // SAFETY: we keep the peer for as long as the mark.
+        let mark = unsafe { Mark::set(qp.peer.row(), usize::from(origin.qpn.index()) + 1) };
+        require(mark.is_some(), Refusal::Busy)?;
         if !qp.is_current() {
             qp.refresh()?;
         }
         qp.admit(origin)?;
         let (domain, entered) = (qp.record.xrcd, self.set_mark(origin.qpn));
+        self.xrc_mark = mark;
+        let node = self.peer().segment();
         let outcome = match entered {
             Err(Refusal::Busy) => Err(Refusal::Busy),
-            Err(_) if self.peer().segment().header().gate.is_port_down() => Err(Refusal::Silent),
-            // The QP may have been closed before our mark was there to be waited for.
-            _ if !self.qp().is_current() || !self.qp().slot.is_open() => Err(Refusal::Busy),
+            // If the QP has died with the SRQ, the service may be yet to withdraw it.
+            Err(_) if !node.is_alive() || !node.header().gate.opens_soon() => Err(Refusal::Silent),
             Ok(()) if self.inbox.record.kind == XRC_SRQ && self.inbox.record.xrcd == domain => {
                 Ok(())
             }
@@ -343,7 +347,7 @@ impl Responder {
 
     #[inline]
     pub fn leave(&mut self) {
-        self.mark = None;
+        (self.mark, self.xrc_mark) = (None, None);
     }
 
     /// Does to the QP what a refusal calls for, and says whether that failed it. Its owner then

@@ -7,9 +7,16 @@ use crate::queue::completion::{Completion, SOLICITED};
 use crate::queue::receive::Ring;
 use crate::queue::wqe::{Opcode, QpType};
 use crate::shm::Qpn;
-use crate::sys::require;
+use crate::shm::marks::Mark;
+use crate::shm::sealed::Missing;
+use crate::shm::slot::SlotRecord;
+use crate::sys::lock::Backoff;
+use crate::sys::{now, require};
 use softhca_abi::*;
 use std::ops::Range;
+
+/// How long a receive that is given back waits for room in the lane, in nanoseconds.
+const GIVE_BACK_PATIENCE: u64 = 1_000_000_000;
 
 impl Completion {
     /// The completion of the receive that a message used.
@@ -78,15 +85,36 @@ impl Responder {
         self.holds_receive
     }
 
-    /// Has the owner post again a receive that was claimed for a message that will come as packets.
+    /// Has the owner post again a shared receive that was taken for a message that will not come
+    /// this way. Nobody else can, while we live.
     #[cold]
     pub fn give_back_receive(&mut self) {
-        if let Some((ring, lane)) = &self.queues
-            && std::mem::take(&mut self.holds_receive)
-            && ring.info.shared != 0
-        {
-            let (wr_id, source) = (self.receive.ticket.unused().0, self.inbox.record.source);
-            lane.push_notice(Completion { wr_id, source, ..Completion::BLANK });
+        self.leave();
+        let is_shared = self.queues.as_ref().is_some_and(|(ring, _)| ring.info.shared != 0);
+        if std::mem::take(&mut self.holds_receive) && is_shared {
+            let (deadline, mut backoff) = (now() + GIVE_BACK_PATIENCE, Backoff::default());
+            while self.try_giving_back().is_none() && now() < deadline {
+                backoff.wait();
+            }
+        }
+    }
+
+    /// The QP need not admit us: the lane is there for as long as its record has the same life.
+    fn try_giving_back(&self) -> Option<()> {
+        // SAFETY: the peer outlives this call.
+        let _mark = unsafe { Mark::set(self.peer().row(), 0) }?;
+        match self.inbox.slot.record.read::<SlotRecord>() {
+            _ if !self.peer().segment().is_alive() => Some(()),
+            Err(Missing::Changing) => None,
+            Ok((_, SlotRecord { life, source, .. })) if life == self.life() => {
+                let entry = Completion {
+                    wr_id: self.receive.ticket.unused().0,
+                    source,
+                    ..Completion::BLANK
+                };
+                self.queues.as_ref()?.1.push_notice(entry).then_some(())
+            }
+            _ => Some(()),
         }
     }
 
@@ -155,5 +183,11 @@ impl Responder {
             opcode: IBV_WC_RECV as u8,
             ..Completion::BLANK
         });
+    }
+}
+
+impl Drop for Responder {
+    fn drop(&mut self) {
+        self.give_back_receive();
     }
 }

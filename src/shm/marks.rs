@@ -13,16 +13,16 @@ use crate::sys::{Errno, now};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::process::{Pid, PidfdFlags};
 use rustix::thread::{MembarrierCommand, membarrier};
-use softhca_control::segment::{Gate, LEASES, MARKS, Row};
+use softhca_control::segment::{Gate, LEASES, MARK_SET, MARKS, Row, is_set};
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicU32, compiler_fence};
+use std::sync::atomic::{AtomicU64, compiler_fence};
 
 /// A mark that is set. Its holder must wait for nothing that may itself wait for marks.
 pub struct Mark {
-    word: NonNull<AtomicU32>,
-    cleared: u32,
+    word: NonNull<AtomicU64>,
+    count: u32,
 }
 
 // SAFETY: it is a reference to an atomic.
@@ -37,9 +37,10 @@ impl Mark {
     pub unsafe fn set(row: &Row, hint: usize) -> Option<Mark> {
         let attempt = |at: usize| {
             let word = &row.marks[at % MARKS].0;
-            let clear = word.load(Relaxed) & !1;
-            word.compare_exchange(clear, clear + 1, SeqCst, Relaxed).ok()?;
-            Some(Mark { word: word.into(), cleared: clear.wrapping_add(2) })
+            let clear = Some(word.load(Relaxed)).filter(|&value| !is_set(value))?;
+            let count = (clear as u32).wrapping_add(1);
+            word.compare_exchange(clear, MARK_SET | u64::from(count), SeqCst, Relaxed).ok()?;
+            Some(Mark { word: word.into(), count })
         };
         attempt(hint).or_else(|| (hint + 1..hint + MARKS).find_map(attempt))
     }
@@ -49,7 +50,7 @@ impl Drop for Mark {
     #[inline]
     fn drop(&mut self) {
         // SAFETY: the promise made to `set`. Release: our accesses end before the owner goes on.
-        unsafe { self.word.as_ref() }.store(self.cleared, Release);
+        unsafe { self.word.as_ref() }.store(self.count.into(), Release);
     }
 }
 
@@ -61,10 +62,9 @@ pub fn enable_leases(own: &Segment) {
 
 /// A mark that one user keeps for itself.
 pub struct Lease {
-    word: NonNull<AtomicU32>,
+    word: NonNull<AtomicU64>,
     gate: NonNull<Gate>,
-    /// The word's value while it is clear.
-    clear: u32,
+    count: u32,
     bit: u32,
     sender: u8,
     segment: Arc<Segment>,
@@ -87,7 +87,7 @@ impl Lease {
         Some(Lease {
             word: word.into(),
             gate: (&segment.header().gate).into(),
-            clear: word.load(Relaxed) & !1,
+            count: word.load(Relaxed) as u32,
             bit,
             sender,
             segment: segment.clone(),
@@ -104,12 +104,12 @@ impl Lease {
     /// The mark must be dropped before the lease, and before this is called again.
     #[inline(always)]
     pub unsafe fn set(&mut self) -> Mark {
+        self.count = self.count.wrapping_add(1);
         // SAFETY: we keep the segment.
-        unsafe { self.word.as_ref() }.store(self.clear + 1, Relaxed);
+        unsafe { self.word.as_ref() }.store(MARK_SET | u64::from(self.count), Relaxed);
         // `Grace::include` makes this a full fence when it matters.
         compiler_fence(SeqCst);
-        self.clear = self.clear.wrapping_add(2);
-        Mark { word: self.word, cleared: self.clear }
+        Mark { word: self.word, count: self.count }
     }
 }
 
@@ -125,7 +125,7 @@ struct Seen {
     segment: Arc<Segment>,
     sender: u8,
     at: usize,
-    value: u32,
+    value: u64,
 }
 
 /// The marks that were set at one moment.
@@ -152,7 +152,7 @@ impl Grace {
             row.marks.iter().enumerate().take(if leased { MARKS + LEASES } else { MARKS })
         {
             let value = mark.0.load(SeqCst);
-            if value & 1 != 0 {
+            if is_set(value) {
                 self.seen.push(Seen { segment: segment.clone(), sender, at, value });
             }
         }
@@ -222,13 +222,13 @@ pub struct Pause<'a>(&'a Segment);
 impl Pause<'_> {
     /// Senders that are already inside must still be waited for.
     pub fn begin(segment: &Arc<Segment>) -> (Pause<'_>, Grace) {
-        segment.header().gate.paused.fetch_add(1, SeqCst);
+        segment.header().gate.pause(true);
         (Pause(segment), Grace::of_senders(segment))
     }
 }
 
 impl Drop for Pause<'_> {
     fn drop(&mut self) {
-        self.0.header().gate.paused.fetch_sub(1, SeqCst);
+        self.0.header().gate.pause(false);
     }
 }

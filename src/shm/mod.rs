@@ -6,8 +6,8 @@
 pub mod heap;
 pub mod marks;
 pub mod notes;
-pub mod sealed;
 pub mod segment;
 pub mod slot;
 
+pub use softhca_control::sealed;
 pub use softhca_control::segment::Qpn;

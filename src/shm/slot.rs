@@ -4,7 +4,7 @@ use super::Qpn;
 use super::sealed::Sealed;
 use softhca_control::cards::{FIRST_FAILED_DOOR, QpCard, SlotImage};
 use softhca_control::plain;
-use softhca_control::segment::SLOT_SIZE;
+use softhca_control::segment::{RECORD_WORDS, SLOT_SIZE};
 use std::mem::offset_of;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use zerocopy::FromBytes;
@@ -83,7 +83,7 @@ pub enum Door {
 #[derive(FromBytes)]
 #[repr(C, align(64))]
 pub struct Slot {
-    pub record: Sealed<14>,
+    pub record: Sealed<RECORD_WORDS>,
     door: AtomicU32,
     pub card: QpCard,
 }

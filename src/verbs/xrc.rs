@@ -15,6 +15,7 @@ use crate::queue::wqe::QpType;
 use crate::responder::peer::Peer;
 use crate::roce::engine::{Arrival, Engine};
 use crate::shm::Qpn;
+use crate::shm::marks::Grace;
 use crate::shm::slot::{Door, Slot, SlotRecord};
 use crate::sys::{Errno, Result, require};
 use parking_lot::Mutex;
@@ -101,20 +102,6 @@ impl XrcQp {
         })?;
         if number.is_some() {
             slot.set_door(Door::Closed);
-            let attributes = Attributes::new_zeroed();
-            slot.card.set_facts(card::facts(
-                &domain.context,
-                QpType::XrcReceive,
-                State::Reset,
-                &attributes,
-            ));
-            let kind = QpType::XrcReceive as u8;
-            slot.record.write(&SlotRecord {
-                kind,
-                xrcd: domain.id,
-                object: object.number,
-                ..SlotRecord::new_zeroed()
-            });
         }
         let (events, seen) = (domain.context.events(), Mutex::new(slot.door()));
         let qp = Arc::new(XrcQp {
@@ -128,6 +115,11 @@ impl XrcQp {
             number,
             _share: share,
         });
+        if qp.number.is_some() {
+            let (kind, xrcd, object) = (QpType::XrcReceive as u8, qp.domain.id, qp.object.number);
+            let record = SlotRecord { kind, xrcd, object, ..SlotRecord::new_zeroed() };
+            qp.store(State::Reset, Attributes::new_zeroed(), record)?;
+        }
         qp.object.open(&qp);
         node.xrc_qps.lock().push(Arc::downgrade(&qp));
         Ok(qp)
@@ -137,37 +129,52 @@ impl XrcQp {
         &self.home.segment().slots[usize::from(self.qpn.index())]
     }
 
-    fn load(&self) -> Result<(State, Attributes)> {
+    fn load(&self) -> Result<(State, Attributes, SlotRecord)> {
         let shared =
             self.domain.context.node.peers.service.call(&QuerySharedQp { qpn: self.qpn.0 })?;
         let (stored, _) = Stored::read_from_prefix(&shared.attributes).or(Err(Errno::PROTO))?;
         let state =
             State::from_verbs(stored.state.into()).filter(|_| !self.slot().door().has_failed());
-        Ok((state.unwrap_or(State::Error), stored.attributes))
+        let (record, _) = SlotRecord::read_from_prefix(&shared.record).or(Err(Errno::PROTO))?;
+        Ok((state.unwrap_or(State::Error), stored.attributes, record))
+    }
+
+    /// Has the service keep the attributes and publish the record.
+    fn store(&self, state: State, attributes: Attributes, record: SlotRecord) -> Result<()> {
+        let context = &self.domain.context;
+        let mut shared = SharedQp { qpn: self.qpn.0, ..SharedQp::new_zeroed() };
+        let stored = Stored { state: state as u8, attributes };
+        stored.write_to_prefix(&mut shared.attributes).or(Err(Errno::PROTO))?;
+        attributes.publish(record).write_to_prefix(&mut shared.record).or(Err(Errno::PROTO))?;
+        context.node.peers.service.call(&shared)?;
+        self.slot().card.set_facts(card::facts(context, QpType::XrcReceive, state, &attributes));
+        Ok(())
+    }
+
+    /// Senders set a mark in the QP's node, whichever node has the SRQ. Our own thread does their
+    /// atomics on our SRQs.
+    fn wait_for_senders(&self) {
+        let (mut grace, own) =
+            (Grace::of_senders(self.home.segment()), &self.domain.context.node.segment);
+        grace.include(own, own.node);
+        grace.wait();
     }
 
     pub fn modify(&self, attr: &ibv_qp_attr, mask: u32) -> Result<()> {
         let (context, slot, mut seen) = (&self.domain.context, self.slot(), self.seen.lock());
-        let (from, attributes) = self.load()?;
+        let (from, attributes, record) = self.load()?;
         let (to, attributes) =
             attributes.modified(context, (QpType::XrcReceive, from), attr, mask)?;
         require(to != State::Sqd, Errno::INVAL)?;
-        let (_, record) = slot.record.read::<SlotRecord>().or(Err(Errno::BUSY))?;
-        let mut shared = SharedQp { qpn: self.qpn.0, ..SharedQp::new_zeroed() };
-        Stored { state: to as u8, attributes }
-            .write_to_prefix(&mut shared.attributes)
-            .or(Err(Errno::PROTO))?;
-        context.node.peers.service.call(&shared)?;
         let life = record.life.wrapping_add((to == State::Rtr).into());
-        let first_psn = attributes.rq_psn;
-        slot.record.write(&attributes.publish(SlotRecord { life, first_psn, ..record }));
-        slot.card.set_facts(card::facts(context, QpType::XrcReceive, to, &attributes));
+        self.store(to, attributes, SlotRecord { life, first_psn: attributes.rq_psn, ..record })?;
         match to {
             State::Rtr => slot.set_door(Door::Listening),
             State::Rts => _ = slot.move_door(Door::Listening, Door::Open),
             _ => {
                 slot.set_door(Door::Closed);
-                context.node.peers.grace().wait();
+                self.wait_for_senders();
+                self.home.segment().call_attention(record.object);
             }
         }
         *seen = if to == State::Rtr {
@@ -181,7 +188,7 @@ impl XrcQp {
     }
 
     pub fn describe(&self) -> Result<ibv_qp_attr> {
-        self.load().map(|(state, attributes)| attributes.describe(state))
+        self.load().map(|(state, attributes, _)| attributes.describe(state))
     }
 
     pub fn close(self: &Arc<XrcQp>) {
@@ -198,14 +205,22 @@ impl Drop for XrcQp {
         if peers.service.call(&ReleaseQp { qpn: self.qpn.0 }).is_err() && self.number.is_some() {
             self.slot().record.clear();
         }
-        peers.grace().wait();
+        self.wait_for_senders();
     }
 }
 
 impl Attend for XrcQp {
     fn attend(self: Arc<XrcQp>) {
+        // Its holder changes the door, and may be waiting for a stopped sender.
+        let Some(mut seen) = self.seen.try_lock() else {
+            return self.domain.context.node.waiting.call_again(self.object.number);
+        };
         let door = self.slot().door();
-        let event = match std::mem::replace(&mut *self.seen.lock(), door) {
+        if door == Door::Closed {
+            // This gives back the receive of a message that was under way.
+            self.wire.lock().engine = None;
+        }
+        let event = match std::mem::replace(&mut *seen, door) {
             Door::Listening if door == Door::Open => Some(IBV_EVENT_COMM_EST),
             seen => event_for(door).filter(|_| seen != door),
         };

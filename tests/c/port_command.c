@@ -40,8 +40,10 @@ TEST(each_change_raises_one_event)
 /* Enough requests that the sender takes its shortest way from then on. */
 static uint64_t warm_up(struct endpoint *ep, const struct request *unused)
 {
+	struct request write = { IBV_WR_RDMA_WRITE, ep->remote.addr, ep->remote.rkey, 8 };
+
 	for (int i = 0; i < 2000; i++)
-		CHECK_OK(perform(ep, REQUEST(IBV_WR_RDMA_WRITE, ep->remote.addr, ep->remote.rkey, 8)));
+		CHECK_OK(perform(ep, &write));
 	return 0;
 }
 
@@ -103,7 +105,7 @@ static void lose_one_message(enum ibv_qp_type type)
 	REMOTE_SENDS(ep, 100, 1);
 	switch_port(ep, true);
 	REMOTE_SENDS(ep, 200, 2);
-	CHECK_EQ(EXPECT_SUCCESS(ep->recv_cq, 1).byte_len, type == IBV_QPT_UD ? GRH_SIZE + 200 : 200);
+	CHECK_EQ(EXPECT_SUCCESS(ep->recv_cq, 1).byte_len, 200 + (type == IBV_QPT_UD) * GRH_SIZE);
 }
 
 TEST(uc_message_is_lost)

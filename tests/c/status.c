@@ -84,7 +84,8 @@ TEST(regions)
 	region(pd, "mapped: its pages were adopted", map_pages(NULL, size), size, 0);
 	region(pd, "mapped: its pages were adopted (96 bytes are copied)",
 	       map_pages(NULL, size) + PAGE - 96, PAGE + 96, 0);
-	region(pd, "mapped: the device allocated it", MUST(softhcadv_alloc(context, size)), size, 0);
+	region(pd, "mapped: the device allocated it", MUST(softhcadv_alloc(context, size)), size,
+	       0);
 	region(pd, "copied: it holds no whole page", map_pages(NULL, size), 100, 0);
 	region(pd, "copied: it is the caller's stack or thread data", stack, sizeof(stack),
 	       IBV_ACCESS_LOCAL_WRITE);

@@ -5,7 +5,7 @@
 //! So every access is relaxed.
 
 use crate::plain;
-use crate::segment::{MAX_KEYS, SLOT_SIZE, key_area, slot_offset};
+use crate::segment::{MAX_KEYS, RECORD_WORDS, SLOT_SIZE, key_area, slot_offset};
 use rustix::fd::BorrowedFd;
 use rustix::fs::{SeekFrom, seek};
 use std::fmt;
@@ -141,7 +141,7 @@ impl RegionCard {
 pub struct SlotImage {
     /// Zero unless senders can find it.
     pub seal: u64,
-    _record: [u64; 14],
+    _record: [u64; RECORD_WORDS],
     pub door: u32,
     pub card: QpCard,
 }

@@ -4,7 +4,7 @@
 //! followed, if it is 0, by the reply struct. Both are one message, in native byte order.
 
 use crate::limits::{GID_TABLE_LEN, MAX_MULTICAST_MEMBERS};
-use crate::segment::COUNTER_NAMES;
+use crate::segment::{COUNTER_NAMES, RECORD_WORDS};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 /// A struct that may be copied to and from bytes.
@@ -169,8 +169,9 @@ plain! {
     struct ReleaseQp { qpn: u32 }
     struct Holders { left: u32 }
     struct QuerySharedQp { qpn: u32 }
-    /// An XRC receive QP's `ibv_qp_attr`, which the service keeps for its holders.
-    struct SharedQp { qpn: u32, attributes: [u8; 144] }
+    /// An XRC receive QP's `ibv_qp_attr`, which the service keeps for its holders, and its slot's
+    /// record. The service writes that, as a holder could die halfway or meet another.
+    struct SharedQp { qpn: u32, attributes: [u8; 144], record: [u8; 8 * RECORD_WORDS] }
     /// Tells the holders of an XRC receive QP that it has failed.
     struct ReportFailure { qpn: u32 }
 

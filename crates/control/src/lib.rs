@@ -11,10 +11,11 @@ pub mod headroom;
 pub mod hooks;
 pub mod limits;
 pub mod mapping;
+pub mod sealed;
 pub mod segment;
 pub mod signals;
 pub mod socket;
 mod spawn;
 
 /// The version of the control protocol and of shared memory. Raise it when either changes.
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;

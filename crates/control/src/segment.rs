@@ -25,6 +25,8 @@ pub const OBJECTS: usize = 1 << 18;
 
 /// The table of QPs and XRC SRQs starts a sixteenth of the way into a segment.
 pub const SLOT_SIZE: u64 = 256;
+/// The length of the sealed record that a slot starts with.
+pub const RECORD_WORDS: usize = 14;
 pub const MAX_KEYS: u64 = 1 << 21;
 pub const KEY_SIZE: u64 = 64;
 
@@ -125,10 +127,10 @@ impl NodeSet {
 pub struct Gate {
     /// A robust futex: holds a thread id while the node lives, and the kernel clears it at death.
     pub life: AtomicU32,
-    /// Nonzero while the node is swapping pages, or its port has been switched off.
-    pub paused: AtomicU32,
     /// Raised by the service when a node joins, or a multicast group or a port changes.
     pub changes: AtomicU32,
+    /// Nonzero while senders must keep out.
+    barred: AtomicU64,
     pub version: AtomicU32,
     /// Scrambles the node's memory keys.
     pub key_salt: AtomicU64,
@@ -146,21 +148,41 @@ pub struct Gate {
 }
 
 impl Gate {
-    /// In `paused`, which senders load anyway.
-    const PORT_DOWN: u32 = 1 << 31;
+    // The fields of `barred`. Each reason is a pattern, so that damage is not taken for one.
+    const PAUSES: u64 = 0xffff;
+    const PAUSED: (u64, u64) = (0xff_ffff << 16, 0xb5_a17d << 16);
+    const PORT_DOWN: (u64, u64) = (0xff_ffff << 40, 0xd0_96e3 << 40);
+
+    #[inline(always)]
+    pub fn is_open(&self) -> bool {
+        self.barred.load(SeqCst) == 0
+    }
+
+    /// Whether the gate is open, or will be when the node has swapped some pages.
+    pub fn opens_soon(&self) -> bool {
+        [0, Gate::PAUSED.1].contains(&(self.barred.load(SeqCst) & !Gate::PAUSES))
+    }
+
+    /// Begins or ends one of any number of pauses.
+    pub fn pause(&self, begins: bool) {
+        let (field, pattern) = Gate::PAUSED;
+        let _ = self.barred.fetch_update(SeqCst, SeqCst, |word| {
+            let before = if word & field == pattern { word & Gate::PAUSES } else { 0 };
+            let pauses = if begins { before + 1 } else { before.saturating_sub(1) } & Gate::PAUSES;
+            Some(word & Gate::PORT_DOWN.0 | pauses | if pauses > 0 { pattern } else { 0 })
+        });
+    }
 
     /// Whether `softhca port down` is in force.
     #[inline]
     pub fn is_port_down(&self) -> bool {
-        self.paused.load(SeqCst) & Gate::PORT_DOWN != 0
+        self.barred.load(SeqCst) & Gate::PORT_DOWN.0 == Gate::PORT_DOWN.1
     }
 
     pub fn set_port_down(&self, down: bool) {
-        if down {
-            self.paused.fetch_or(Gate::PORT_DOWN, SeqCst);
-        } else {
-            self.paused.fetch_and(!Gate::PORT_DOWN, SeqCst);
-        }
+        let (field, pattern) = Gate::PORT_DOWN;
+        let change = |word| Some(word & !field | if down { pattern } else { 0 });
+        let _ = self.barred.fetch_update(SeqCst, SeqCst, change);
     }
 }
 
@@ -172,12 +194,21 @@ pub struct Mailbox {
     pub words: [AtomicU64; 7],
 }
 
+/// The upper half of a mark that is set, which damage is unlikely to make. The lower half counts
+/// how often it has been set.
+pub const MARK_SET: u64 = 0x9d2c_5681 << 32;
+
+#[inline]
+pub fn is_set(mark: u64) -> bool {
+    mark >> 32 == MARK_SET >> 32
+}
+
 /// The part of a segment that belongs to one sender.
 #[derive(FromBytes)]
 #[repr(C)]
 pub struct Row {
-    /// Odd while one of the sender's threads may be touching the node's memory.
-    pub marks: [Line<AtomicU32>; MARKS + LEASES],
+    /// Set while one of the sender's threads may be touching the node's memory.
+    pub marks: [Line<AtomicU64>; MARKS + LEASES],
     /// A bit for each of the last `LEASES` marks that is taken.
     pub leases: AtomicU32,
     pub mailboxes: [Mailbox; 16],
@@ -273,7 +304,7 @@ impl Header {
         let row = &self.rows[usize::from(node)];
         // Release: a waiter that sees these goes on to reuse the memory.
         for mark in &row.marks {
-            mark.0.store(mark.0.load(Relaxed).wrapping_add(1) & !1, Release);
+            mark.0.store((mark.0.load(Relaxed) as u32).into(), Release);
         }
         for mailbox in &row.mailboxes {
             mailbox.state.store(0, Release);

@@ -236,7 +236,9 @@ impl Handle for QuerySharedQp {
 
 impl Handle for SharedQp {
     fn handle(self, call: &mut Call) -> Result<()> {
-        call.fabric.domains.qp(Qpn(self.qpn))?.stored = self;
+        let qp = call.fabric.domains.qp(Qpn(self.qpn))?;
+        call.fabric.nodes.write_slot(Qpn(self.qpn), &self.record)?;
+        qp.stored = self;
         Ok(())
     }
 }

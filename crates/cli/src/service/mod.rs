@@ -176,6 +176,7 @@ pub fn start(dir: &Path) -> Result<()> {
     let outcome = server::serve(&listener, fabric);
     // The lock is still ours, so this cannot be the next service's socket.
     let _ = fs::remove_file(socket_path);
+    let _ = fs::remove_file(dir.join(softhca_control::cm::FOLDER).join(socket::FILE_NAME));
     let _ = lock.set_len(0);
     Ok(outcome?)
 }

@@ -6,9 +6,14 @@ use rustix::fd::{AsFd, OwnedFd};
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::io::{Errno, Result};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair, sockopt};
+use rustix::param::page_size;
 use rustix::process::{Resource, getrlimit};
 use softhca_control::limits::MAX_PROCESSES;
-use softhca_control::segment::{self, COUNTER_NAMES, Counter, MappedHeader, Qpn, notice};
+use softhca_control::mapping::Mapping;
+use softhca_control::sealed::Sealed;
+use softhca_control::segment::{
+    self, COUNTER_NAMES, Counter, MappedHeader, Qpn, RECORD_WORDS, notice,
+};
 use softhca_control::{VERSION, cards};
 use std::collections::{BTreeMap, VecDeque};
 use std::hash::{BuildHasher, RandomState};
@@ -106,6 +111,16 @@ impl Nodes {
                 other.notify(notice::PEER_LEFT);
             }
         }
+    }
+
+    pub fn write_slot(&self, qpn: Qpn, record: &[u8; 8 * RECORD_WORDS]) -> Result<()> {
+        let node = self.nodes.get(&qpn.node()).ok_or(Errno::INVAL)?;
+        let (offset, page) = (segment::slot_offset(self.segment_size, qpn.index()), page_size());
+        let skip = offset as usize % page;
+        let mapping = Mapping::shared(&node.fds[0], offset - skip as u64, page)?;
+        // SAFETY: a slot lies inside one page of the segment, and starts with its record.
+        unsafe { &*mapping.start().add(skip).cast::<Sealed<RECORD_WORDS>>() }.write(record);
+        Ok(())
     }
 
     /// Takes a QP out of its node's table.

@@ -3,7 +3,7 @@
 //! The hash tells a reader that its copy is whole and undamaged. Afterwards one load of the seal
 //! tells it whether that copy is still current.
 
-use softhca_control::command::Plain;
+use crate::command::Plain;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU64, fence};
 use zerocopy::{FromBytes, IntoBytes};
@@ -14,7 +14,8 @@ pub struct Seal(pub u64);
 
 impl Seal {
     pub const EMPTY: Seal = Seal(0);
-    const WRITING: Seal = Seal(2);
+    /// Not a small number, which damage is more likely to leave.
+    const WRITING: Seal = Seal(0x6e69_7469_7277_5f5e);
     /// Never stored: for a copy that has not been made yet.
     pub const NEVER: Seal = Seal(4);
 
@@ -105,10 +106,11 @@ impl<const WORDS: usize> Sealed<WORDS> {
 mod tests {
     use super::*;
     use proptest::prelude::*;
+    use proptest::test_runner::{Config, RngSeed};
     use zerocopy::FromZeros;
 
     proptest! {
-        #![proptest_config(crate::testing::seeded())]
+        #![proptest_config(Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
 
         #[test]
         fn damage_reads_as_empty(record: [u64; 4], at in 0..4usize, bit in 0..64u32) {
