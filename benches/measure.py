@@ -118,7 +118,8 @@ class Results:
         if self.verbose:
             what = f"{each.program.name}, {each.iterations} x {each.size} B, {each.way or 'bare'}:"
             shown = " ".join(f"{figure:.1f}" for figure in figures)
-            say(f"  {what:60} {shown:>12}  (cache line: {before:.0f}, {after:.0f})")
+            where = "" if self.anywhere else f"  (cache line: {before:.0f}, {after:.0f})"
+            say(f"  {what:60} {shown:>12}{where}")
 
     def take(self, title: str, measurements: Iterable[Measurement], rounds: int) -> None:
         self.runs = {each: [] for each in measurements}
