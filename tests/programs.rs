@@ -20,11 +20,19 @@ fn run_both_sides(mode: &[&str], line: &str) -> (Output, Output) {
     let sandbox = Sandbox::with_flags(mode);
     // These programs spin, and slow down a lot on a busy machine.
     let command = sandbox.run_line(line).timeout(Duration::from_secs(180));
-    run_pair(command.clone(), command)
+    remove_xrc_domain_files(line);
+    let outputs = run_pair(command.clone(), command);
+    remove_xrc_domain_files(line);
+    outputs
 }
 
-/// XRC programs leave files with fixed names in /tmp, which would lock the next user out.
-fn remove_xrc_domain_files(names: &[&str]) {
+/// XRC programs leave files with fixed names in /tmp, which lock the next user out.
+fn remove_xrc_domain_files(line: &str) {
+    let names: &[&str] = match line {
+        _ if line.contains("xsrq") => &["xrc_domain"],
+        _ if line.contains("XRC") => &["xrc_domain_client", "xrc_domain_server"],
+        _ => &[],
+    };
     for name in names {
         let _ = fs::remove_file(format!("/tmp/{name}"));
     }
@@ -86,7 +94,6 @@ mod pingpong {
 
     fn check_xrc(mode: &[&str], line: &str) {
         let (server, client) = run_both_sides(mode, line);
-        remove_xrc_domain_files(&["xrc_domain"]);
         server.stdout_has("success");
         client.stdout_has("success");
     }
@@ -128,9 +135,6 @@ mod perftest {
     fn check(mode: &[&str], line: &str) {
         let iterations = if line.contains("_lat") { 20 } else { 400 };
         let sizes = reported_sizes(mode, &format!("{line} -n {iterations}"));
-        if line.contains("XRC") {
-            remove_xrc_domain_files(&["xrc_domain_client", "xrc_domain_server"]);
-        }
         assert_eq!(sizes.len(), 1, "{line}: {sizes:?}");
     }
 
