@@ -2,9 +2,10 @@
 
 use crate::{cm, errno, fail, next};
 use libc::{c_char, c_int, c_uint, c_void};
-use softhca_control::fabric::SYSFS;
-use std::ffi::CStr;
+use softhca_control::fabric::{SYSFS, check_private};
+use std::ffi::{CStr, OsStr};
 use std::mem::MaybeUninit;
+use std::os::unix::ffi::OsStrExt;
 use std::ptr::null_mut;
 
 type Path = *const c_char;
@@ -42,7 +43,20 @@ fn is_folder(path: Path) -> bool {
     fail(saved, folder)
 }
 
+/// Variables can outlive the runtime folder, and another user can then put one in its place. If
+/// libibverbs found a device there, it would load that user's drivers.
+fn is_planted(dir: &[u8]) -> bool {
+    let dir = std::path::Path::new(OsStr::from_bytes(dir));
+    let checked = dir.parent().into_iter().chain([dir]).try_for_each(check_private);
+    checked.inspect_err(|error| cm::say(format_args!("{error}"))).is_err()
+}
+
 fn redirect(path: &[u8], buffer: &mut Buffer) -> Option<Path> {
+    if let Some(dir) = path.strip_suffix(b"/sys/class/infiniband_verbs")
+        && Some(dir) == fabric()
+    {
+        return is_planted(dir).then_some(c"".as_ptr());
+    }
     if path == cm::DEVICE {
         return fabric().map(|_| c"/dev/null".as_ptr());
     }

@@ -22,7 +22,7 @@ const CHANNEL_MODE: u32 = libc::S_IFIFO | libc::S_ISVTX | 0o402;
 /// Relaxed: a thread that has been given a channel has synchronized with its opener.
 static USED: AtomicBool = AtomicBool::new(false);
 
-fn say(line: std::fmt::Arguments) {
+pub fn say(line: std::fmt::Arguments) {
     use std::io::Write;
     let _uncancellable = signals::defer_cancellation();
     let _ = std::io::stderr().write_all(format!("softhca: {line}\n").as_bytes());
