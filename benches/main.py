@@ -31,7 +31,7 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("rows", nargs="*", metavar="ROW", help="only these rows; * is a wildcard")
     parser.add_argument("--way", choices=[str(way) for way in Way], help="only this way's rows")
-    parser.add_argument("--rounds", type=int, help="default: 2 to 12, by table")
+    parser.add_argument("--rounds", type=int, help="default: 1 to 8, by table")
     parser.add_argument(
         "--cpus",
         type=int,
@@ -130,12 +130,20 @@ def main() -> None:
     if arguments.emulated:
         run_in_guest(sys.argv[1:])
         return
-    for table in TABLES:
-        run_table(table, arguments, results)
-    for plot in PLOTS:
-        run_plot(plot, arguments, results)
+    parts: list[Table | Plot] = [*TABLES, *PLOTS]
+    failures = []
+    for part in parts:
+        try:
+            if isinstance(part, Table):
+                run_table(part, arguments, results)
+            else:
+                run_plot(part, arguments, results)
+        except BenchError as error:
+            failures.append(f"{part.name}: {error}")
     if arguments.record:
         record("machine", describe_machine())
+    if failures:
+        raise BenchError("\n".join(failures))
 
 
 if __name__ == "__main__":

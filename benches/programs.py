@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 TARGET = Path(__file__).resolve().parent.parent / "target"
-TIMEOUT_S = 120
+TIMEOUT_S = 90
 TRIES = 10
 
 

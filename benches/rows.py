@@ -21,6 +21,7 @@ CM_HOLD = Own("connections", "cm_hold", on_device=True)
 TCP_CYCLE = Own("connections", "tcp_cycle", on_device=False)
 # The regions of connections.c are smaller than a page, and so are never mapped.
 ONLY_COPIED = (Way.COPIED,)
+ONE_HOST = (*LOCAL, Way.PACKETS)
 
 
 def floor(test: str) -> Own:
@@ -41,17 +42,17 @@ def scale(test: str) -> Own:
 
 def wire(name: str, load: Load, ours: Program, against: str, target: float | None = None) -> Row:
     """Between two loopback addresses, beside a test of sockets.c."""
-    return Row(name, load, ours, sockets(against), wire=target, ways=(Way.WIRE,))
+    return Row(name, load, ours, sockets(against), target=target, ways=(Way.WIRE,))
 
 
 def cycles(name: str, unit: Unit, index: int, most: float, against: Program | None = None) -> Row:
     load = Load(unit, 8, 10_000, index=index)
-    return Row(name, load, CM_CYCLE, against, copied=most, ways=ONLY_COPIED)
+    return Row(name, load, CM_CYCLE, against, target=most, ways=ONLY_COPIED)
 
 
 def idle(name: str, load: Load, test: str, most: float) -> Row:
     """With no region, there is no way to choose."""
-    return Row(name, load, verbs(test), mapped=most, ways=(Way.MAPPED,))
+    return Row(name, load, verbs(test), target=most, ways=(Way.MAPPED,))
 
 
 def registration(name: str, size: int, regions: int) -> list[Row]:
@@ -62,7 +63,7 @@ def registration(name: str, size: int, regions: int) -> list[Row]:
 
 
 def emulated(name: str, load: Load, program: Perftest) -> Row:
-    return Row(f"rxe-{name}", load, program, SoftRoce(program.name), ways=(*LOCAL, Way.PACKETS))
+    return Row(f"rxe-{name}", load, program, SoftRoce(program.name), ways=ONE_HOST)
 
 
 def on_each_way(program: Perftest) -> list[Series]:
@@ -70,13 +71,13 @@ def on_each_way(program: Perftest) -> list[Series]:
 
 
 TABLES = [
-    Table("latency", 12, [
+    Table("latency", 8, [
         Row("write-lat", LATENCY, WRITE_LAT, Ucx("ucp_put_lat"), mapped=1.25),
         Row("write-lat-floor", LATENCY, WRITE_LAT, floor("cache_line")),
         Row("send-lat", LATENCY, SEND_LAT, Ucx("tag_lat"), mapped=0.95),
         Row("notify-lat", LATENCY, verbs("write_notify"), verbs("write_with_imm"), mapped=1),
     ]),
-    Table("throughput", 5, [
+    Table("throughput", 4, [
         Row("write-bw", BANDWIDTH, WRITE_BW, floor("memcpy"), mapped=0.9),
         Row("write-bw-vm", BANDWIDTH, WRITE_BW, floor("process_vm_writev"), copied=0.85),
         Row("read-bw", BANDWIDTH, READ_BW, floor("memcpy"), mapped=0.9),
@@ -100,17 +101,19 @@ TABLES = [
         cycles("connect-descriptors", Unit.COUNT, 2, 0),
     ]),
     Table("scale", 3, [
-        Growth("scale-qps", scale("qps"), (1000, 10_000), "QPs"),
+        Growth("scale-qps", scale("qps"), (1000, 10_000), "QPs", ONE_HOST),
         Growth("scale-regions", scale("regions"), (10_000, 100_000), "regions"),
-        Growth("scale-processes", scale("processes"), (6, 60), "processes", pairs=True),
-        Growth("scale-message", scale("message"), (100, 1024), "MiB"),
-        Growth("scale-listener", CM_HOLD, (1000, 10_000), "held", ways=ONLY_COPIED),
+        Growth("scale-processes", scale("processes"), (6, 60), "processes", ONE_HOST, pairs=True),
+        Growth("scale-message", scale("message"), (100, 1024), "MiB", ONE_HOST),
+        Growth("scale-listener", CM_HOLD, (1000, 10_000), "held", ONLY_COPIED),
     ]),
-    Table("idle", 5, [
+    Table("idle", 1, [
         idle("idle-memory", Load(Unit.MEMORY, 0, 1), "idle_memory", 10 * MIB),
         idle("idle-cpu", Load(Unit.CPU, 0, 1_000_000), "idle_cpu", 0.0005),
-        Row("idle-qp-memory", QP_MEMORY, scale("qps"), mapped=16 * KIB, copied=16 * KIB),
-        Row("idle-qp-lat", LATENCY, scale("crowded_qp"), scale("lone_qp"), mapped=1.1, copied=1.1),
+        Row("idle-qp-memory", QP_MEMORY, scale("qps"), target=16 * KIB, ways=ONE_HOST),
+    ]),
+    Table("crowd", 6, [
+        Row("idle-qp-lat", LATENCY, scale("crowded_qp"), scale("lone_qp"), target=1.1),
     ]),
     Table("registration", 3, [
         *registration("page", 4 * KIB, 200),

@@ -32,9 +32,10 @@ class Row:
     ours: Program
     against: Program | None = None
     # The worst ratio that meets the goal; with nothing to compare with, the worst figure.
+    target: float | None = None
+    # The same, for one way alone.
     mapped: float | None = None
     copied: float | None = None
-    wire: float | None = None
     ways: tuple[Way, ...] = LOCAL
 
     def measurements(self, way: Way) -> list[Measurement]:
@@ -57,7 +58,7 @@ class Row:
             comparison = [self.against.name, unit.show(figures[1]), show_ratio(judged)]
 
         verdict = ["", ""]
-        target = {Way.MAPPED: self.mapped, Way.COPIED: self.copied, Way.WIRE: self.wire}.get(way)
+        target = {Way.MAPPED: self.mapped, Way.COPIED: self.copied}.get(way) or self.target
         if target is not None:
             sign, met = ("≥", judged >= target) if unit.more_is_better else ("≤", judged <= target)
             verdict = [f"{sign} {target if self.against else unit.show(target)}", show_verdict(met)]
@@ -78,9 +79,9 @@ class Growth:
     program: Program
     counts: tuple[int, int]
     what: str
+    ways: tuple[Way, ...] = LOCAL
     # All to all, the items are the pairs.
     pairs: bool = False
-    ways: tuple[Way, ...] = LOCAL
 
     def measurements(self, way: Way) -> list[Measurement]:
         return [Measurement.of(self.program, 8, count, way) for count in self.counts]
