@@ -92,7 +92,7 @@ def run_table(table: Table, arguments: argparse.Namespace, results: Results) -> 
     if not lines:
         return
     measurements = (each for row, way in lines for each in row.measurements(way))
-    results.take(table.name, measurements, arguments.rounds or table.rounds)
+    results.take(table.name, measurements, arguments.rounds or table.rounds, table.anywhere)
     markdown = table.markdown(lines, results)
     if not arguments.quick:
         print(f"\n{markdown}", flush=True)
@@ -121,8 +121,7 @@ def describe_machine() -> str:
 
 def main() -> None:
     arguments = parse_arguments()
-    anywhere = arguments.quick or arguments.in_guest
-    results = Results(tuple(arguments.cpus), arguments.quick, arguments.verbose, anywhere)
+    results = Results(tuple(arguments.cpus), arguments.quick, arguments.verbose)
     if arguments.in_guest:
         run_table(EMULATED, arguments, results)
         return

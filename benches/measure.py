@@ -105,8 +105,8 @@ class Results:
     `anywhere`, runs count only if the CPUs were as close as for those they are compared with.
     """
 
-    def __init__(self, cpus: tuple[int, int], quick: bool, verbose: bool, anywhere: bool) -> None:
-        self.cpus, self.quick, self.verbose, self.anywhere = cpus, quick, verbose, anywhere
+    def __init__(self, cpus: tuple[int, int], quick: bool, verbose: bool) -> None:
+        self.cpus, self.quick, self.verbose, self.anywhere = cpus, quick, verbose, False
         self.runs: dict[Measurement, list[Run]] = {}
 
     def distance(self) -> float:
@@ -121,7 +121,10 @@ class Results:
             where = "" if self.anywhere else f"  (cache line: {before:.0f}, {after:.0f})"
             say(f"  {what:60} {shown:>12}{where}")
 
-    def take(self, title: str, measurements: Iterable[Measurement], rounds: int) -> None:
+    def take(
+        self, title: str, measurements: Iterable[Measurement], rounds: int, anywhere: bool = False
+    ) -> None:
+        self.anywhere = anywhere or self.quick
         self.runs = {each: [] for each in measurements}
         order, start = list(self.runs), time.monotonic()
         for number in range(1, rounds + 1):
@@ -129,7 +132,7 @@ class Results:
             for each in order:
                 self.run(each)
             order.reverse()
-        self.keep_comparable(title, patience=(time.monotonic() - start) / 3)
+        self.keep_comparable(title, patience=(time.monotonic() - start) / 4)
 
     def keep_comparable(self, title: str, patience: float) -> None:
         """Keeps the runs at the closest distance that was usual, and makes up those missing."""

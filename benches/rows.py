@@ -100,7 +100,7 @@ TABLES = [
         cycles("connect-memory", Unit.MEMORY, 1, 64 * KIB),
         cycles("connect-descriptors", Unit.COUNT, 2, 0),
     ]),
-    Table("scale", 3, [
+    Table("scale", 2, [
         Growth("scale-qps", scale("qps"), (1000, 10_000), "QPs", ONE_HOST),
         Growth("scale-regions", scale("regions"), (10_000, 100_000), "regions"),
         Growth("scale-processes", scale("processes"), (6, 60), "processes", ONE_HOST, pairs=True),
@@ -111,14 +111,14 @@ TABLES = [
         idle("idle-memory", Load(Unit.MEMORY, 0, 1), "idle_memory", 10 * MIB),
         idle("idle-cpu", Load(Unit.CPU, 0, 1_000_000), "idle_cpu", 0.0005),
         Row("idle-qp-memory", QP_MEMORY, scale("qps"), target=16 * KIB, ways=ONE_HOST),
-    ]),
+    ], anywhere=True),
     Table("crowd", 6, [
         Row("idle-qp-lat", LATENCY, scale("crowded_qp"), scale("lone_qp"), target=1.1),
     ]),
     Table("registration", 3, [
         *registration("page", 4 * KIB, 200),
         *registration("large", MIB, 100),
-    ]),
+    ], anywhere=True),
 ]  # fmt: skip
 
 # What runs inside the Soft-RoCE guest.
@@ -126,7 +126,7 @@ EMULATED = Table("emulated", 3, [
     emulated("write-lat", Load(Unit.TIME, 8, 2000), WRITE_LAT),
     emulated("send-lat", Load(Unit.TIME, 8, 2000), SEND_LAT),
     emulated("write-bw", Load(Unit.BANDWIDTH, 64 * KIB, 500), WRITE_BW),
-])  # fmt: skip
+], anywhere=True)  # fmt: skip
 
 PLOTS = [
     Plot("latency", "One-way latency of a SEND ping-pong", Unit.TIME, [

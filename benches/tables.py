@@ -104,6 +104,8 @@ class Table:
     name: str
     rounds: int
     rows: Sequence[Row] | Sequence[Growth]
+    # Whether its figures hold however far apart the CPUs are.
+    anywhere: bool = False
 
     def markdown(self, lines: Sequence[tuple[Row | Growth, Way]], results: Results) -> str:
         table = [self.rows[0].HEADINGS.split("|"), *(row.cells(way, results) for row, way in lines)]
