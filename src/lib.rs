@@ -19,6 +19,8 @@ mod debug;
 mod ffi;
 mod local;
 mod memory;
+#[cfg(test)]
+mod models;
 mod queue;
 mod requester;
 mod responder;

@@ -11,17 +11,17 @@ use crate::shm::slot::CqInfo;
 use crate::sys::lock::Lock;
 use crate::sys::{Errno, Result, now, random, require};
 use rustc_hash::FxHashMap;
+use softhca_control::atomic::{AtomicU32, AtomicU64, fence};
 use softhca_control::segment::NodeSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 use zerocopy::FromBytes;
 
 const WORDS: usize = size_of::<Completion>() / 8;
 /// A lane need not be as deep as its CQ: when it is full, the sender has the owner empty it.
 const LINES: std::ops::RangeInclusive<u32> = 64..=4096;
 /// A lane that stays empty for this many polls is no longer watched.
-const PATIENCE: u32 = 1024;
+pub const PATIENCE: u32 = 1024;
 
 /// Which completions raise an event.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]

@@ -15,10 +15,10 @@ use crate::sys::{Errno, Result, prefetch, prefetch_for_write, require};
 use arrayvec::ArrayVec;
 use slab::Slab;
 use softhca_abi::ibv_sge;
+use softhca_control::atomic::AtomicU64;
 use softhca_control::cards::{POSTED, RingFacts};
 use softhca_control::limits::MAX_SGE;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
 const LINE: usize = 8;

@@ -13,11 +13,11 @@ use crate::sys::{Errno, now};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::process::{Pid, PidfdFlags};
 use rustix::thread::{MembarrierCommand, membarrier};
+use softhca_control::atomic::{AtomicU64, compiler_fence};
 use softhca_control::segment::{Gate, LEASES, MARK_SET, MARKS, Row, is_set};
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicU64, compiler_fence};
 
 /// A mark that is set. Its holder must wait for nothing that may itself wait for marks.
 pub struct Mark {

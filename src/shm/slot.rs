@@ -2,11 +2,12 @@
 
 use super::Qpn;
 use super::sealed::Sealed;
+use softhca_control::atomic::AtomicU32;
 use softhca_control::cards::{FIRST_FAILED_DOOR, QpCard, SlotImage};
 use softhca_control::plain;
 use softhca_control::segment::{RECORD_WORDS, SLOT_SIZE};
 use std::mem::offset_of;
-use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
 use zerocopy::FromBytes;
 
 pub use softhca_control::cards::XRC_SRQ;

@@ -1,6 +1,6 @@
 //! Turns the cases of a C program into tests. Import the macros with `#[macro_use] mod harness;`.
 
-use super::Sandbox;
+use super::{Checker, Sandbox};
 
 /// Declares a module `$name` with one test for each way of moving data, or for those listed first.
 /// `$test` is called with the flags for `softhca run`. This is the only list of the modes.
@@ -97,8 +97,7 @@ macro_rules! cases_run_by {
 /// to the program, so anything there is a failure.
 pub fn run_case(program: &str, compiler_flags: &[&str], case: &str, run_flags: &[&str]) {
     let sandbox = Sandbox::with_flags(run_flags);
-    let program = sandbox.compile(program, compiler_flags);
-    let output = sandbox.run(program).arg(case).output();
+    let output = Checker::chosen().command(&sandbox, program, compiler_flags).arg(case).output();
     let output = output.success_or_skip();
     assert!(output.stdout.is_empty(), "wrote to stdout: {output}");
 }

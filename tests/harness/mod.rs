@@ -8,6 +8,7 @@ mod apart;
 mod build;
 #[macro_use]
 mod cases;
+mod checker;
 mod command;
 mod guest;
 mod namespace;
@@ -23,6 +24,7 @@ use std::time::{Duration, Instant};
 pub use apart::run_apart;
 pub use build::{cache_dir, release_dir};
 pub use cases::{check_case_list, run_case};
+pub use checker::Checker;
 pub use command::Cmd;
 pub use guest::{Guest, with_guest};
 pub use network::{Family, INTERFACE, IPV4, IPV6, Network};

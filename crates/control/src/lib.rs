@@ -1,5 +1,6 @@
 //! What the provider, the preload, the command and the service agree on.
 
+pub mod atomic;
 pub mod cards;
 pub mod client;
 pub mod cm;

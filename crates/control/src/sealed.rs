@@ -3,9 +3,9 @@
 //! The hash tells a reader that its copy is whole and undamaged. Afterwards one load of the seal
 //! tells it whether that copy is still current.
 
+use crate::atomic::{AtomicU64, fence};
 use crate::command::Plain;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicU64, fence};
 use zerocopy::{FromBytes, IntoBytes};
 
 /// Odd when it belongs to a record.

@@ -3,12 +3,13 @@
 //! A node is a process that has a device open. Its segment is one sparse memfd, sealed against
 //! shrinking, that holds everything it shares.
 
+use crate::atomic::{AtomicU32, AtomicU64};
 use crate::mapping::Mapping;
 use rustix::fd::AsFd;
 use rustix::io::Result;
 use std::ops::Range;
+use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 pub const FILE_NAME: &str = "softhca";

@@ -1,0 +1,89 @@
+//! Receives on their way from their owner to senders.
+
+use super::{Memory, explore, explore_within, heap, race, segment, shadowed};
+use crate::queue::receive::{Receive, ReceiveQueue, Ring, Ticket};
+use crate::shm::segment::Segment;
+use softhca_abi::ibv_sge;
+use std::sync::Arc;
+
+/// Its ring has four entries.
+fn queue(shared: bool) -> (Arc<Segment>, ReceiveQueue) {
+    let segment = segment(1);
+    let queue = ReceiveQueue::new(&segment, &heap(&segment), 2, 1, shared).unwrap();
+    (segment, queue)
+}
+
+fn post(queue: &ReceiveQueue, id: u64) {
+    queue.post(id, &[ibv_sge { addr: id, length: id as u32, lkey: 0 }]).unwrap();
+}
+
+/// A sender's attempt to take a receive.
+fn taker(
+    segment: &Arc<Segment>,
+    queue: &ReceiveQueue,
+    sender: u8,
+) -> impl Fn() -> Option<Receive> + use<> {
+    let (segment, ring) = (segment.clone(), Ring::open(segment, queue.ring.info).unwrap());
+    move || {
+        let mut receive = Receive { ticket: Ticket(0), list: Default::default() };
+        ring.take(&segment, (sender, 0), &mut receive).then_some(receive)
+    }
+}
+
+/// Returns its id. The sender must have found that receive's own buffer.
+fn complete(queue: &ReceiveQueue, receive: Receive) -> u64 {
+    let id = queue.redeem(receive.ticket).expect("taken twice");
+    assert_eq!((receive.list[0].addr, receive.list[0].length), (id, id as u32));
+    queue.credits.give(1);
+    id
+}
+
+#[test]
+fn a_receive_is_whole_and_its_buffer_is_ready() {
+    for shared in [false, true] {
+        explore([None, Some(7)], move || {
+            let ((segment, queue), buffer) = (queue(shared), Memory::default());
+            let (take, theirs) = (taker(&segment, &queue, 2), buffer.clone());
+            let prepare = || {
+                buffer.touch();
+                post(&queue, 7);
+            };
+            let (taken, ()) =
+                shadowed(|| race(move || take().inspect(|_| theirs.touch()), prepare));
+            taken.map(|receive| complete(&queue, receive))
+        });
+    }
+}
+
+#[test]
+fn two_senders_get_a_receive_each() {
+    explore([[1, 2], [2, 1]], || {
+        let (segment, queue) = queue(true);
+        (1..=2).for_each(|id| post(&queue, id));
+        let (one, other) =
+            shadowed(|| race(taker(&segment, &queue, 2), taker(&segment, &queue, 3)));
+        [one, other].map(|taken| complete(&queue, taken.unwrap()))
+    });
+}
+
+#[test]
+fn a_slow_sender_is_not_misled_when_the_ring_comes_round() {
+    explore_within(1, [[1, 2, 3, 4, 5, 6]], || {
+        let (segment, queue) = queue(true);
+        let [slow, quick] = [2, 3].map(|sender| taker(&segment, &queue, sender));
+        post(&queue, 1);
+        let go_round = move || {
+            let turn = |id| {
+                post(&queue, id);
+                complete(&queue, quick().unwrap())
+            };
+            (Vec::from([2, 3, 4, 5, 6].map(turn)), queue)
+        };
+        shadowed(|| {
+            let ((mut ids, queue), taken) = race(go_round, &slow);
+            ids.push(complete(&queue, taken.or_else(slow).unwrap()));
+            ids.sort_unstable();
+            ids.try_into().unwrap()
+        })
+    });
+}
