@@ -56,3 +56,9 @@ c_cases! {
         ud_above_the_mtu_fails,
         ud_receive_needs_room_for_the_header;
 }
+
+c_cases! {
+    busy_qp;
+    once: every_opcode_and_size_arrives, bad_requests_are_refused, bad_accesses_fail,
+        nothing_passes_what_waits, an_aborted_request_does_nothing;
+}

@@ -3,22 +3,36 @@
 use super::guard::{Verb, input, list, run, status};
 use super::object::get;
 use super::post::binding;
-use super::qp::{VerbsQp, with_queues};
+use super::qp::{VerbsQp, peek_queues, with_queues};
+use crate::queue::send::{Poster, Request};
 use crate::queue::wqe::{Opcode, Wqe};
+use crate::sys::lock::AtHome;
 use crate::sys::{Errno, require};
 use crate::verbs::address::Ah;
-use crate::verbs::qp::Batch;
+use crate::verbs::qp::{Batch, Qp};
 use softhca_abi::*;
 use std::ffi::{c_int, c_void};
+use std::ops::DerefMut;
+
+#[inline(always)]
+unsafe fn batch_of<'a>(qp: *mut ibv_qp_ex) -> &'a mut Batch {
+    // SAFETY: C's pointers, and `start` has left the batch locked.
+    unsafe { &mut *(*qp.cast::<VerbsQp>()).batch }
+}
 
 #[inline(always)]
 unsafe fn with_batch(qp: *mut ibv_qp_ex, change: impl FnOnce(&mut Batch)) {
-    // SAFETY: C's pointers, and `start` has left the batch locked.
-    let batch = unsafe { &mut *(*qp.cast::<VerbsQp>()).batch };
     let _ = run(|| {
-        change(batch);
+        // SAFETY: C's pointers.
+        change(unsafe { batch_of(qp) });
         Ok(())
     });
+}
+
+/// Keeps the long way, with its guard against panics, out of a builder's own code.
+#[inline(never)]
+extern "C" fn apart(long_way: impl FnOnce()) {
+    long_way()
 }
 
 /// Adds a WQE with the `wr_id` and `wr_flags` that the program has put in `qp`.
@@ -35,15 +49,16 @@ pub unsafe fn add(
 ) {
     // SAFETY: the caller's promise.
     unsafe {
-        with_batch(qp, |batch| {
-            batch.add(Wqe {
-                rkey,
-                remote_addr,
-                imm,
-                operands,
-                ..Wqe::new(opcode, (*qp).wr_id, (*qp).wr_flags)
-            })
-        })
+        let wqe = move || Wqe {
+            rkey,
+            remote_addr,
+            imm,
+            operands,
+            ..Wqe::new(opcode, (*qp).wr_id, (*qp).wr_flags)
+        };
+        if !batch_of(qp).hold(wqe()) {
+            apart(move || with_batch(qp, |batch| batch.add(wqe())));
+        }
     }
 }
 
@@ -64,11 +79,14 @@ const NO_MEMORY: (u32, u64) = (0, 0);
 
 builders! {
     wr_start(qp) {
-        let _ = run(|| with_queues(qp.cast()).map(|qp| {
-            let mut batch = qp.batch.lock();
+        fn begin(mut batch: impl DerefMut<Target = Batch>) {
             batch.begin();
             std::mem::forget(batch);
-        }));
+        }
+        match peek_queues(qp.cast()).and_then(|qp| qp.batch.lock_at_home()) {
+            Some(batch) => begin(batch),
+            None => apart(move || _ = run(|| with_queues(qp.cast()).map(|qp| begin(qp.batch.lock())))),
+        }
     }
     wr_abort(qp) { let _ = run(|| with_queues(qp.cast()).map(|qp| qp.batch.force_unlock())); }
 
@@ -98,13 +116,19 @@ builders! {
     wr_send_tso(qp, _header: *mut c_void, _len: u16, _mss: u16) { with_batch(qp, |batch| batch.fail(Errno::OPNOTSUPP)) }
 
     wr_set_sge(qp, lkey: u32, addr: u64, length: u32) {
-        with_batch(qp, |batch| batch.amend(|draft| draft.set_list(&[ibv_sge { addr, length, lkey }])))
+        let sge = ibv_sge { addr, length, lkey };
+        if !batch_of(qp).hold_sge(sge) {
+            apart(move || with_batch(qp, |batch| batch.amend(|draft| draft.set_list(&[sge]))));
+        }
     }
     wr_set_sge_list(qp, count: usize, sges: *const ibv_sge) {
-        with_batch(qp, |batch| batch.amend(|draft| draft.set_list(list(sges, count)?)))
+        match sges.as_ref().filter(|_| count == 1) {
+            Some(sge) => wr_set_sge(qp, sge.lkey, sge.addr, sge.length),
+            None => with_batch(qp, |batch| batch.amend(|draft| draft.set_list(list(sges, count)?))),
+        }
     }
     wr_set_inline_data(qp, start: *mut c_void, len: usize) {
-        with_batch(qp, |batch| batch.amend(|draft| draft.set_inline(std::iter::once((start.cast_const().cast(), len)))))
+        with_batch(qp, |batch| batch.set_inline(start.cast(), len))
     }
     wr_set_inline_data_list(qp, count: usize, parts: *const ibv_data_buf) {
         let span = |part: &ibv_data_buf| (part.addr.cast_const().cast(), part.length);
@@ -118,10 +142,35 @@ builders! {
 
 unsafe extern "C" fn complete(qp: *mut ibv_qp_ex) -> c_int {
     // SAFETY: C's pointers, and `start` has left the batch locked.
+    let at_once = || unsafe {
+        let qp = peek_queues(qp.cast())?;
+        let (poster, request) = (*qp.batch.data_ptr()).lone()?;
+        // Here the other branches fall away.
+        if request.wqe.opcode == Opcode::Write && request.wqe.sges == 1 {
+            let wqe = Wqe { opcode: Opcode::Write, sges: 1, is_inline: false, ..*request.wqe };
+            qp.run_at_once(poster, Request::outside_ring(&wqe, request.list().as_ptr().cast()))?;
+        } else {
+            run_any_at_once(qp, poster, request)?;
+        }
+        qp.batch.force_unlock();
+        Some(())
+    };
+    // SAFETY: as above.
+    if let Ok(Some(())) = run(|| Ok(at_once())) { 0 } else { unsafe { complete_in_ring(qp) } }
+}
+
+#[inline(never)]
+fn run_any_at_once(qp: &Qp, poster: &Poster, request: Request) -> Option<()> {
+    qp.run_at_once(poster, request)
+}
+
+#[inline(never)]
+unsafe extern "C" fn complete_in_ring(qp: *mut ibv_qp_ex) -> c_int {
+    // SAFETY: C's pointers, and `start` has left the batch locked.
     let locked = unsafe { with_queues(qp.cast()).map(|qp| (qp, qp.batch.make_guard_unchecked())) };
     status(Verb::ibv_wr_complete, || {
-        let (qp, batch) = locked?;
-        qp.check_sending().and_then(|()| batch.check())?;
+        let (qp, mut batch) = locked?;
+        qp.check_sending().and_then(|()| batch.finish())?;
         qp.submit(batch);
         Ok(())
     })

@@ -59,16 +59,6 @@ pub struct ContextTail {
     pub device: AtomicPtr<Device>,
 }
 
-/// A forked child may not use the objects that it inherited: the memory behind them is not there.
-#[inline]
-fn require_ours(born: u32) -> Result<()> {
-    #[cold]
-    fn inherited() -> Errno {
-        because!(Errno::IO, "the object was made before the fork, and belongs to the parent")
-    }
-    if born == fork::generation() { Ok(()) } else { Err(inherited()) }
-}
-
 impl Device {
     pub fn new(context: Arc<Context>, public: *mut ibv_context) -> Box<Device> {
         Box::new(Device { context, public, born: fork::generation(), objects: Mutex::default() })
@@ -137,15 +127,30 @@ impl Device {
     }
 }
 
-/// The object behind a C struct.
+/// The object behind a C struct. A forked child may not use those that it inherited: the memory
+/// behind them is not there.
 ///
 /// # Safety
 /// `public` must be null or come from `adopt::<T>`, and stay live for `'a`.
-#[inline]
-pub unsafe fn get<'a, T: Behind>(public: *mut T::Public) -> Result<&'a T> {
+#[inline(always)]
+pub unsafe fn peek<'a, T: Behind>(public: *mut T::Public) -> Option<&'a T> {
     // SAFETY: the caller's promise.
-    let object = unsafe { public.cast::<Object<T>>().as_ref() }.ok_or_else(null)?;
-    require_ours(object.born).map(|()| &object.behind)
+    let object = unsafe { public.cast::<Object<T>>().as_ref() }?;
+    (object.born == fork::generation()).then_some(&object.behind)
+}
+
+/// As `peek`, with the reason.
+///
+/// # Safety
+/// As for `peek`.
+#[inline(always)]
+pub unsafe fn get<'a, T: Behind>(public: *mut T::Public) -> Result<&'a T> {
+    #[cold]
+    fn inherited() -> Errno {
+        because!(Errno::IO, "the object was made before the fork, and belongs to the parent")
+    }
+    // SAFETY: the caller's promise.
+    unsafe { peek(public) }.ok_or_else(|| if public.is_null() { null() } else { inherited() })
 }
 
 /// As `get`, for a pointer that may be null.

@@ -1,14 +1,15 @@
 //! Posting by lists of work requests.
 
-use super::guard::{Verb, input, list, status};
+use super::guard::{Verb, input, list, run, status};
 use super::object::{get, get_optional};
-use super::qp::with_queues;
+use super::qp::{peek_queues, with_queues};
 use super::srq::SrqHandle;
 use crate::debug::reason::{because, demand};
 use crate::memory::Binding;
 use crate::memory::keys::next_variant;
-use crate::queue::send::{Draft, Poster};
+use crate::queue::send::{Draft, Poster, Request};
 use crate::queue::wqe::{Opcode, QpType, Wqe};
+use crate::sys::lock::AtHome;
 use crate::sys::{Errno, Result};
 use crate::verbs::address::Ah;
 use crate::verbs::mr::{Mr, Mw};
@@ -40,28 +41,32 @@ pub unsafe fn binding(
     })
 }
 
-#[inline(always)]
-unsafe fn header(wr: &ibv_send_wr) -> Result<Wqe> {
+/// By their `ibv_wr_opcode`.
+const NUMBERED: [Opcode; 10] = {
     use Opcode::*;
-    const NUMBERED: [Opcode; 10] =
-        [Write, WriteImm, Send, SendImm, Read, CompareSwap, FetchAdd, LocalInv, Bind, SendInv];
-    let unnumbered = || (wr.opcode == IBV_WR_ATOMIC_WRITE).then_some(AtomicWrite);
-    let opcode = NUMBERED
-        .get(wr.opcode as usize)
-        .copied()
-        .or_else(unnumbered)
-        .ok_or_else(|| because!(Errno::INVAL, "opcode {} is not supported", wr.opcode))?;
+    [Write, WriteImm, Send, SendImm, Read, CompareSwap, FetchAdd, LocalInv, Bind, SendInv]
+};
+
+#[inline(always)]
+fn opcode(wr: &ibv_send_wr) -> Result<Opcode> {
+    let unnumbered = || (wr.opcode == IBV_WR_ATOMIC_WRITE).then_some(Opcode::AtomicWrite);
+    (NUMBERED.get(wr.opcode as usize).copied().or_else(unnumbered))
+        .ok_or_else(|| because!(Errno::INVAL, "opcode {} is not supported", wr.opcode))
+}
+
+#[inline(always)]
+fn header(wr: &ibv_send_wr, opcode: Opcode) -> Wqe {
     let mut wqe = Wqe::new(opcode, wr.wr_id, wr.send_flags);
     // SAFETY: these forms of the unions are plain numbers.
     unsafe {
         (wqe.imm, wqe.remote_addr, wqe.rkey) =
             (wr.__bindgen_anon_1.imm_data, wr.wr.rdma.remote_addr, wr.wr.rdma.rkey);
-        if let CompareSwap | FetchAdd = opcode {
+        if let Opcode::CompareSwap | Opcode::FetchAdd = opcode {
             (wqe.rkey, wqe.operands) =
                 (wr.wr.atomic.rkey, [wr.wr.atomic.compare_add, wr.wr.atomic.swap]);
         }
     }
-    Ok(wqe)
+    wqe
 }
 
 #[inline(always)]
@@ -118,7 +123,61 @@ unsafe fn report<T>(outcome: c_int, refused: *mut T, bad: *mut *mut T) -> c_int 
     outcome
 }
 
+/// Carries out a list of one request with one element without queueing it, if it can.
+#[inline(always)]
+unsafe fn run_at_once(qp: *mut ibv_qp, wr: &ibv_send_wr, opcode: Opcode) -> Option<()> {
+    // SAFETY: C's pointers, and inline data lies where its element says.
+    unsafe {
+        let (qp, sge) = (peek_queues(qp)?, wr.sg_list.as_ref()?);
+        let batch = qp.batch.lock_at_home()?;
+        let is_inline = wr.send_flags & IBV_SEND_INLINE != 0;
+        (!is_inline || sge.length > 0 && qp.cap.max_send_sge > 0).then_some(())?;
+        let wqe = Wqe {
+            len: sge.length.into(),
+            sges: (!is_inline).into(),
+            is_inline,
+            ..header(wr, opcode)
+        };
+        let data = if is_inline { sge.addr as *const u8 } else { wr.sg_list.cast() };
+        qp.run_at_once(&batch.poster, Request::outside_ring(&wqe, data))
+    }
+}
+
 pub unsafe extern "C" fn post_send(
+    qp: *mut ibv_qp,
+    wr: *mut ibv_send_wr,
+    bad: *mut *mut ibv_send_wr,
+) -> c_int {
+    /// Each opcode has a function, in which the others' branches fall away.
+    #[inline(never)]
+    unsafe extern "C" fn post_one<const OPCODE: usize>(
+        qp: *mut ibv_qp,
+        wr: *mut ibv_send_wr,
+        bad: *mut *mut ibv_send_wr,
+    ) -> c_int {
+        // SAFETY: C's pointers.
+        unsafe {
+            match run(|| Ok(run_at_once(qp, &*wr, NUMBERED[OPCODE]))) {
+                Ok(Some(())) => 0,
+                _ => post_list(qp, wr, bad),
+            }
+        }
+    }
+    // SAFETY: C's pointers.
+    unsafe {
+        match wr.as_ref().filter(|wr| wr.next.is_null() && wr.num_sge == 1).map(|wr| wr.opcode) {
+            Some(0) => post_one::<0>(qp, wr, bad),
+            Some(1) => post_one::<1>(qp, wr, bad),
+            Some(2) => post_one::<2>(qp, wr, bad),
+            Some(3) => post_one::<3>(qp, wr, bad),
+            Some(4) => post_one::<4>(qp, wr, bad),
+            _ => post_list(qp, wr, bad),
+        }
+    }
+}
+
+#[inline(never)]
+unsafe extern "C" fn post_list(
     qp: *mut ibv_qp,
     mut next: *mut ibv_send_wr,
     bad: *mut *mut ibv_send_wr,
@@ -128,7 +187,7 @@ pub unsafe extern "C" fn post_send(
         let stage = |poster: &mut Poster| {
             while let Some(wr) = next.as_ref() {
                 let kind = poster.kind;
-                complete_draft(&mut poster.stage(header(wr)?)?, kind, wr)
+                complete_draft(&mut poster.stage(header(wr, opcode(wr)?))?, kind, wr)
                     .inspect_err(|_| poster.unstage())?;
                 next = wr.next;
             }

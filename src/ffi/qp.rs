@@ -4,7 +4,7 @@ use super::cq::CqHandle;
 use super::domain::{PdHandle, XrcdHandle};
 use super::guard::{Verb, input, output, pointer, status};
 use super::library::VERBS_QP_EX;
-use super::object::{Behind, Device, await_acks_in, get, get_optional};
+use super::object::{Behind, Device, await_acks_in, get, get_optional, peek};
 use super::srq::SrqHandle;
 use super::{builders, driver};
 use crate::debug::reason::{because, demand, only_bits};
@@ -71,6 +71,16 @@ pub unsafe fn with_queues<'a>(qp: *mut ibv_qp) -> Result<&'a Arc<Qp>> {
         QpHandle::Queues(qp) => Ok(qp),
         QpHandle::XrcReceive(_) => Err(because!(Errno::INVAL, "an XRC receive QP has no queues")),
     }
+}
+
+/// As `with_queues`, for the short ways, which leave every failure to the long ones.
+///
+/// # Safety
+/// C's pointers.
+#[inline(always)]
+pub unsafe fn peek_queues<'a>(qp: *mut ibv_qp) -> Option<&'a Qp> {
+    // SAFETY: the caller's promise.
+    if let QpHandle::Queues(qp) = unsafe { peek::<QpHandle>(qp) }? { Some(qp) } else { None }
 }
 
 /// Hands a QP to C. Its zeroed mutex and condition are ready for use.

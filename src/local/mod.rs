@@ -136,57 +136,46 @@ impl Engine {
         });
     }
 
-    /// Runs WQEs until one cannot go on.
-    #[inline(always)]
-    pub fn advance(&mut self, requester: &mut Requester) -> Stop {
-        // Nearly every doorbell is for one request that can go the short way.
-        if requester.hold_at.is_none()
-            && self.send_mapped(requester).is_some()
-            && requester.queue.current().is_none()
-        {
-            self.leave();
-            return Stop::Idle;
-        }
-        self.advance_further(requester)
-    }
-
-    #[inline(always)]
     fn leave(&mut self) {
         self.current.iter_mut().for_each(|responder| responder.leave());
     }
 
+    /// Runs WQEs until one cannot go on.
     #[inline(never)]
-    fn advance_further(&mut self, requester: &mut Requester) -> Stop {
+    pub fn advance(&mut self, requester: &mut Requester) -> Stop {
         let mut moved = 0;
-        let stop = loop {
-            let is_held = requester.hold_at == Some(requester.queue.oldest());
-            match requester.queue.current().filter(|_| !is_held) {
-                None => break Stop::Idle,
-                Some(_) if moved >= SHARE => break Stop::Yield,
-                Some(request) => moved += request.wqe.len,
+        loop {
+            let Requester { queue, buffers, path, hold_at } = requester;
+            let request = match queue.current().filter(|_| *hold_at != Some(queue.oldest())) {
+                None => return Stop::Idle,
+                Some(_) if moved >= SHARE => return Stop::Yield,
+                Some(request) => request,
+            };
+            moved += request.wqe.len;
+            if self.send_mapped(path, buffers, request).is_some() {
+                queue.retire(IBV_WC_SUCCESS);
+                continue;
             }
-            if self.send_mapped(requester).is_none()
-                && let Err(stop) = self.send_any(requester)
-            {
-                break stop;
+            let outcome = self.send_any(requester);
+            self.leave();
+            if let Err(stop) = outcome {
+                return stop;
             }
-        };
-        self.leave();
-        stop
+        }
     }
 
     /// The short way for a connected QP's usual request. `send_any` does whatever this gives up on.
     #[inline(always)]
-    fn send_mapped(
+    pub fn send_mapped(
         &mut self,
-        Requester { queue, buffers, path, .. }: &mut Requester,
+        path: &Path,
+        buffers: &mut Buffers,
+        request: Request,
     ) -> Option<()> {
-        let (request, responder) =
-            (queue.current()?, self.current.as_mut().filter(|_| self.is_straight)?);
-        responder.enter_again().or_else(|| responder.enter(&path.origin).ok())?;
-        transfer::run_mapped(path, buffers, request, responder)?;
-        queue.succeed(request.wqe.has(IBV_SEND_SIGNALED), request.wqe.len);
-        Some(())
+        let responder = self.current.as_mut().filter(|_| self.is_straight)?;
+        // SAFETY: the mark ends with this call.
+        let _mark = unsafe { responder.visit(&path.origin) }?;
+        transfer::run_mapped(path, buffers, request, responder)
     }
 
     #[inline(never)]

@@ -90,11 +90,16 @@ pub unsafe fn copy_here(to: *mut u8, from: *const u8, len: usize) {
     struct Unaligned<T>(T);
 
     #[inline(always)]
-    unsafe fn ending_in<T: Copy>(to: *mut u8, from: *const u8, len: usize) {
+    unsafe fn ending_in<T>(
+        to: *mut u8,
+        from: *const u8,
+        len: usize,
+        read: impl Fn(*const u8) -> T,
+    ) {
         let body = len - size_of::<T>();
         // SAFETY: the caller's promise, and `len` is at least the size of `T`.
         unsafe {
-            let last = from.add(body).cast::<Unaligned<T>>().read();
+            let last = read(from.add(body));
             if body > 0 {
                 if body >= FAULT_AROUND / 2 {
                     map_in(to, body);
@@ -103,7 +108,20 @@ pub unsafe fn copy_here(to: *mut u8, from: *const u8, len: usize) {
             }
             // Programs spin on the end of a message and then read the rest.
             fence(Ordering::Release);
-            to.add(body).cast::<Unaligned<T>>().write_volatile(last);
+            to.add(body).cast::<Unaligned<T>>().write_volatile(Unaligned(last));
+        }
+    }
+
+    #[inline(never)]
+    unsafe fn any_length(to: *mut u8, from: *const u8, len: usize) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match len {
+                8.. => ending_in(to, from, len, |end| read_word(end)),
+                4.. => ending_in(to, from, len, |end| end.cast::<u32>().read_unaligned()),
+                1.. => ending_in(to, from, len, |end| end.read()),
+                0 => {}
+            }
         }
     }
 
@@ -112,12 +130,25 @@ pub unsafe fn copy_here(to: *mut u8, from: *const u8, len: usize) {
     // SAFETY: the caller's promise.
     unsafe {
         match len {
-            8.. => ending_in::<u64>(to, from, len),
-            4.. => ending_in::<u32>(to, from, len),
-            1.. => ending_in::<u8>(to, from, len),
-            0 => {}
+            8 => ending_in(to, from, 8, |end| read_word(end)),
+            _ => any_length(to, from, len),
         }
     }
+}
+
+/// Reads the last byte by itself. Programs often store a flag there just before they post, and a
+/// wider load would have to wait for that store to reach the cache.
+///
+/// # Safety
+/// Eight bytes must be readable.
+#[inline(always)]
+unsafe fn read_word(from: *const u8) -> u64 {
+    // SAFETY: the caller's promise.
+    let (low, high, last) = unsafe {
+        let four = |at| u64::from(u32::from_le_bytes(from.add(at).cast::<[u8; 4]>().read()));
+        (four(0), four(3), u64::from(from.add(7).read_volatile()))
+    };
+    (low | high << 24 | last << 56).to_le()
 }
 
 /// Transfers to or from the peer, gathered into as few system calls as possible.

@@ -127,7 +127,7 @@ impl Poster {
         if self.opcodes & wqe.opcode.bit() == 0 {
             return Err(self.unsuited(wqe.opcode));
         }
-        if self.staged.wrapping_sub(self.credits.returned()) >= self.cap.max_send_wr {
+        if !self.has_room_for(self.staged) {
             return Err(self.full());
         }
         let entry = self.ring.entry(self.staged);
@@ -135,6 +135,30 @@ impl Poster {
         unsafe { entry.cast::<Wqe>().write(Wqe { flags: wqe.flags | self.flags, ..wqe }) };
         (self.staged, self.last) = (self.staged.wrapping_add(1), NonNull::new(entry));
         Ok(Draft { entry, poster: self })
+    }
+
+    /// Whether `stage` and the setters would take a WQE of one element or inline bytes, as the next
+    /// after those that `worker` has retired.
+    #[inline(always)]
+    pub fn would_take(&self, wqe: &Wqe, worker: &Worker) -> bool {
+        let fits = match wqe.is_inline {
+            true => wqe.len <= self.cap.max_inline_data.into() && !wqe.opcode.fetches(),
+            false => self.cap.max_send_sge > 0,
+        };
+        fits && self.opcodes & wqe.opcode.bit() != 0 && self.has_room_for(worker.oldest)
+    }
+
+    #[inline(always)]
+    fn has_room_for(&self, number: u32) -> bool {
+        number.wrapping_sub(self.credits.returned()) < self.cap.max_send_wr
+    }
+
+    /// Counts a request that has succeeded without being queued. The queue must be empty.
+    #[inline(always)]
+    pub fn pass(&self, wqe: &Wqe, worker: &mut Worker) {
+        // Relaxed: the caller has both ends.
+        worker.ring.head.store(worker.oldest.wrapping_add(1), Relaxed);
+        worker.end(wqe.wr_id, (wqe.opcode, wqe.flags | self.flags), wqe.len, IBV_WC_SUCCESS);
     }
 
     #[cold]
@@ -296,7 +320,7 @@ impl Draft<'_> {
     }
 }
 
-/// A published WQE. Two words, so that it is passed in registers.
+/// A WQE and its data. Two words, so that it is passed in registers.
 #[derive(Clone, Copy)]
 pub struct Request<'a> {
     pub wqe: &'a Wqe,
@@ -304,6 +328,15 @@ pub struct Request<'a> {
 }
 
 impl<'a> Request<'a> {
+    /// A request that is carried out without being queued. It has no address.
+    ///
+    /// # Safety
+    /// `data` must hold the WQE's elements or inline bytes for `'a`.
+    #[inline(always)]
+    pub unsafe fn outside_ring(wqe: &'a Wqe, data: *const u8) -> Request<'a> {
+        Request { wqe, data }
+    }
+
     #[inline]
     fn data<T>(self, len: usize) -> &'a [T] {
         // SAFETY: callers ask only for plain data that lies inside the entry, which is zeroed or
@@ -390,46 +423,38 @@ impl Worker {
         self.ring.done.store(self.oldest, Release);
     }
 
-    /// Ends the oldest WQE, which the caller has just read and carried out.
+    /// Ends the oldest WQE, of which these are the parts.
     #[inline(always)]
-    pub fn succeed(&mut self, signaled: bool, len: u64) {
-        if signaled {
-            self.retire(IBV_WC_SUCCESS);
-        } else {
-            self.slot.card.add_bytes(len);
-            self.release_oldest();
+    fn end(&mut self, wr_id: u64, (opcode, flags): (Opcode, u8), len: u64, status: ibv_wc_status) {
+        self.slot.card.add_bytes(if status == IBV_WC_SUCCESS { len } else { 0 });
+        // This comes first, because polling the completion frees the place.
+        self.release_oldest();
+        if status != IBV_WC_SUCCESS || u32::from(flags) & IBV_SEND_SIGNALED != 0 {
+            self.report(wr_id, opcode, len, status);
         }
     }
 
-    /// Ends the oldest WQE. Returns false if there is none.
     #[inline(never)]
+    fn report(&mut self, wr_id: u64, opcode: Opcode, len: u64, status: ibv_wc_status) {
+        let has_immediate = matches!(opcode, Opcode::SendImm | Opcode::WriteImm);
+        self.sink.complete(&Completion {
+            wr_id,
+            source: self.source,
+            credits: self.oldest.wrapping_sub(std::mem::replace(&mut self.reported, self.oldest)),
+            qpn: self.qpn,
+            byte_len: len as u32,
+            status: status as u8,
+            opcode: opcode.completes_as() as u8,
+            flags: if has_immediate { IBV_WC_WITH_IMM as u8 } else { 0 },
+            ..Completion::BLANK
+        });
+    }
+
+    /// Ends the oldest WQE. Returns false if there is none.
+    #[inline]
     pub fn retire(&mut self, status: ibv_wc_status) -> bool {
         let Some(Request { wqe, .. }) = self.current() else { return false };
-        let next = self.oldest.wrapping_add(1);
-        self.slot.card.add_bytes(if status == IBV_WC_SUCCESS { wqe.len } else { 0 });
-        if status == IBV_WC_SUCCESS && !wqe.has(IBV_SEND_SIGNALED) {
-            self.release_oldest();
-            return true;
-        }
-        let completion = Completion {
-            wr_id: wqe.wr_id,
-            source: self.source,
-            credits: next.wrapping_sub(self.reported),
-            qpn: self.qpn,
-            byte_len: wqe.len as u32,
-            status: status as u8,
-            opcode: wqe.opcode.completes_as() as u8,
-            flags: if matches!(wqe.opcode, Opcode::SendImm | Opcode::WriteImm) {
-                IBV_WC_WITH_IMM as u8
-            } else {
-                0
-            },
-            ..Completion::BLANK
-        };
-        // This comes first, because polling the completion frees the place.
-        self.release_oldest();
-        self.reported = next;
-        self.sink.complete(&completion);
+        self.end(wqe.wr_id, (wqe.opcode, wqe.flags), wqe.len, status);
         true
     }
 }

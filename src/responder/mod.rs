@@ -292,20 +292,23 @@ impl Responder {
             .map(|()| self.admitted = self.inbox.seal)
     }
 
-    /// `enter`, for a sender that has been admitted before, has a lease, and finds nothing changed.
+    /// Enters for one request of a connected QP, until the mark is dropped. A sender that has a
+    /// lease and finds nothing changed is not checked again.
+    ///
+    /// # Safety
+    /// The mark must be dropped before `self` is entered or dropped.
     #[inline(always)]
-    pub fn enter_again(&mut self) -> Option<()> {
-        if self.mark.is_none() {
-            // SAFETY: we hold no mark, and the field is dropped before the lease.
-            let mark = unsafe { self.lease.as_mut()?.set() };
-            let gate = self.lease.as_ref()?.gate();
+    pub unsafe fn visit(&mut self, origin: &Origin) -> Option<Mark> {
+        if let Some(lease) = &mut self.lease {
+            // SAFETY: the caller's promise, and engines leave before they return or visit.
+            let (mark, gate) = (unsafe { lease.set() }, lease.gate());
             let open = life::is_alive(&gate.life) && gate.is_open() && self.inbox.slot.is_open();
-            if !open || self.inbox.slot.record.seal() != self.admitted {
-                return None;
+            if open && self.inbox.slot.record.seal() == self.admitted {
+                return Some(mark);
             }
-            std::mem::forget(self.mark.replace(mark));
         }
-        Some(())
+        self.enter(origin).ok()?;
+        self.mark.take()
     }
 
     #[inline(never)]

@@ -167,6 +167,49 @@ impl Biased {
     }
 }
 
+/// Locks that can be tried at the least cost.
+pub trait AtHome<T> {
+    /// `None` unless this thread has the privilege, or the lock excludes nothing.
+    fn lock_at_home(&self) -> Option<HomeGuard<'_, T>>;
+}
+
+pub struct HomeGuard<'a, T>(&'a Lock<T>, std::marker::PhantomData<&'a mut T>);
+
+impl<T> AtHome<T> for Lock<T> {
+    #[inline(always)]
+    fn lock_at_home(&self) -> Option<HomeGuard<'_, T>> {
+        // SAFETY: the guard undoes the locking.
+        let raw = unsafe { self.raw() };
+        (raw.enter_at_home() || raw.skip).then(|| HomeGuard(self, std::marker::PhantomData))
+    }
+}
+
+impl<T> std::ops::Deref for HomeGuard<'_, T> {
+    type Target = T;
+
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        // SAFETY: the lock is held.
+        unsafe { &*self.0.data_ptr() }
+    }
+}
+
+impl<T> std::ops::DerefMut for HomeGuard<'_, T> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut T {
+        // SAFETY: the lock is held.
+        unsafe { &mut *self.0.data_ptr() }
+    }
+}
+
+impl<T> Drop for HomeGuard<'_, T> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        // SAFETY: this is the unlocking. Release: as in `unlock`.
+        unsafe { self.0.raw() }.inside.store(false, Release);
+    }
+}
+
 thread_local! {
     /// Set on our own thread, which must leave the privilege to the program's.
     pub static NEVER_HOME: std::cell::Cell<bool> = const { std::cell::Cell::new(false) };

@@ -72,7 +72,7 @@ struct Core {
     requester: Requester,
     engine: Engine,
     wire: Option<Box<crate::roce::engine::Engine>>,
-    /// Whether it is in RTS with nothing pending, so that a doorbell need only run the engine.
+    /// Whether it is in RTS with nothing pending or watched, so that a doorbell need only run the engine.
     steady: bool,
     /// Whether it is among the node's waiting QPs.
     listed: bool,

@@ -4,12 +4,13 @@ use super::states::State;
 use super::{Core, Qp, Receiving};
 use crate::memory::Binding;
 use crate::queue::completion::{Completion, Sink};
+use crate::queue::send::{Poster, Request};
 use crate::queue::wqe::{Opcode, QpType};
-use crate::requester::Stop;
+use crate::requester::{Requester, Stop};
 use crate::roce::engine::Arrival;
 use crate::shm::Qpn;
 use crate::shm::slot::Door;
-use crate::sys::lock::NEVER_HOME;
+use crate::sys::lock::{AtHome, NEVER_HOME};
 use crate::verbs::table::Attend;
 use softhca_abi::*;
 use std::sync::Arc;
@@ -36,6 +37,19 @@ pub fn event_for(door: Door) -> Option<ibv_event_type> {
 }
 
 impl Qp {
+    /// Carries out a lone request without queueing it, if nothing is unusual. Otherwise it has done
+    /// nothing that running the request from the ring would not do again.
+    #[inline(always)]
+    pub fn run_at_once(&self, poster: &Poster, request: Request) -> Option<()> {
+        let core = &mut *self.core.lock_at_home()?;
+        let Requester { queue, buffers, path, .. } = &mut core.requester;
+        let is_ready = core.steady && self.number.slot().is_open() && queue.current().is_none();
+        (is_ready && poster.would_take(request.wqe, queue)).then_some(())?;
+        core.engine.send_mapped(path, buffers, request)?;
+        poster.pass(request.wqe, queue);
+        Some(())
+    }
+
     /// The doorbell: carries out what has been published, in the caller's thread.
     #[inline(always)]
     pub(super) fn ring(self: &Arc<Qp>) {
@@ -92,7 +106,10 @@ impl Qp {
                 core.key_change = None;
                 core.requester.queue.retire(IBV_WC_SUCCESS);
             }
-            core.steady = state == State::Rts && !core.sends_packets() && core.linger.is_none();
+            core.steady = state == State::Rts
+                && !core.sends_packets()
+                && core.linger.is_none()
+                && self.watch.is_none();
             let advance = if core.linger.is_some() { Qp::advance_lingering } else { Qp::advance };
             match stopped.take().unwrap_or_else(|| advance(self, core)) {
                 Stop::Idle => {

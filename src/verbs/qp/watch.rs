@@ -25,7 +25,8 @@ impl Watch {
     /// `None` unless an option asks for it.
     pub fn new(qpn: Qpn, send_cq: &Cq) -> Option<Box<Watch>> {
         let sends = debug::is_checking().then(|| Sends::new(qpn, send_cq.capacity.clone()));
-        (sends.is_some() || !debug::faults().requests.is_empty())
+        let faults = debug::faults();
+        (sends.is_some() || !faults.requests.is_empty() || !faults.calls.is_empty())
             .then(|| Box::new(Watch { sends, ..Watch::default() }))
     }
 }
