@@ -8,8 +8,8 @@ from tables import LOCAL, Growth, Load, Row, Table
 KIB, MIB = 1 << 10, 1 << 20
 
 LATENCY = Load(Unit.TIME, 8, 300_000, copied_iterations=30_000)
-BANDWIDTH = Load(Unit.BANDWIDTH, 64 * KIB, 100_000, copied_iterations=40_000)
-RATE = Load(Unit.RATE, 8, 5_000_000, copied_iterations=300_000)
+BANDWIDTH = Load(Unit.BANDWIDTH, 64 * KIB, 50_000, copied_iterations=15_000)
+RATE = Load(Unit.RATE, 8, 3_000_000, copied_iterations=60_000)
 SLOW_LATENCY = Load(Unit.TIME, 8, 30_000)
 WIRE_BANDWIDTH = Load(Unit.BANDWIDTH, 64 * KIB, 20_000)
 QP_MEMORY = Load(Unit.MEMORY, 8, 10_000, index=2)
@@ -77,7 +77,7 @@ TABLES = [
         Row("send-lat", LATENCY, SEND_LAT, Ucx("tag_lat"), mapped=0.95),
         Row("notify-lat", LATENCY, verbs("write_notify"), verbs("write_with_imm"), mapped=1),
     ]),
-    Table("throughput", 4, [
+    Table("throughput", 8, [
         Row("write-bw", BANDWIDTH, WRITE_BW, floor("memcpy"), mapped=0.9),
         Row("write-bw-vm", BANDWIDTH, WRITE_BW, floor("process_vm_writev"), copied=0.85),
         Row("read-bw", BANDWIDTH, READ_BW, floor("memcpy"), mapped=0.9),
