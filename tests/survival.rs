@@ -32,6 +32,11 @@ c_cases! {
         a_peer_that_execs_has_left;
 }
 
+c_cases! {
+    scribbling;
+    [mapped, copied, packets]: a_healthy_process_survives;
+}
+
 #[test]
 fn libibverbs_can_be_unloaded() {
     let sandbox = Sandbox::new();

@@ -2,7 +2,7 @@
  * Something runs out at a random step of setting up a connection. A step then works or gives an
  * errno, and works once there is enough again. Everything can be destroyed meanwhile.
  */
-#include <fcntl.h>
+#include <malloc.h>
 #include <rdma/rdma_cma.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
@@ -278,6 +278,8 @@ static void __attribute__((noinline)) grow_the_stack(void)
 
 TEST(memory)
 {
+	/* A thread's arena has 64 MiB more, which take long to use up. */
+	mallopt(M_ARENA_MAX, 1);
 	grow_the_stack();
 	run_rounds(&(struct shortage){ take_memory, free_memory, ENOMEM }, test_rounds(25));
 }
