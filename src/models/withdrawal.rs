@@ -44,12 +44,13 @@ impl Owner {
 
 /// Says whether the request was allowed.
 fn write(responder: &mut Responder, key: u32, memory: &Memory) -> bool {
-    let allowed = responder.enter_again().or_else(|| responder.enter(&ORIGIN).ok()).is_some()
+    // SAFETY: the mark ends with this call.
+    let mark = unsafe { responder.visit(&ORIGIN) };
+    let allowed = mark.is_some()
         && responder.locate_remote(WRITE, (key, 0, 8), 0..8, &mut Pieces::default()).is_ok();
     if allowed {
         memory.touch();
     }
-    responder.leave();
     allowed
 }
 

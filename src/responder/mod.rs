@@ -7,10 +7,12 @@ mod access;
 pub mod datagram;
 mod explain;
 pub mod peer;
+mod published;
 mod receive;
 
 pub use access::apply_atomic;
 pub use explain::Side;
+pub use published::pkeys_match;
 
 use crate::debug::reason::because;
 use crate::memory::space::Regions;
@@ -19,16 +21,13 @@ use crate::queue::receive::{Receive, Ring, Ticket};
 use crate::queue::wqe::QpType;
 use crate::shm::Qpn;
 use crate::shm::marks::{Lease, Mark};
-use crate::shm::sealed::{Missing, Seal};
-use crate::shm::segment::One;
-use crate::shm::slot::{Door, NO_SLOT, Slot, SlotRecord, XRC_SRQ};
+use crate::shm::sealed::Seal;
+use crate::shm::slot::{Door, XRC_SRQ};
 use crate::sys::{life, require};
 use peer::Peer;
+use published::Published;
 use softhca_abi::*;
-use softhca_control::limits::PKEYS;
-use softhca_control::segment::Counter;
 use std::sync::Arc;
-use zerocopy::FromZeros;
 
 pub type Result<T> = std::result::Result<T, Refusal>;
 
@@ -69,87 +68,6 @@ pub struct Origin {
     /// The type of the QP that it is meant for.
     pub kind: QpType,
     pub pkey: u16,
-}
-
-/// Whether they are of one partition, and at least one is a full member.
-pub fn pkeys_match(one: u16, other: u16) -> bool {
-    const FULL_MEMBER: u16 = 0x8000;
-    (one ^ other) & !FULL_MEMBER == 0 && (one | other) & FULL_MEMBER != 0
-}
-
-/// Our copy of what a node has published in one slot.
-struct Published {
-    peer: Arc<Peer>,
-    number: Qpn,
-    slot: One<Slot>,
-    seal: Seal,
-    record: SlotRecord,
-    /// The remote operations that the QP allows.
-    rights: u32,
-}
-
-impl Published {
-    fn new(peer: Arc<Peer>, number: Qpn) -> Published {
-        let (segment, index) = (peer.segment(), usize::from(number.index()));
-        let slot = segment
-            .slots
-            .one(index)
-            .filter(|_| number.0 >> 16 == segment.node.into())
-            .unwrap_or(One::from(&NO_SLOT));
-        Published {
-            peer,
-            number,
-            slot,
-            seal: Seal::NEVER,
-            record: SlotRecord::new_zeroed(),
-            rights: 0,
-        }
-    }
-
-    #[inline(always)]
-    fn is_current(&self) -> bool {
-        self.slot.record.seal() == self.seal
-    }
-
-    #[cold]
-    fn refresh(&mut self) -> Result<()> {
-        (self.seal, self.record) = self.slot.record.read().map_err(|missing| match missing {
-            Missing::Empty => Refusal::Silent,
-            Missing::Changing => Refusal::Busy,
-        })?;
-        let answered = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC;
-        self.rights =
-            self.record.access & if self.record.max_dest_rd_atomic == 0 { !answered } else { !0 };
-        Ok(())
-    }
-
-    /// Checks that the QP takes requests from `origin`.
-    #[inline(always)]
-    fn admit(&self, origin: &Origin) -> Result<()> {
-        let (record, slot) = (&self.record, &*self.slot);
-        require(record.kind == origin.kind as u8, Refusal::Silent)?;
-        require(record.partner == origin.qpn || origin.kind == QpType::Ud, Refusal::Silent)?;
-        if slot.is_open() && origin.pkey == PKEYS[0] {
-            Ok(())
-        } else {
-            self.admit_unusual(origin, slot)
-        }
-    }
-
-    #[cold]
-    fn admit_unusual(&self, origin: &Origin, slot: &Slot) -> Result<()> {
-        let segment = self.peer.segment();
-        require(matches!(slot.door(), Door::Listening | Door::Open), Refusal::Silent)?;
-        let own = PKEYS[usize::from(self.record.pkey_index) % PKEYS.len()];
-        if !pkeys_match(own, origin.pkey) {
-            segment.header().count(Counter::PkeyViolations, 1);
-            return Err(Refusal::Silent);
-        }
-        if slot.move_door(Door::Listening, Door::Open) {
-            segment.call_attention(self.record.object);
-        }
-        Ok(())
-    }
 }
 
 /// One destination. Everything but `enter` is for use between `enter` and `leave`.

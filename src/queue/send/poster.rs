@@ -1,26 +1,16 @@
-//! The send queue: a private ring with one end for the poster and one for the engine.
-//!
-//! A WQE takes up a place in the queue until a completion that covers it has been polled, but needs
-//! its bytes only until it has run. So the ring starts over whenever the engine has caught up, and
-//! normally stays in two cache lines.
+//! The program's end of the send queue, and the rules for what it may post.
 
-use super::completion::{Completion, Credits, Sink};
-use super::wqe::{Address, Opcode, QpType, Wqe};
+use super::{MIN_INLINE, Request, Ring, Worker};
 use crate::debug::reason::{because, demand};
+use crate::queue::completion::Credits;
+use crate::queue::wqe::{Address, Opcode, QpType, Wqe};
 use crate::shm::Qpn;
-use crate::shm::segment::One;
-use crate::shm::slot::Slot;
-use crate::sys::buffer::{self, Allocator, Buffer, Purpose};
 use crate::sys::{Errno, Result};
 use softhca_abi::*;
 use softhca_control::command::Plain;
 use std::ptr::NonNull;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-
-/// Every entry has room for this many bytes of data, whatever was asked for.
-pub const MIN_INLINE: u32 = 64;
 
 /// Reads an element field by field. The program has just written it so, and one wide load would
 /// have to wait for those stores to reach the cache.
@@ -30,82 +20,19 @@ fn load_sge(sge: &ibv_sge) -> ibv_sge {
     ibv_sge { addr: unsafe { std::ptr::read_volatile(&sge.addr) }, ..*sge }
 }
 
-struct Ring {
-    buffer: Buffer,
-    stride: usize,
-    /// Where an entry's data starts. A UD entry has its address before that.
-    data_offset: usize,
-    mask: u32,
-    /// The poster's entries before this one are published.
-    head: AtomicU32,
-    /// The engine has finished with the entries before this one.
-    done: AtomicU32,
-    /// The entry that lies first in the buffer. It changes only while `done` equals `head`.
-    base: AtomicU32,
-}
-
-impl Ring {
-    #[inline]
-    fn entry(&self, number: u32) -> *mut u8 {
-        let index = number.wrapping_sub(self.base.load(Relaxed)) & self.mask;
-        self.buffer.start().wrapping_add(index as usize * self.stride)
-    }
-}
-
-pub struct Settings<'a> {
-    pub kind: QpType,
-    pub qpn: Qpn,
-    pub cap: ibv_qp_cap,
-    pub signal_all: bool,
-    pub allocator: Option<&'a Arc<dyn Allocator>>,
-}
-
-/// Makes a queue whose completions go to `sink`, under the number `source`.
-pub fn queue(
-    settings: &Settings,
-    credits: Arc<Credits>,
-    sink: Arc<dyn Sink>,
-    source: u32,
-    slot: One<Slot>,
-) -> Result<(Poster, Worker)> {
-    let Settings { kind, qpn, cap, signal_all, allocator } = *settings;
-    let data_offset = size_of::<Wqe>() + if kind == QpType::Ud { size_of::<Address>() } else { 0 };
-    let data = (cap.max_send_sge as usize * size_of::<ibv_sge>())
-        .max(cap.max_inline_data.max(MIN_INLINE) as usize);
-    let (stride, entries) = (
-        (data_offset + data).next_multiple_of(buffer::ALIGNMENT),
-        cap.max_send_wr.next_power_of_two(),
-    );
-    let buffer = Buffer::new(stride * entries as usize, allocator, Purpose::SendQueue)?;
-    let [head, done, base] = [0; 3].map(AtomicU32::new);
-    let ring = Arc::new(Ring { buffer, stride, data_offset, mask: entries - 1, head, done, base });
-    let flags = if signal_all { IBV_SEND_SIGNALED as u8 } else { 0 };
-    let poster = Poster {
-        ring: ring.clone(),
-        credits,
-        kind,
-        opcodes: kind.opcodes(),
-        cap,
-        flags,
-        staged: 0,
-        last: None,
-    };
-    Ok((poster, Worker { ring, oldest: 0, sink, source, qpn, reported: 0, slot }))
-}
-
 /// The end where WQEs are staged, and then published or dropped.
 pub struct Poster {
-    ring: Arc<Ring>,
-    credits: Arc<Credits>,
+    pub(super) ring: Arc<Ring>,
+    pub(super) credits: Arc<Credits>,
     pub kind: QpType,
-    opcodes: u32,
-    cap: ibv_qp_cap,
+    pub(super) opcodes: u32,
+    pub(super) cap: ibv_qp_cap,
     /// Added to every WQE.
-    flags: u8,
+    pub(super) flags: u8,
     /// The number of the next entry.
-    staged: u32,
+    pub(super) staged: u32,
     /// The newest entry of the batch.
-    last: Option<NonNull<u8>>,
+    pub(super) last: Option<NonNull<u8>>,
 }
 
 // SAFETY: `last` points into the ring, which it keeps.
@@ -317,144 +244,5 @@ impl Draft<'_> {
             Errno::INVAL,
             "only an XRC QP takes an SRQ number"
         )
-    }
-}
-
-/// A WQE and its data. Two words, so that it is passed in registers.
-#[derive(Clone, Copy)]
-pub struct Request<'a> {
-    pub wqe: &'a Wqe,
-    data: *const u8,
-}
-
-impl<'a> Request<'a> {
-    /// A request that is carried out without being queued. It has no address.
-    ///
-    /// # Safety
-    /// `data` must hold the WQE's elements or inline bytes for `'a`.
-    #[inline(always)]
-    pub unsafe fn outside_ring(wqe: &'a Wqe, data: *const u8) -> Request<'a> {
-        Request { wqe, data }
-    }
-
-    #[inline]
-    fn data<T>(self, len: usize) -> &'a [T] {
-        // SAFETY: callers ask only for plain data that lies inside the entry, which is zeroed or
-        // written, and which the poster leaves alone until it is retired.
-        unsafe { std::slice::from_raw_parts(self.data.cast(), len) }
-    }
-
-    #[inline]
-    pub fn list(self) -> &'a [ibv_sge] {
-        self.data(self.wqe.sges.into())
-    }
-
-    #[inline]
-    pub fn inline(self) -> Option<&'a [u8]> {
-        self.wqe.is_inline.then(|| self.data(self.wqe.len as usize))
-    }
-
-    pub fn record<T: Plain>(self) -> T {
-        T::read_from_prefix(self.data(MIN_INLINE as usize))
-            .map_or_else(|_| T::new_zeroed(), |read| read.0)
-    }
-
-    /// A datagram's address.
-    #[inline]
-    pub fn address(self) -> Option<&'a Address> {
-        let gap = self.data.addr() - (&raw const *self.wqe).addr() - size_of::<Wqe>();
-        // SAFETY: as for `data`, and only UD entries have this gap.
-        (gap > 0).then(|| unsafe { &*self.data.sub(gap).cast() })
-    }
-}
-
-/// The end where WQEs are carried out and completed, in order.
-pub struct Worker {
-    ring: Arc<Ring>,
-    /// Our copy of the ring's `done`.
-    oldest: u32,
-    sink: Arc<dyn Sink>,
-    source: u32,
-    qpn: Qpn,
-    /// Completions cover the entries before this one.
-    reported: u32,
-    /// Its card counts the bytes.
-    slot: One<Slot>,
-}
-
-impl Worker {
-    /// The number of the oldest WQE that has not been retired.
-    #[inline]
-    pub fn oldest(&self) -> u32 {
-        self.oldest
-    }
-
-    /// How many WQEs have been published and not retired.
-    pub fn pending(&self) -> u32 {
-        self.ring.head.load(Relaxed).wrapping_sub(self.oldest)
-    }
-
-    /// WQE `number`, if it has been published and not retired.
-    #[inline(always)]
-    pub fn get(&self, number: u32) -> Option<Request<'_>> {
-        // Acquire: pairs with `publish`.
-        let waiting = self.ring.head.load(Acquire).wrapping_sub(self.oldest);
-        (number.wrapping_sub(self.oldest) < waiting).then(|| self.published(number))
-    }
-
-    #[inline(always)]
-    fn published(&self, number: u32) -> Request<'_> {
-        let entry = self.ring.entry(number);
-        // SAFETY: callers have checked that it is published, and `retire` cannot be called while
-        // it is borrowed.
-        Request { wqe: unsafe { &*entry.cast() }, data: entry.wrapping_add(self.ring.data_offset) }
-    }
-
-    #[inline(always)]
-    pub fn current(&self) -> Option<Request<'_>> {
-        // Acquire: pairs with `publish`.
-        (self.ring.head.load(Acquire) != self.oldest).then(|| self.published(self.oldest))
-    }
-
-    #[inline(always)]
-    fn release_oldest(&mut self) {
-        self.oldest = self.oldest.wrapping_add(1);
-        // Release: the poster may reuse the entry.
-        self.ring.done.store(self.oldest, Release);
-    }
-
-    /// Ends the oldest WQE, of which these are the parts.
-    #[inline(always)]
-    fn end(&mut self, wr_id: u64, (opcode, flags): (Opcode, u8), len: u64, status: ibv_wc_status) {
-        self.slot.card.add_bytes(if status == IBV_WC_SUCCESS { len } else { 0 });
-        // This comes first, because polling the completion frees the place.
-        self.release_oldest();
-        if status != IBV_WC_SUCCESS || u32::from(flags) & IBV_SEND_SIGNALED != 0 {
-            self.report(wr_id, opcode, len, status);
-        }
-    }
-
-    #[inline(never)]
-    fn report(&mut self, wr_id: u64, opcode: Opcode, len: u64, status: ibv_wc_status) {
-        let has_immediate = matches!(opcode, Opcode::SendImm | Opcode::WriteImm);
-        self.sink.complete(&Completion {
-            wr_id,
-            source: self.source,
-            credits: self.oldest.wrapping_sub(std::mem::replace(&mut self.reported, self.oldest)),
-            qpn: self.qpn,
-            byte_len: len as u32,
-            status: status as u8,
-            opcode: opcode.completes_as() as u8,
-            flags: if has_immediate { IBV_WC_WITH_IMM as u8 } else { 0 },
-            ..Completion::BLANK
-        });
-    }
-
-    /// Ends the oldest WQE. Returns false if there is none.
-    #[inline]
-    pub fn retire(&mut self, status: ibv_wc_status) -> bool {
-        let Some(Request { wqe, .. }) = self.current() else { return false };
-        self.end(wqe.wr_id, (wqe.opcode, wqe.flags), wqe.len, status);
-        true
     }
 }

@@ -1,0 +1,197 @@
+//! The receive queue: a shared ring that its owner fills and senders take from.
+//!
+//! The ring holds only buffers. Each `wr_id` stays in the owner's private memory, and a completion
+//! names it by a ticket. With one sender, an entry is used up when its message completes. With
+//! several, each copies an entry out and then claims it with one compare-and-swap that records who
+//! did; a sender that stops after that holds up only its own message.
+
+mod owner;
+
+pub use owner::ReceiveQueue;
+
+use crate::shm::segment::{Segment, View};
+use crate::shm::slot::RingInfo;
+use crate::sys::{Errno, Result, prefetch, require};
+use arrayvec::ArrayVec;
+use softhca_abi::ibv_sge;
+use softhca_control::atomic::AtomicU64;
+use softhca_control::cards::POSTED;
+use softhca_control::limits::MAX_SGE;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+
+const LINE: usize = 8;
+// The words of the first line.
+const HEAD: usize = 0;
+const LIMIT: usize = 1;
+const OWNER: usize = 2;
+// An entry's first word holds its number, `POSTED`, this bit, the claiming node and the slot it sent to.
+const CLAIMED: u64 = 1 << 33;
+const SENDER_SHIFT: u32 = 40;
+const CLAIMANT_SHIFT: u32 = 48;
+
+/// Names a posted receive: its number, and its place in the owner's table.
+#[derive(Clone, Copy)]
+pub struct Ticket(pub u64);
+
+impl Ticket {
+    /// Turns a ticket into the one that gives its receive back, or that into the first.
+    pub fn unused(self) -> Ticket {
+        Ticket(self.0 ^ 1 << 63)
+    }
+
+    #[inline]
+    fn new(number: u32, place: u32) -> Ticket {
+        Ticket(u64::from(place) << 32 | u64::from(number))
+    }
+
+    #[inline]
+    fn number(self) -> u32 {
+        self.0 as u32
+    }
+
+    #[inline]
+    fn place(self) -> usize {
+        (self.0 >> 32) as usize
+    }
+}
+
+/// A receive that a sender has taken.
+pub struct Receive {
+    pub ticket: Ticket,
+    pub list: ArrayVec<ibv_sge, { MAX_SGE as usize }>,
+}
+
+/// Entries are: the state, then the place and the count of elements, then two words for each.
+pub struct Ring {
+    words: View<AtomicU64>,
+    /// Whole cache lines, so that the owner and a sender work in different ones.
+    stride: usize,
+    pub info: RingInfo,
+}
+
+impl Ring {
+    fn stride(info: &RingInfo) -> usize {
+        (2 + 2 * usize::from(info.max_sge)).next_multiple_of(LINE)
+    }
+
+    fn words(info: &RingInfo) -> usize {
+        LINE + info.entries as usize * Ring::stride(info)
+    }
+
+    pub fn open(segment: &Segment, info: RingInfo) -> Result<Ring> {
+        require(
+            info.entries.is_power_of_two() && u32::from(info.max_sge) <= MAX_SGE,
+            Errno::INVAL,
+        )?;
+        Ok(Ring {
+            words: segment.view(info.offset, Ring::words(&info))?,
+            stride: Ring::stride(&info),
+            info,
+        })
+    }
+
+    #[inline]
+    fn entry(&self, number: u32) -> &[AtomicU64] {
+        &self.words[LINE + (number & (self.info.entries - 1)) as usize * self.stride..]
+            [..self.stride]
+    }
+
+    /// Copies out entry `number` if it is waiting; otherwise returns its state.
+    #[inline(always)]
+    fn read(&self, number: u32, receive: &mut Receive) -> std::result::Result<(), u64> {
+        let entry = self.entry(number);
+        // Acquire: pairs with `post`.
+        let state = entry[0].load(Acquire);
+        require(state == POSTED | u64::from(number), state)?;
+        self.copy_out(entry, number, receive);
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn copy_out(&self, entry: &[AtomicU64], number: u32, receive: &mut Receive) {
+        let about = entry[1].load(Relaxed);
+        receive.ticket = Ticket::new(number, about as u32);
+        receive.list.clear();
+        for words in
+            entry[2..].chunks_exact(2).take(((about >> 32) as usize).min(self.info.max_sge.into()))
+        {
+            let rest = words[1].load(Relaxed);
+            receive.list.push(ibv_sge {
+                addr: words[0].load(Relaxed),
+                length: rest as u32,
+                lkey: (rest >> 32) as u32,
+            });
+        }
+    }
+
+    /// Takes the oldest receive, unless there is none. `claimant` is our node and the slot we send to.
+    #[inline(always)]
+    pub fn take(&self, segment: &Segment, claimant: (u8, u16), receive: &mut Receive) -> bool {
+        if self.info.shared == 0 {
+            return self.read(self.words[HEAD].load(Relaxed) as u32, receive).is_ok();
+        }
+        self.take_shared(segment, claimant, receive)
+    }
+
+    #[inline(never)]
+    fn take_shared(&self, segment: &Segment, claimant: (u8, u16), receive: &mut Receive) -> bool {
+        // Every turn but the last means that another sender took an entry.
+        for _ in 0..1 << 16 {
+            let head = self.words[HEAD].load(Acquire);
+            let (number, posted) = (head as u32, POSTED | u64::from(head as u32));
+            let won = match self.read(number, receive) {
+                Ok(()) => {
+                    let claimed = posted
+                        | CLAIMED
+                        | u64::from(claimant.0) << SENDER_SHIFT
+                        | u64::from(claimant.1) << CLAIMANT_SHIFT;
+                    // Release: our copy is complete before the owner may reuse the entry.
+                    self.entry(number)[0].compare_exchange(posted, claimed, AcqRel, Relaxed).is_ok()
+                }
+                Err(state)
+                    if state & POSTED == 0 || ((state as u32).wrapping_sub(number) as i32) < 0 =>
+                {
+                    return false;
+                }
+                Err(_) => false,
+            };
+            // Anyone may move the head past a claimed entry.
+            let _ = self.words[HEAD].compare_exchange(
+                head,
+                number.wrapping_add(1).into(),
+                Release,
+                Relaxed,
+            );
+            if won {
+                self.check_limit(segment, number);
+                return true;
+            }
+        }
+        false
+    }
+
+    /// Tells the owner when fewer receives than an armed limit follow entry `taken`.
+    fn check_limit(&self, segment: &Segment, taken: u32) {
+        let limit = self.words[LIMIT].load(Relaxed);
+        let last = taken.wrapping_add(limit as u32);
+        let state = self.entry(last)[0].load(Relaxed);
+        let enough = state & POSTED != 0 && (state as u32).wrapping_sub(last) as i32 >= 0;
+        if limit != 0
+            && !enough
+            && self.words[LIMIT].compare_exchange(limit, 0, Relaxed, Relaxed).is_ok()
+        {
+            segment.call_attention(self.words[OWNER].load(Relaxed) as u32);
+        }
+    }
+
+    /// Uses up a receive whose completion has been delivered.
+    #[inline]
+    pub fn finish(&self, receive: &Receive) {
+        let next = receive.ticket.number().wrapping_add(1);
+        if self.info.shared == 0 {
+            // Relaxed: only this sender reads it.
+            self.words[HEAD].store(next.into(), Relaxed);
+        }
+        prefetch(self.entry(next).as_ptr());
+    }
+}
