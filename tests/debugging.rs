@@ -101,7 +101,8 @@ mod explanations {
         missing_lkey: alike(&["LOC_PROT_ERR: no region has lkey 0x0"]);
         window_beyond_its_region: alike(&["BIND_MW*MW_BIND_ERR: the window ends 1 byte past region"]);
         no_receive: alike(&["RNR_RETRY_EXC_ERR: the peer had no receive posted after 3 retries"]);
-        short_receive: bad_receive(INVALID, "IBV_WC_LOC_LEN_ERR", "the receive holds 7 bytes, and the message needs 8");
+        short_receive: bad_receive(INVALID, "IBV_WC_LOC_LEN_ERR", "the receive holds 7 bytes, and the message needs at least 8");
+        short_receive_of_a_quiet_sender: alike(&["LOC_LEN_ERR: the receive holds 7 bytes"]);
         read_only_receive: bad_receive("REM_OP_ERR", "IBV_WC_LOC_PROT_ERR", "*lacks IBV_ACCESS_LOCAL_WRITE");
         no_room_for_the_grh: alike(&["LOC_LEN_ERR: the receive holds 8 bytes*48, 40 of them for its GRH"]);
         datagram_above_the_mtu: alike(&["4097 bytes*LOC_LEN_ERR: *MTU of 4096 bytes"]);
@@ -121,6 +122,7 @@ mod explanations {
         send_queue_full: with_info("ibv_post_send failed with ENOMEM: all 2 places");
         unmapped_memory: with_info("ibv_reg_mr failed with EFAULT: the page at 0x* is not mapped for writing");
         cq_in_use: with_info("ibv_destroy_cq failed with EBUSY: it is still in use by 1 queue");
+        datagram_for_the_dead: with_info("a message for QP 0x* was dropped");
         wrong_qkey: with_info("was dropped: its Q_Key is 0x11223345, not 0x11223344");
     }
 }

@@ -36,7 +36,8 @@ thread_local! {
 #[cold]
 #[inline(never)]
 pub fn give(failure: Failure, reason: Arguments) {
-    if log::is_on(if let Failure::Call(_) = failure { Level::Info } else { Level::Error }) {
+    // A peer may want the reason for failed work, even if this process does not.
+    if matches!(failure, Failure::Work(_)) || log::is_on(Level::Info) {
         let mut text = ArrayString::new();
         let _ = text.write_fmt(reason);
         LATEST.set(Some((failure, text)));

@@ -19,6 +19,7 @@ use crate::sys::{now, require};
 use rustc_hash::FxHashMap;
 use softhca_abi::*;
 use softhca_control::command::Gid;
+use softhca_control::debug::log::Level;
 use softhca_control::segment::Counter;
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -56,6 +57,8 @@ pub struct Engine {
     others: FxHashMap<Qpn, Box<Responder>>,
     /// Whether `current` is the QP's one partner, and no WQE is half done.
     is_straight: bool,
+    /// The last destination that had no node.
+    told_of_absence: Option<Qpn>,
     is_relaxed: bool,
     /// Whether `--fault` needs every WQE to go the long way.
     is_meddled_with: bool,
@@ -77,6 +80,7 @@ impl Engine {
             current: None,
             others,
             is_straight: false,
+            told_of_absence: None,
             is_relaxed: faults.relaxed,
             is_meddled_with: faults.relaxed || !faults.requests.is_empty(),
             ahead,
@@ -218,7 +222,15 @@ impl Engine {
                 Err(Halt::Stop(Stop::Wire))
             }
             Some(responder) => self.transfer.run(path, buffers, request, responder),
-            None => Err(Halt::Refused(Refusal::Silent)),
+            None => {
+                if !path.kind.is_reliable() && self.told_of_absence.replace(to) != Some(to) {
+                    debug::tell(
+                        Level::Info,
+                        format_args!("a message for {to} was dropped: no process has that QP"),
+                    );
+                }
+                Err(Halt::Refused(Refusal::Silent))
+            }
         };
         match outcome {
             Ok(()) => {

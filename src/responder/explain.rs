@@ -2,7 +2,6 @@
 
 use super::{Refusal, Responder};
 use crate::debug::reason::{self, Failure, because};
-use crate::debug::tell;
 use crate::shm::notes;
 use softhca_control::debug::log::{self, Level};
 use softhca_control::debug::status_name;
@@ -23,47 +22,42 @@ impl Refusal {
 /// Whose thread a responder is running in.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Side {
-    /// The requester's, which learns the reason. The QP's owner finds it in a note.
+    /// The requester's. The QP's owner finds the reason in a note.
     Sender,
     /// The owner's, for packets. The reason is printed here, and never sent.
     Owner,
 }
 
 impl Responder {
-    /// Call it before the refusal fails the QP. An empty note means that it has been told.
-    pub(super) fn explain_failure(&self, refusal: Refusal, fails_receive: bool, side: Side) {
-        let (qp, why) = (self.qp(), reason::take(refusal));
-        if let (Some(why), Side::Sender) = (&why, side) {
-            reason::give(refusal.into(), format_args!("{why}"));
-        }
-        if !qp.slot.is_open() {
-            return;
-        }
-        let why = why.unwrap_or_else(|| "its packets break the protocol".into());
-        if fails_receive {
-            return notes::leave(self.peer().segment(), qp.number, &why);
+    /// Call it before the refusal fails the QP. Returns a line to print, in which case the note is empty.
+    pub(super) fn explain_failure(
+        &self,
+        refusal: Refusal,
+        why: Option<&str>,
+        side: Side,
+    ) -> Option<String> {
+        let qp = Some(self.qp()).filter(|qp| qp.slot.is_open())?;
+        let why = why.unwrap_or("its packets break the protocol");
+        if matches!(refusal, Refusal::ReceiveTooShort | Refusal::ReceiveFault) {
+            notes::leave(self.peer().segment(), qp.number, why);
+            return None;
         }
         let (from, status) = (qp.record.partner, status_name(refusal.status()));
-        let mut text = format!("refused a request of {from} with {status}: {why}");
-        if side == Side::Owner {
-            tell(Level::Error, format_args!("{}: {}", qp.number, std::mem::take(&mut text)));
-        }
-        notes::leave(qp.peer.segment(), qp.number, &text);
+        let text = format!("refused a request of {from} with {status}: {why}");
+        notes::leave(qp.peer.segment(), qp.number, if side == Side::Sender { &text } else { "" });
+        (side == Side::Owner).then(|| format!("{}: {text}", qp.number))
     }
 
-    /// For a refusal that fails nothing: an unreliable message is dropped. It is told once.
-    pub fn explain_drop(&mut self, refusal: Refusal) {
+    /// For a refusal that fails nothing, as an unreliable message is dropped. Returns a line the first time.
+    pub(super) fn explain_drop(&mut self, refusal: Refusal) -> Option<String> {
         let why = reason::take(refusal);
-        if log::is_on(Level::Info) && !std::mem::replace(&mut self.told_of_drop, true) {
-            let why = why.unwrap_or_else(|| match refusal {
-                Refusal::NotReady => "no receive is posted".into(),
-                Refusal::Busy => "its CQ is not being polled".into(),
-                _ => "it is not there, not in RTR or RTS, or expects another sender".into(),
+        (log::is_on(Level::Info) && !std::mem::replace(&mut self.told_of_drop, true)).then(|| {
+            let why = why.as_deref().unwrap_or(match refusal {
+                Refusal::NotReady => "no receive is posted",
+                Refusal::Busy => "its CQ is not being polled",
+                _ => "it is not there, not in RTR or RTS, or expects another sender",
             });
-            tell(
-                Level::Info,
-                format_args!("a message for {} was dropped: {why}", self.qp().number),
-            );
-        }
+            format!("a message for {} was dropped: {why}", self.qp().number)
+        })
     }
 }

@@ -14,7 +14,8 @@ pub use access::apply_atomic;
 pub use explain::Side;
 pub use published::pkeys_match;
 
-use crate::debug::reason::because;
+use crate::debug::reason::{self, because};
+use crate::debug::tell;
 use crate::memory::space::Regions;
 use crate::queue::lane::Writer;
 use crate::queue::receive::{Receive, Ring, Ticket};
@@ -27,6 +28,7 @@ use crate::sys::{life, require};
 use peer::Peer;
 use published::Published;
 use softhca_abi::*;
+use softhca_control::debug::log::Level;
 use std::sync::Arc;
 
 pub type Result<T> = std::result::Result<T, Refusal>;
@@ -282,11 +284,13 @@ impl Responder {
             Refusal::AccessViolation if kind.is_reliable() => (Door::AccessViolation, None),
             _ if kind.is_reliable() => return false,
             _ => {
-                self.explain_drop(refusal);
+                self.leave();
+                self.explain_drop(refusal).into_iter().for_each(|line| tell(Level::Info, line));
                 return false;
             }
         };
-        self.explain_failure(refusal, status.is_some(), side);
+        let why = reason::take(refusal);
+        let line = self.explain_failure(refusal, why.as_deref(), side);
         if status.is_some() && !self.has_room() {
             door = Door::Broken;
         }
@@ -296,6 +300,12 @@ impl Responder {
             self.fail_receive(status);
         }
         self.qp().peer.segment().call_attention(self.qp().record.object);
+        // Printing can block, which no holder of a mark may.
+        self.leave();
+        line.into_iter().for_each(|line| tell(Level::Error, line));
+        if let Some(why) = why.filter(|_| side == Side::Sender && kind.is_reliable()) {
+            because!(refusal, "{why}");
+        }
         failed
     }
 }

@@ -151,7 +151,7 @@ impl Responder {
         };
         because!(
             Refusal::ReceiveTooShort,
-            "the receive holds {room} bytes, and the message needs {len}{grh}"
+            "the receive holds {room} bytes, and the message needs at least {len}{grh}"
         )
     }
 

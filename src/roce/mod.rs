@@ -12,6 +12,8 @@ mod sender;
 mod simulation;
 pub mod tap;
 
+pub use sender::MIN_ACK_TIMEOUT;
+
 use crate::shm::Qpn;
 use packet::{Header, Kind, Psn, Transport};
 use softhca_control::segment::Counter;

@@ -13,7 +13,7 @@ use softhca_control::limits::MAX_RD_ATOMIC;
 use softhca_control::segment::Counter;
 
 /// No attempt waits less, whatever `timeout` says: the other side may simply not have had the CPU.
-const MIN_ACK_TIMEOUT: u64 = 16_000_000;
+pub const MIN_ACK_TIMEOUT: u64 = 16_000_000;
 /// Windows, in packets.
 const FIRST_WINDOW: u64 = 32;
 const MIN_WINDOW: u64 = 4;

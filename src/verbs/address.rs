@@ -1,9 +1,9 @@
 //! Address vectors, for address handles and connected QPs.
 
+use super::audit::Once;
 use super::context::Context;
 use super::domain::Pd;
 use super::table::Share;
-use crate::debug::hazard;
 use crate::debug::reason::{demand, in_range};
 use crate::queue::wqe::{Address, is_multicast};
 use crate::sys::{Errno, Result};
@@ -52,9 +52,7 @@ impl Address {
                 "the address has no GRH, and dlid {} is not the port's LID",
                 attr.dlid
             )?;
-            hazard(
-                "an address has no GRH, which RoCE hardware refuses; set is_global and grh.dgid",
-            );
+
             let own = context.gid(0)?;
             (own, own, false)
         } else {
@@ -90,6 +88,15 @@ impl Address {
         })
     }
 
+    /// For `--check`. `once` belongs to the object that has the address.
+    pub fn check_grh(&self, once: &Once) {
+        if self.is_global == 0 {
+            once.report(
+                "an address has no GRH, which RoCE hardware refuses; set is_global and grh.dgid",
+            );
+        }
+    }
+
     pub fn describe(&self) -> ibv_ah_attr {
         let Address {
             flow_label, dlid, sgid_index, hop_limit, traffic_class, is_global, sl, ..
@@ -110,6 +117,8 @@ pub struct Ah {
 impl Ah {
     pub fn new(pd: Arc<Pd>, attr: &ibv_ah_attr) -> Result<Ah> {
         let share = pd.context.node.quotas.ahs.take(MAX_AH)?;
-        Ok(Ah { address: Address::resolve(&pd.context, attr)?, _pd: pd, _share: share })
+        let address = Address::resolve(&pd.context, attr)?;
+        address.check_grh(&Once::default());
+        Ok(Ah { address, _pd: pd, _share: share })
     }
 }

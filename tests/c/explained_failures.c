@@ -155,6 +155,22 @@ TEST(short_receive)
 		EXPECT_IF_BUG(ep->recv_cq, 1, IBV_WC_LOC_LEN_ERR);
 }
 
+/* The sender's silence must not cost the receiver its reason. */
+TEST(short_receive_of_a_quiet_sender)
+{
+	struct peer *peer = peer_fork();
+	struct endpoint *ep;
+
+	if (peer->is_child)
+		CHECK_OK(setenv("SOFTHCA_LOG", "off", 1));
+	ep = endpoint_open(OPTIONS());
+	endpoint_connect(ep, peer);
+	post_recv(ep, 1, 0, 8 - BUG);
+	attempt_op(ep, IBV_WR_SEND, 0, IBV_WC_REM_INV_REQ_ERR);
+	if (!ep->initiator)
+		EXPECT_IF_BUG(ep->recv_cq, 1, IBV_WC_LOC_LEN_ERR);
+}
+
 TEST(read_only_receive)
 {
 	struct endpoint *ep = connect_pair(OPTIONS(.mr_access = BUG ? 0 : ACCESS_ALL));
@@ -338,4 +354,16 @@ TEST(wrong_qkey)
 	} else {
 		EXPECT_SUCCESS(ep->recv_cq, 1);
 	}
+}
+
+TEST(datagram_for_the_dead)
+{
+	struct endpoint *ep = connect_pair(OPTIONS(.type = IBV_QPT_UD));
+
+	post_recv(ep, 1, 0, 64);
+	peer_sync(ep->peer);
+	if (BUG && ep->initiator)
+		peer_kill(ep->peer);
+	if (ep->initiator)
+		post_op(ep, IBV_WR_SEND, 7, 0, 8);
 }

@@ -19,6 +19,7 @@ TEST(no_grh)
 
 	ep->remote = endpoint_address(ep);
 	bring_up(ep);
+	bring_up(ep);
 	endpoint_close(ep);
 }
 

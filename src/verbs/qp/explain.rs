@@ -6,6 +6,7 @@ use crate::debug::{count, duration, reason, tell};
 use crate::queue::wqe::QpType;
 use crate::responder::peer::Peer;
 use crate::responder::pkeys_match;
+use crate::roce::MIN_ACK_TIMEOUT;
 use crate::shm::notes;
 use crate::shm::slot::{Door, SlotRecord};
 use softhca_abi::*;
@@ -105,8 +106,17 @@ impl Qp {
             IBV_WC_RETRY_EXC_ERR => {
                 (!path.is_remote).then(|| self.why_silent(core)).flatten().unwrap_or_else(|| {
                     let (tries, wait) = (count(path.retry_count + 1, "try"), path.ack_timeout());
-                    let wait = duration(wait.unwrap_or(0));
-                    format!("{} at {host} did not answer {tries} of {wait}", path.partner)
+                    let wait = duration(wait.unwrap_or(0).max(MIN_ACK_TIMEOUT));
+                    if !core.sends_packets() {
+                        format!(
+                            "{} is ready, but this process cannot map or reach it",
+                            path.partner
+                        )
+                    } else if self.context.node.service_lost.load(Relaxed) {
+                        format!("the fabric's service has gone, and {host} did not answer")
+                    } else {
+                        format!("{} at {host} did not answer {tries} of {wait}", path.partner)
+                    }
                 })
             }
             IBV_WC_REM_ACCESS_ERR | IBV_WC_REM_INV_REQ_ERR | IBV_WC_REM_OP_ERR => {
@@ -154,7 +164,11 @@ impl Qp {
     pub(super) fn note_failure(&self, core: &mut Core, door: Door) {
         if door != Door::ReceiveFailed && self.state() != State::Error {
             let note = notes::take(&self.context.node.segment, self.qpn());
-            core.story.untold = Some(note.unwrap_or_else(|| "refused a request".into()));
+            core.story.untold = Some(match (door, note) {
+    (Door::Broken, Some(note)) => format!("could not take a message: {note}"),
+    (Door::Broken, None) => "is broken: the program has closed the device's descriptors, or shared memory is damaged".into(),
+    (_, note) => note.unwrap_or_else(|| "refused a request".into()),
+});
         }
     }
 

@@ -104,6 +104,9 @@ impl Qp {
         if (from, to) == (State::Init, State::Rtr) && is_connected {
             self.context.node.peers.prepare(Qpn(attributes.dest_qp_num).node())?;
         }
+        if let Some(watch) = self.watch.as_ref().filter(|_| mask & IBV_QP_AV != 0) {
+            { attributes.address }.check_grh(&watch.grh);
+        }
         if to != State::Error {
             core.attributes = attributes;
             core.requester.path =

@@ -16,6 +16,7 @@ pub struct Watch {
     /// With `--check`.
     pub sends: Option<Arc<Sends>>,
     receives: OnceLock<Option<Claim>>,
+    pub grh: Once,
     psn: Once,
     mtu: Once,
     fetches: Once,
