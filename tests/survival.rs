@@ -4,7 +4,7 @@
 #[macro_use]
 mod harness;
 
-use harness::{Sandbox, skip};
+use harness::{INTERFACE, Sandbox, skip, wait_until};
 
 c_cases! {
     service_death;
@@ -27,6 +27,7 @@ c_cases! {
     [mapped, udp]: the_connections_of_such_a_program_fail;
     [mapped, udp]: closed_standard_descriptors_stay_free;
     once:
+        a_copy_that_is_under_way_is_still_waited_for,
         the_device_closes_although_the_service_is_dead_too,
         a_forked_child_can_close_them_all,
         a_peer_that_execs_has_left;
@@ -42,6 +43,22 @@ fn libibverbs_can_be_unloaded() {
     let sandbox = Sandbox::new();
     let program = sandbox.compile("loading/dlopened", &[]);
     sandbox.run(program).arg("reload").succeeds();
+}
+
+#[test]
+fn the_service_catches_up_with_an_address_that_it_had_no_descriptors_for() {
+    let Some(host) = Sandbox::lone_host(&[]) else { return };
+    let holder = host.run("ibv_asyncwatch").spawn();
+    holder.wait_until("the device is open", |holder| !holder.stdout().is_empty());
+    let limit = |soft: u32| {
+        let flags = [format!("--pid={}", host.services()[0]), format!("--nofile={soft}:")];
+        host.command("prlimit").args(flags).succeeds();
+    };
+    let has_gid = || host.run_line("ibv_devinfo -v").succeeds().stdout.contains("192.0.2.77");
+    limit(3);
+    host.configure(&format!("ip address add 192.0.2.77/24 dev {INTERFACE}"));
+    limit(1024);
+    wait_until("the address has a GID", has_gid);
 }
 
 /// `fill` uses up the runtime folder's blocks or inodes, leaving $1 of them.

@@ -36,7 +36,8 @@ pub fn call<T>(verb: Verb, body: impl FnOnce() -> Result<T>) -> std::result::Res
         let _ = catch_unwind(|| calls::refused(verb, errno));
         set_errno(errno)
     }
-    // Cancellation cannot unwind through us. The data path has no point at which it would act.
+    // Cancellation cannot unwind through us. On the data path, the few slow steps where it
+    // would act hold it back themselves.
     let _uncancellable = (!is_data_path(verb)).then(defer_cancellation);
     let body = AssertUnwindSafe(|| calls::begin(verb).and_then(|()| body()));
     catch_unwind(body).unwrap_or(Err(Errno::IO)).map_err(|errno| refuse(verb, errno))

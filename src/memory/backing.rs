@@ -104,6 +104,7 @@ impl BackingRecord {
 
     /// The mapping, and where in it the record's first byte is.
     fn map(&self, segment: &Segment) -> Option<(Mapping, u64)> {
+        let _uncancellable = softhca_control::signals::defer_cancellation();
         let (end, len) = (self.offset.checked_add(self.len)?, self.len as usize);
         match self.kind {
             IN_SEGMENT

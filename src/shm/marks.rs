@@ -204,6 +204,7 @@ impl Seen {
 }
 
 fn has_exited(pid: u32) -> bool {
+    let _uncancellable = softhca_control::signals::defer_cancellation();
     let Some(pid) = i32::try_from(pid).ok().and_then(Pid::from_raw) else { return false };
     match rustix::process::pidfd_open(pid, PidfdFlags::empty()) {
         Ok(process) => {

@@ -25,6 +25,7 @@ pub fn enable_bias() {
 /// For when a seccomp filter has come to deny `membarrier`: gives other cores' stores ample time to land.
 #[cold]
 pub fn wait_instead_of_barrier() {
+    let _uncancellable = softhca_control::signals::defer_cancellation();
     HAVE_BARRIER.store(false, Relaxed);
     std::thread::sleep(Duration::from_millis(10));
 }

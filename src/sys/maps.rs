@@ -57,6 +57,7 @@ pub fn open(path: &CStr) -> Result<OwnedFd> {
 
 /// Calls `visit` with each line, cut to a few thousand bytes, until it returns false.
 pub fn each_line(path: &CStr, mut visit: impl FnMut(&[u8]) -> bool) -> Result<()> {
+    let _uncancellable = softhca_control::signals::defer_cancellation();
     let file = open(path)?;
     let (mut buffer, mut held, mut skipping) = ([0; 2048], 0, false);
     loop {
@@ -162,6 +163,7 @@ fn query<'a>(maps: &OwnedFd, address: usize, name: &'a mut [u8]) -> Result<(Area
 
 /// Calls `visit` with each whole mapping that overlaps `range`, in order.
 pub fn each_area_in(range: Range<usize>, mut visit: impl FnMut(Area, &[u8])) -> Result<()> {
+    let _uncancellable = softhca_control::signals::defer_cancellation();
     let (maps, mut name, mut next) = (open(MAPS)?, [0; 256], range.start);
     while next < range.end {
         match query(&maps, next, &mut name) {

@@ -115,13 +115,17 @@ impl Peers {
 
     /// Gives ESRCH if there is no such node.
     fn find(&self, node: u8) -> Result<Arc<Peer>> {
-        // Nobody would wait for the marks of a node that has left.
-        require(self.own.segment().is_alive(), Errno::IO)?;
+        // Nobody would wait for the marks of a node that has left, or is about to.
+        require(
+            self.own.segment().is_alive() && descriptor::is_open(self.service.socket()),
+            Errno::IO,
+        )?;
         let known =
             || self.others.lock().get(&node).filter(|known| known.segment().is_alive()).cloned();
         if let Some(peer) = (node == self.own.sender).then(|| self.own.clone()).or_else(known) {
             return Ok(peer);
         }
+        let _uncancellable = softhca_control::signals::defer_cancellation();
         // This lock also keeps two threads from making a peer each.
         let mut lore = self.lore();
         if let Some(peer) = known() {

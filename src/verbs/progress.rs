@@ -177,11 +177,17 @@ fn lose_service(node: &Node) {
 
 /// The program has closed some of our descriptors, so the node leaves the fabric.
 fn lose_descriptors(node: &Node) {
-    node.segment.header().gate.life.store(0, SeqCst);
+    let (header, mut backoff) = (node.segment.header(), Backoff::default());
     node.numbers.break_all();
-    for object in node.objects.numbers() {
-        node.objects.get(object).into_iter().for_each(Attend::attend);
+    // A QP that another thread is using calls for attention again.
+    let mut busy = node.objects.numbers();
+    while !busy.is_empty() {
+        busy.into_iter().filter_map(|object| node.objects.get(object)).for_each(Attend::attend);
+        backoff.wait();
+        busy = header.take_attention().collect();
     }
+    // No thread of ours is in a peer's memory now. On this sign the service clears our marks.
+    header.gate.life.store(0, SeqCst);
     lose_service(node);
 }
 

@@ -1,6 +1,7 @@
 /* Programs that close descriptors which they did not open, reuse the numbers, or exec. */
 #include <fcntl.h>
 #include <signal.h>
+#include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
@@ -142,6 +143,36 @@ TEST(the_connections_of_such_a_program_fail)
 	REMOTE_GETS(IBV_WC_RETRY_EXC_ERR, ep, IBV_WR_SEND);
 	endpoint_close(ep);
 	check_bait(bait);
+}
+
+static uint64_t deregister(struct endpoint *ep, const struct request *unused)
+{
+	return ibv_dereg_mr(ep->buffer.mr);
+}
+
+static struct endpoint *copier;
+static bool was_deregistered;
+
+/* Runs in the middle of a copy into the remote's region. */
+static void close_them_meanwhile(int signal)
+{
+	take_every_number(copier->peer->socket);
+	remote_start(copier, deregister, NULL);
+	was_deregistered = is_readable(copier->peer->socket, 10 * QUIET_MS);
+	CHECK_OK(mprotect(copier->buffer.data, copier->buffer.size, PROT_READ));
+}
+
+TEST(a_copy_that_is_under_way_is_still_waited_for)
+{
+	copier = with_remote(OPTIONS());
+	post_op(copier, IBV_WR_RDMA_WRITE, 1, 0, copier->buffer.size);
+	EXPECT_SUCCESS(copier->send_cq, 1);
+
+	signal(SIGSEGV, close_them_meanwhile);
+	CHECK_OK(mprotect(copier->buffer.data, copier->buffer.size, PROT_NONE));
+	post_op(copier, IBV_WR_RDMA_WRITE, 2, 0, copier->buffer.size);
+	CHECK(!was_deregistered);
+	CHECK_OK(remote_result(copier));
 }
 
 TEST(the_device_closes_although_the_service_is_dead_too)

@@ -140,25 +140,28 @@ TEST(signals_are_left_alone)
 	CHECK_EQ(sigwaitinfo(&mask, NULL), SIGUSR1);
 }
 
-static void *use_while_cancelled(void *context)
+static void *use_while_cancelled(void *endpoint)
 {
-	struct ibv_pd *pd = MUST(ibv_alloc_pd(context));
+	struct endpoint *ep = endpoint;
 	struct buffer buffer;
 
 	CHECK_OK(pthread_cancel(pthread_self()));
-	buffer = buffer_create(pd, 64 * KIB, 0, ACCESS_ALL);
+	/* The first datagram has to find its destination. */
+	post_op(ep, IBV_WR_SEND, 1, 0, 8);
+	buffer = buffer_create(ep->pd, 64 * KIB, 0, ACCESS_ALL);
 	buffer_destroy(&buffer);
-	CHECK_OK(ibv_close_device(context));
+	CHECK_OK(ibv_close_device(ep->context));
 	pthread_testcancel();
 	return NULL;
 }
 
 TEST(cancellation_waits_for_a_verb_to_end)
 {
+	struct endpoint *ep = connect_pair(OPTIONS(.type = IBV_QPT_UD));
 	pthread_t thread;
 	void *result;
 
-	CHECK_OK(pthread_create(&thread, NULL, use_while_cancelled, open_device()));
+	CHECK_OK(pthread_create(&thread, NULL, use_while_cancelled, ep));
 	CHECK_OK(pthread_join(thread, &result));
 	CHECK(result == PTHREAD_CANCELED);
 }

@@ -15,12 +15,10 @@ use softhca_control::segment::{
     self, COUNTER_NAMES, Counter, MappedHeader, Qpn, RECORD_WORDS, notice,
 };
 use softhca_control::{VERSION, cards};
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
 use std::rc::Rc;
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
-
-const MAX_FAREWELLS: usize = 16;
 
 pub struct Node {
     /// What a peer needs: the segment, the wake-up eventfd and the way into the inbox.
@@ -30,6 +28,15 @@ pub struct Node {
 }
 
 impl Node {
+    /// Whether its progress thread still runs in process `pid`, which is 0 if we cannot name it.
+    pub fn is_alive_in(&self, pid: i32) -> bool {
+        let thread = self.header.gate.life.load(SeqCst) & libc::FUTEX_TID_MASK;
+        let same_namespace = self.header.gate.pid.load(Relaxed) == pid as u32;
+        // SAFETY: signal 0 sends nothing. It tells a damaged word from a real thread.
+        let exists = |thread: u32| unsafe { libc::syscall(libc::SYS_tgkill, pid, thread, 0) } == 0;
+        thread != 0 && (pid == 0 || exists(if same_namespace { thread } else { pid as u32 }))
+    }
+
     pub fn notify(&self, notices: u32) {
         // Release: the node must see the change that it is told about.
         self.header.notices.fetch_or(notices, Release);
@@ -45,8 +52,6 @@ fn plus(sum: Counters, node: &Node) -> Counters {
 
 pub struct Nodes {
     nodes: BTreeMap<u8, Node>,
-    /// The eventfds of nodes that left while alive. Closing one could take back its last wake-up.
-    farewells: VecDeque<Rc<OwnedFd>>,
     last_id: u32,
     segment_size: u64,
     /// Those of the service itself, and of the nodes that have left.
@@ -64,8 +69,8 @@ impl Nodes {
         let segment_size = segment::FULL_SIZE.min(1 << limit.ilog2());
         // On a network the ids are part of numbers that should be hard to guess.
         let last_id = RandomState::new().hash_one(0) as u32 % MAX_PROCESSES;
-        let (nodes, farewells, counters) = Default::default();
-        Ok(Nodes { nodes, farewells, last_id, segment_size, counters })
+        let (nodes, counters) = Default::default();
+        Ok(Nodes { nodes, last_id, segment_size, counters })
     }
 
     pub fn get(&self, id: u32) -> Option<&Node> {
@@ -98,12 +103,7 @@ impl Nodes {
     pub fn leave(&mut self, id: u8) {
         let Some(gone) = self.nodes.get_mut(&id) else { return };
         gone.left = true;
-        if gone.header.gate.life.swap(0, SeqCst) & libc::FUTEX_TID_MASK != 0 {
-            // Its program has closed its descriptors, and only we can wake its thread to see that.
-            gone.notify(0);
-            self.farewells.truncate(MAX_FAREWELLS - 1);
-            self.farewells.push_front(gone.fds[1].clone());
-        }
+        gone.header.gate.life.store(0, SeqCst);
         let gone = &self.nodes[&id];
         for (&other_id, other) in &self.nodes {
             if other.header.senders.contains(id) || gone.header.senders.contains(other_id) {

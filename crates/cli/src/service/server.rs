@@ -17,6 +17,8 @@ use std::time::{Duration, Instant};
 const IDLE_EXIT: Duration = Duration::from_secs(2);
 /// How often we try again to follow the interfaces, while we lack descriptors or space.
 const RETRY: Duration = Duration::from_millis(200);
+/// How often we look whether a leaving node has stopped.
+const SEE_OFF: Duration = Duration::from_millis(10);
 const LISTENER: u64 = 0;
 const INTERFACES: u64 = 1;
 const CM: u64 = 2;
@@ -29,6 +31,7 @@ struct Connection {
     socket: OwnedFd,
     /// A child of the client may keep the socket open, so the process itself is watched too.
     _process: Option<OwnedFd>,
+    pid: i32,
     session: Session,
     /// It has the spare descriptor, and is only told that there are none.
     refused: bool,
@@ -40,6 +43,8 @@ struct Server {
     last_token: u64,
     /// Given up to accept a client when we are out of descriptors, who would otherwise wait.
     spare: Option<OwnedFd>,
+    /// Nodes whose programs have closed our socket and may still be copying, with their processes.
+    leaving: Vec<(u8, i32)>,
     fabric: Fabric,
 }
 
@@ -73,7 +78,7 @@ impl Server {
             self.watch(process, self.last_token | DIED)?;
         }
         let connection =
-            Connection { socket, _process: process, session: Session::default(), refused };
+            Connection { socket, _process: process, pid, session: Session::default(), refused };
         self.connections.insert(self.last_token, connection);
         Ok(())
     }
@@ -101,10 +106,22 @@ impl Server {
     }
 
     fn close(&mut self, token: u64) {
-        if let Some(node) = self.connections.remove(&token).and_then(|gone| gone.session.node) {
-            self.fabric.leave(node);
-        }
+        let gone = self.connections.remove(&token);
+        self.leaving.extend(gone.and_then(|gone| Some((gone.session.node?, gone.pid))));
+        self.see_off();
         self.keep_spare();
+    }
+
+    /// Lets go of the leaving nodes that have stopped. The others are woken, as nobody else can.
+    fn see_off(&mut self) {
+        self.leaving.retain(|&(id, pid)| {
+            let alive = self.fabric.nodes.get(id.into()).filter(|node| node.is_alive_in(pid));
+            let stays = alive.inspect(|node| node.notify(0)).is_some();
+            if !stays {
+                self.fabric.leave(id);
+            }
+            stays
+        });
     }
 }
 
@@ -112,8 +129,14 @@ impl Server {
 pub fn serve(listener: &OwnedFd, fabric: Fabric) -> Result<()> {
     let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
     let ports = PORTS..PORTS + fabric.devices.len() as u64;
-    let mut server =
-        Server { epoll, connections: BTreeMap::new(), last_token: ports.end, spare: None, fabric };
+    let mut server = Server {
+        epoll,
+        connections: BTreeMap::new(),
+        last_token: ports.end,
+        spare: None,
+        leaving: Vec::new(),
+        fabric,
+    };
     server.watch(listener, LISTENER)?;
     server.watch(&server.fabric.cm, CM)?;
     server.fabric.watcher.iter().try_for_each(|watcher| server.watch(watcher, INTERFACES))?;
@@ -126,7 +149,9 @@ pub fn serve(listener: &OwnedFd, fabric: Fabric) -> Result<()> {
         // Stray packets must not keep the service alive.
         let Some(left) = IDLE_EXIT.checked_sub(busy_at.elapsed()) else { return Ok(()) };
         let idle = server.connections.is_empty() && server.fabric.cm.is_idle();
-        let wait = if server.fabric.is_behind { Some(RETRY) } else { idle.then_some(left) };
+        let waits =
+            [(idle, left), (server.fabric.is_behind, RETRY), (!server.leaving.is_empty(), SEE_OFF)];
+        let wait = waits.into_iter().filter_map(|(wanted, wait)| wanted.then_some(wait)).min();
         let timeout = wait.and_then(|wait| Timespec::try_from(wait).ok());
         match epoll::wait(&server.epoll, spare_capacity(&mut events), timeout.as_ref()) {
             Ok(_) | Err(Errno::INTR) => {}
@@ -135,6 +160,7 @@ pub fn serve(listener: &OwnedFd, fabric: Fabric) -> Result<()> {
         if !idle {
             busy_at = Instant::now();
         }
+        server.see_off();
         if server.fabric.is_behind && retried_at.elapsed() >= RETRY {
             retried_at = Instant::now();
             server.fabric.follow_interfaces();

@@ -59,6 +59,7 @@ fn is_broken(output: BorrowedFd) -> bool {
 /// Prints a line, whatever the level. One write keeps it apart from those of other processes, and
 /// the file is opened each time, as the program may close any descriptor.
 pub fn print(message: impl Display) {
+    let _uncancellable = crate::signals::defer_cancellation();
     let file = settings().1.as_deref().and_then(|path| open(path).ok());
     let output = file.as_ref().map_or(rustix::stdio::stderr(), AsFd::as_fd);
     if !is_broken(output) {
