@@ -207,7 +207,8 @@ TEST(implicit_region_covers_everything)
 {
 	struct endpoint *ep = with_remote(OPTIONS());
 	struct ibv_mr *mr = MUST(ibv_reg_mr(ep->pd, NULL, SIZE_MAX, ON_DEMAND));
-	uint8_t on_stack[100];
+	/* valgrind does not see a peer write to it. */
+	uint8_t on_stack[100] = {};
 
 	check_follows_mappings(ep, mr, make_hole());
 	CHECK_REACHES(ep, (uintptr_t)on_stack, mr->rkey, on_stack, sizeof(on_stack));
