@@ -36,7 +36,7 @@ cases_run_by! {
         each_rnr_nak_costs_one_retry,
         response_that_was_not_asked_for_writes_nothing,
         silence_gets_seven_retries;
-    interruptions:
+    between_packets:
         stray_packet_for_another_srq,
         modifying_a_drained_qp,
         full_lane_before_a_send_with_invalidate,
