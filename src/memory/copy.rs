@@ -231,6 +231,29 @@ pub fn copy(to: &Pieces, from: &Pieces, pid: i32) -> Result<()> {
     copy_pieces(to, from, pid)
 }
 
+/// The same for a packet's payload. Headers put it out of line with its buffer, and the `rep movsb`
+/// that libc uses for longer copies can then be several times slower than a loop.
+#[inline]
+pub fn copy_payload(to: &Pieces, from: &Pieces, pid: i32) -> Result<()> {
+    const STEP: usize = 2048;
+    let (&[(Place::Here(to), room)], &[(Place::Here(from), len)]) = (&to.0[..], &from.0[..]) else {
+        return copy_pieces(to, from, pid);
+    };
+    let (len, mut done) = (len.min(room), 0);
+    // As in `copy_here`.
+    fence(Ordering::Release);
+    // SAFETY: pieces are valid.
+    unsafe {
+        // The last part is long enough to end in a whole word.
+        while len - done >= STEP + 8 {
+            std::ptr::copy(from.add(done), to.add(done), STEP);
+            done += STEP;
+        }
+        copy_here(to.add(done), from.add(done), len - done);
+    }
+    Ok(())
+}
+
 #[inline(never)]
 fn copy_pieces(to: &Pieces, from: &Pieces, pid: i32) -> Result<()> {
     static ZEROS: [u8; 4096] = [0; 4096];

@@ -6,7 +6,7 @@ use super::receiver::Memory;
 use super::sender::Work;
 use crate::local::Directory;
 use crate::local::mailbox::Errand;
-use crate::memory::copy::{Pieces, copy};
+use crate::memory::copy::{Pieces, copy_payload};
 use crate::queue::completion::Completion;
 use crate::queue::wqe::{Address, Notify, Opcode, QpType, Wqe};
 use crate::requester::Requester;
@@ -73,12 +73,12 @@ impl Work for Requester {
         data: &mut [u8],
     ) -> std::result::Result<(), ibv_wc_status> {
         let ours = self.locate_part(number, offset, data.len())?;
-        copy(&target(data), &ours, 0).or(Err(IBV_WC_LOC_PROT_ERR))
+        copy_payload(&target(data), &ours, 0).or(Err(IBV_WC_LOC_PROT_ERR))
     }
 
     fn write(&mut self, offset: u64, data: &[u8]) -> std::result::Result<(), ibv_wc_status> {
         let ours = self.locate_part(self.oldest(), offset, data.len())?;
-        copy(&ours, &source(data), 0).or(Err(IBV_WC_LOC_PROT_ERR))
+        copy_payload(&ours, &source(data), 0).or(Err(IBV_WC_LOC_PROT_ERR))
     }
 
     fn retire(&mut self) {
@@ -139,7 +139,7 @@ impl Destination {
     }
 
     fn copy(&self, to: &Pieces, from: &Pieces, fault: Refusal) -> Result<()> {
-        copy(to, from, self.responder.peer().space.pid).or(Err(fault))
+        copy_payload(to, from, self.responder.peer().space.pid).or(Err(fault))
     }
 
     /// Receives a datagram that came by `address`.

@@ -8,7 +8,7 @@ use super::receiver::{Memory, Receiver};
 use super::sender::Sender;
 use super::{Connection, Output};
 use crate::local::Directory;
-use crate::memory::copy::{Pieces, copy};
+use crate::memory::copy::{Pieces, copy_payload};
 use crate::queue::send::Request;
 use crate::queue::wqe::{Address, Opcode, QpType};
 use crate::requester::{Buffers, Path, Requester, Stop};
@@ -316,7 +316,7 @@ pub fn send_datagram(
     crate::sys::require(outbox.has_room(false), Stop::Wait)?;
     let filled = outbox.send(&header, wqe.len as usize, |data| {
         packet.push_target(data);
-        copy(&packet, &ours, 0)
+        copy_payload(&packet, &ours, 0)
     });
     drop(outbox);
     match filled {

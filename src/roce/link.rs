@@ -12,6 +12,7 @@ use rustix::io::{IoSlice, IoSliceMut};
 use rustix::net::{RecvFlags, SendFlags, sockopt};
 use softhca_control::command::Gid;
 use softhca_control::plain;
+use softhca_wire::socket::{self, Place};
 use softhca_wire::{MAX_BATCH_BYTES, Route, icrc, udp};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
@@ -28,7 +29,7 @@ plain! {
 enum Carrier {
     Udp {
         socket: Descriptor,
-        interface: u32,
+        place: Place,
     },
     /// Our own node's end, which only receives.
     Inbox(Descriptor),
@@ -43,6 +44,8 @@ pub struct Link {
     pub device: Option<u32>,
     /// Whether packets have passed lately, so that polling threads should look here.
     pub in_use: AtomicBool,
+    /// Whether the progress thread would be woken by its packets.
+    pub is_watched: AtomicBool,
     /// How many QPs share the window.
     pub senders: AtomicU32,
     batches_work: AtomicBool,
@@ -73,6 +76,7 @@ impl Link {
             carrier,
             device,
             in_use: AtomicBool::new(false),
+            is_watched: AtomicBool::new(false),
             senders: AtomicU32::new(0),
             batches_work: AtomicBool::new(true),
             capacity: capacity.unwrap_or(0).max(64 << 10) as u64,
@@ -88,8 +92,9 @@ impl Link {
         interface: u32,
         tap: Option<Arc<Tap>>,
     ) -> Result<Arc<Link>> {
+        let place = Place::of(&socket, interface)?;
         let socket = Descriptor::new(socket)?;
-        Ok(Link::new(Carrier::Udp { socket, interface }, Some(device), tap))
+        Ok(Link::new(Carrier::Udp { socket, place }, Some(device), tap))
     }
 
     pub fn inbox(socket: OwnedFd) -> Result<Arc<Link>> {
@@ -102,10 +107,19 @@ impl Link {
 
     /// A new link that receives a multicast group on this one's interface.
     pub fn joined_to(&self, group: Gid) -> Result<Arc<Link>> {
-        let (&Carrier::Udp { interface, .. }, Some(device)) = (&self.carrier, self.device) else {
+        let (&Carrier::Udp { place: Place { interface, .. }, .. }, Some(device)) =
+            (&self.carrier, self.device)
+        else {
             return Err(Errno::INVAL);
         };
-        Link::udp(softhca_wire::socket::join(group, interface)?, device, interface, None)
+        Link::udp(socket::join(group, interface)?, device, interface, None)
+    }
+
+    /// Has packets come with their traffic class and hop limit, which takes time.
+    pub fn read_whole_headers(&self) {
+        if let Carrier::Udp { socket, .. } = &self.carrier {
+            socket::read_whole_headers(socket.as_fd());
+        }
     }
 
     /// Whether it leads to a node that has exited.
@@ -172,8 +186,8 @@ impl Link {
     }
 
     fn send_sealed(&self, route: &Route, packets: &[u8], segment: usize) -> Result<()> {
-        if let Carrier::Udp { socket, interface } = &self.carrier {
-            return udp::send(socket.as_fd(), *interface, route, packets, segment);
+        if let Carrier::Udp { socket, place } = &self.carrier {
+            return udp::send(socket.for_packets(), place, route, packets, segment);
         }
         let frame = Frame { route: *route, segment: segment as u32 };
         let parts = [IoSlice::new(frame.as_bytes()), IoSlice::new(packets)];
@@ -188,8 +202,8 @@ impl Link {
 
     /// Receives one batch. Returns its route, its length and the length of its packets.
     pub fn receive(&self, buffer: &mut [u8]) -> Result<(Route, usize, usize)> {
-        if self.device.is_some() {
-            return udp::receive(self.socket(), buffer);
+        if let Carrier::Udp { socket, place } = &self.carrier {
+            return udp::receive(socket.for_packets(), place, buffer);
         }
         let mut frame = Frame::new_zeroed();
         let mut parts = [IoSliceMut::new(frame.as_mut_bytes()), IoSliceMut::new(buffer)];

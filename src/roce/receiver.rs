@@ -4,9 +4,10 @@
 
 use super::packet::{Header, Kind, Psn, Syndrome};
 use super::{Connection, Output};
+use crate::debug::reason::demand;
 use crate::queue::wqe::Opcode;
-use crate::responder::{Refusal, Result};
-use crate::sys::require;
+use crate::responder::Refusal::{self, InvalidRequest};
+use crate::responder::Result;
 use softhca_control::limits::{MAX_MESSAGE, MAX_RD_ATOMIC};
 use softhca_control::segment::Counter;
 use std::collections::VecDeque;
@@ -54,9 +55,9 @@ pub struct Receiver {
     due: Option<(Psn, Syndrome)>,
     /// Whether the requester has been told to go back to `expected`.
     complained: bool,
-    /// The results of the last atomics, for when they are asked for again.
-    results: [Option<(Psn, u64)>; MAX_RD_ATOMIC as usize],
-    next_result: usize,
+    /// The results of the last atomics, for when they are asked for again. Newest first, as an old
+    /// one may have the same number from before the numbers wrapped.
+    results: VecDeque<(Psn, u64)>,
 }
 
 fn is_send(header: &Header) -> bool {
@@ -65,7 +66,7 @@ fn is_send(header: &Header) -> bool {
 
 impl Receiver {
     pub fn new(connection: Connection, psn: u32) -> Receiver {
-        let ((incoming, outgoing, due), results) = (Default::default(), [None; _]);
+        let (incoming, outgoing, due, results) = Default::default();
         Receiver {
             connection,
             expected: Psn::new(psn.into()),
@@ -76,7 +77,6 @@ impl Receiver {
             due,
             complained: false,
             results,
-            next_result: 0,
         }
     }
 
@@ -149,7 +149,7 @@ impl Receiver {
         output: &mut impl Output,
     ) {
         let timer = memory.refuse(refusal);
-        if refusal == Refusal::InvalidRequest {
+        if refusal == InvalidRequest {
             output.count(Counter::Malformed);
         }
         if !self.connection.transport.is_reliable() {
@@ -160,7 +160,7 @@ impl Receiver {
         self.complain(match refusal {
             Refusal::Silent | Refusal::Busy => Syndrome::Sequence,
             Refusal::NotReady => Syndrome::NotReady(timer),
-            Refusal::InvalidRequest | Refusal::ReceiveTooShort => Syndrome::InvalidRequest,
+            InvalidRequest | Refusal::ReceiveTooShort => Syndrome::InvalidRequest,
             Refusal::AccessViolation => Syndrome::Access,
             Refusal::ReceiveFault => Syndrome::Operational,
         });
@@ -176,14 +176,17 @@ impl Receiver {
         output: &mut impl Output,
     ) -> Result<()> {
         use Opcode::*;
-        require(
-            header.first == self.incoming.is_none() && header.len <= MAX_MESSAGE,
-            Refusal::InvalidRequest,
-        )?;
+        let (has_begun, len) = (self.incoming.is_some(), payload.len());
+        let misplaced = if has_begun { "began before the last had ended" } else { "has no start" };
+        demand!(header.first != has_begun, InvalidRequest, "a message {misplaced}")?;
+        demand!(header.len <= MAX_MESSAGE, InvalidRequest, "a message of {} bytes", header.len)?;
+        if matches!(opcode, Read | CompareSwap | FetchAdd | AtomicWrite | Flush) {
+            let wanted = if opcode == AtomicWrite { 8 } else { 0 };
+            demand!(len == wanted, InvalidRequest, "a packet has {len} bytes, and not {wanted}")?;
+        }
         let mut span = 1;
         match opcode {
             Read => {
-                require(payload.is_empty(), Refusal::InvalidRequest)?;
                 memory.read(header, 0, &mut [])?;
                 span = self.connection.packets(header.len.into());
                 (self.outgoing, self.due) =
@@ -191,16 +194,13 @@ impl Receiver {
             }
             CompareSwap | FetchAdd | AtomicWrite | Flush => {
                 let mut request = *header;
-                require(
-                    payload.len() == if opcode == AtomicWrite { 8 } else { 0 },
-                    Refusal::InvalidRequest,
-                )?;
                 if let Ok(value) = payload.try_into() {
                     request.operands[0] = u64::from_ne_bytes(value);
                 }
                 let old = memory.operate(opcode, &request)?;
-                self.results[self.next_result] = Some((header.psn, old));
-                (self.next_result, self.due) = ((self.next_result + 1) % self.results.len(), None);
+                self.results.truncate(MAX_RD_ATOMIC as usize - 1);
+                self.results.push_front((header.psn, old));
+                self.due = None;
             }
             _ => self.place(header, payload, memory)?,
         }
@@ -238,7 +238,15 @@ impl Receiver {
         let continues = is_send(header) == is_send(&request)
             && header.other == request.other
             && (!header.last || notifies(header) == notifies(&request));
-        require(sized && fits && continues, Refusal::InvalidRequest)?;
+        demand!(sized, InvalidRequest, "a packet has {len} bytes, and the path MTU here is {mtu}")?;
+        demand!(continues, InvalidRequest, "a packet is of another kind than its message")?;
+        let most = if is_send(header) { MAX_MESSAGE } else { request.len };
+        demand!(
+            fits,
+            InvalidRequest,
+            "packets bring {} bytes of a message of {most}",
+            offset + len
+        )?;
         memory.place(&request, offset, payload, header.last.then_some(header))?;
         self.incoming = (!header.last).then_some(Message { request, offset: offset + len });
         Ok(())
@@ -262,7 +270,7 @@ impl Receiver {
                 if self.outgoing.is_some_and(|(message, _)| is_later_than(&message.request)) =>
             {
                 let is_new = self.repeats.back().is_none_or(|last| header.psn.since(last.psn) > 0);
-                if is_new && self.repeats.len() < self.results.len() {
+                if is_new && self.repeats.len() < MAX_RD_ATOMIC as usize {
                     self.repeats.push_back(*header);
                 }
             }
@@ -294,11 +302,8 @@ impl Receiver {
     }
 
     fn send_result(&mut self, opcode: Opcode, psn: Psn, output: &mut impl Output) {
-        // Newest first: an old result may have the same number, from before the numbers wrapped.
-        let (newer, older) = self.results.split_at(self.next_result);
         let kind = if opcode.fetches() { Kind::AtomicAck } else { Kind::ReadResponse };
-        if let Some(&(_, old)) = older.iter().chain(newer).flatten().rfind(|result| result.0 == psn)
-        {
+        if let Some(&(_, old)) = self.results.iter().find(|result| result.0 == psn) {
             output.send_bare(&Header { operands: [old, 0], ..self.response(kind, psn) });
         }
     }

@@ -1,7 +1,7 @@
 //! Descriptors that we keep in a process that may close them at any time, and reuse their numbers.
 
 use super::fork::PerProcess;
-use super::{Errno, Result, require};
+use super::{Errno, Result, now, require};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use rustix::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
@@ -9,7 +9,7 @@ use rustix::io::DupFlags;
 use softhca_control::descriptor::put_away;
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 const F_SETSIG: libc::c_int = 10;
 const F_GETSIG: libc::c_int = 11;
@@ -27,6 +27,8 @@ struct Claim {
     marked: bool,
     /// Relaxed: it is only ever set.
     lost: AtomicBool,
+    /// When `for_packets` must check again. Relaxed: it stands alone.
+    trusted_until: AtomicU64,
 }
 
 fn fcntl(fd: RawFd, command: libc::c_int, argument: libc::c_long) -> libc::c_long {
@@ -57,11 +59,24 @@ impl Descriptor {
     pub fn new(fd: OwnedFd) -> Result<Descriptor> {
         let fd = put_away(fd)?.into_raw_fd();
         let marked = fcntl(fd, F_SETSIG, MARK) == 0;
-        let claim = Arc::new(Claim { fd, marked, lost: AtomicBool::new(false) });
+        let claim =
+            Arc::new(Claim { fd, marked, lost: AtomicBool::new(false), trusted_until: 0.into() });
         if let Some(earlier) = ALL.get().lock().insert(fd, claim.clone()) {
             earlier.lost.store(true, Relaxed);
         }
         Ok(Descriptor(claim))
+    }
+
+    /// As `as_fd`, but one check serves for a few packets, as it costs a tenth of their latency.
+    pub fn for_packets(&self) -> BorrowedFd<'_> {
+        const TRUST: u64 = 20_000;
+        let (claim, now) = (&*self.0, now());
+        if now < claim.trusted_until.load(Relaxed) && !claim.lost.load(Relaxed) {
+            // SAFETY: it was ours a moment ago, which is all that any check can show.
+            return unsafe { BorrowedFd::borrow_raw(claim.fd) };
+        }
+        claim.trusted_until.store(now + TRUST, Relaxed);
+        self.as_fd()
     }
 }
 

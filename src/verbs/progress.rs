@@ -3,7 +3,6 @@
 use super::context::Context;
 use super::node::Node;
 use super::table::Attend;
-use super::waiting::WHILE_POLLED;
 use crate::local::mailbox;
 use crate::memory::adopt::OWN_THREAD;
 use crate::sys::descriptor::is_open;
@@ -149,14 +148,10 @@ fn run(node: &Node, stopping: &AtomicBool) {
             let _ = epoll::delete(node.links.fd(), node.peers.service.socket());
             lose_service(node);
         }
-        watching = node.links.tend(&mut watch, readable, || node.waiting.serve_urgent());
+        let pause = node.links.tend(&mut watch, readable, || node.waiting.serve_urgent());
+        watching = pause.is_none();
         answer_calls(node);
-        sleep = node
-            .waiting
-            .tick(&mut pacing, woken)
-            .into_iter()
-            .chain((!watching).then_some(WHILE_POLLED))
-            .min();
+        sleep = node.waiting.tick(&mut pacing, woken).into_iter().chain(pause).min();
     }
 }
 

@@ -17,11 +17,17 @@ const POLLS_PER_TIMER_CHECK: u32 = 256;
 // How long the progress thread sleeps, in nanoseconds.
 const SHORTEST_SLEEP: u64 = 20_000;
 const LONGEST_SLEEP: u64 = 4_000_000;
-pub const WHILE_POLLED: u64 = 1_000_000;
+const WHILE_POLLED: u64 = 1_000_000;
 /// How often it makes sure that polls have been enough for every QP to check its timer.
 const ROUND: u64 = 4_000_000;
 /// It keeps looking for this many ticks after the last wait, so that the next need not wake it.
 const LINGER: u32 = 16;
+
+/// How long the progress thread sleeps when the program has polled for `ticks` in a row. Each tick
+/// may take the program's CPU, so they grow rarer.
+pub fn pause_while_polled(ticks: u32) -> u64 {
+    (WHILE_POLLED * u64::from(1 + ticks / 32)).min(LONGEST_SLEEP)
+}
 
 #[derive(Default)]
 struct List {
@@ -37,6 +43,8 @@ pub struct Waiting {
     any: AtomicBool,
     /// Whether any is waiting for more than a time-out.
     urgent: AtomicBool,
+    /// Whether the next poll should give every QP a turn.
+    overdue: AtomicBool,
     polls: AtomicU32,
     list: Mutex<List>,
     segment: Arc<Segment>,
@@ -48,6 +56,7 @@ pub struct Pacing {
     polls: u32,
     sleep: u64,
     idle_ticks: u32,
+    polled_ticks: u32,
     /// When this round ends, and the count of polls at its start.
     round: (u64, u32),
 }
@@ -57,6 +66,7 @@ impl Waiting {
         Waiting {
             any: AtomicBool::new(false),
             urgent: AtomicBool::new(false),
+            overdue: AtomicBool::new(false),
             polls: AtomicU32::new(0),
             list: Mutex::default(),
             segment,
@@ -111,7 +121,10 @@ impl Waiting {
         if self.any.load(Relaxed) {
             let polls = self.polls.load(Relaxed).wrapping_add(1);
             self.polls.store(polls, Relaxed);
-            if self.urgent.load(Relaxed) || polls.is_multiple_of(POLLS_PER_TIMER_CHECK) {
+            if self.overdue.load(Relaxed) {
+                self.overdue.store(false, Relaxed);
+                self.take_turns(usize::MAX);
+            } else if self.urgent.load(Relaxed) || polls.is_multiple_of(POLLS_PER_TIMER_CHECK) {
                 self.take_turns(TURNS);
             }
         }
@@ -171,9 +184,13 @@ impl Waiting {
     pub fn tick(&self, pacing: &mut Pacing, woken: bool) -> Option<u64> {
         let polls = self.polls.load(Relaxed);
         let polled = std::mem::replace(&mut pacing.polls, polls) != polls;
-        if polled && !woken && !self.is_neglected(pacing) {
+        pacing.polled_ticks = if polled { pacing.polled_ticks.saturating_add(1) } else { 0 };
+        if polled && !woken {
+            if self.is_neglected(pacing) {
+                self.overdue.store(true, Relaxed);
+            }
             pacing.idle_ticks = 0;
-            return Some(WHILE_POLLED);
+            return Some(pause_while_polled(pacing.polled_ticks));
         }
         let eager = self.any.load(Relaxed) && self.take_turns(usize::MAX);
         let mut list = self.list.lock();

@@ -6,7 +6,7 @@ use rustix::fd::{AsFd, AsRawFd, OwnedFd};
 use rustix::io::{Errno, Result};
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 use softhca_control::command::Gid;
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
 
 /// Asked for each way. The kernel grants no more than net.core.rmem_max and wmem_max allow.
 pub const BUFFER_SIZE: usize = 4 << 20;
@@ -33,7 +33,31 @@ pub struct Place {
     pub interface: u32,
 }
 
-fn unbound(is_ipv6: bool) -> Result<OwnedFd> {
+impl Place {
+    pub fn of(socket: impl AsFd, interface: u32) -> Result<Place> {
+        let ip = match SocketAddr::try_from(net::getsockname(socket)?)?.ip() {
+            ip if ip.is_unspecified() => None,
+            IpAddr::V4(ip) => Some(ip.to_ipv6_mapped()),
+            IpAddr::V6(ip) => Some(ip),
+        };
+        Ok(Place { address: ip.map(|ip| ip.octets()), interface })
+    }
+}
+
+/// Has a socket report the traffic class and the hop limit of packets. They are 0 otherwise.
+pub fn read_whole_headers(socket: impl AsFd) {
+    for (level, name) in [
+        (SOL_IP, libc::IP_RECVTOS),
+        (SOL_IP, libc::IP_RECVTTL),
+        (SOL_IPV6, libc::IPV6_RECVTCLASS),
+        (SOL_IPV6, libc::IPV6_RECVHOPLIMIT),
+    ] {
+        // An IPv4 socket refuses the last two.
+        let _ = set(&socket, level, name, &1);
+    }
+}
+
+fn unbound(is_ipv6: bool, is_wildcard: bool) -> Result<OwnedFd> {
     let family = if is_ipv6 { AddressFamily::INET6 } else { AddressFamily::INET };
     let socket = net::socket_with(
         family,
@@ -44,18 +68,14 @@ fn unbound(is_ipv6: bool) -> Result<OwnedFd> {
     // An IPv6 socket takes the IPv4 options too, for the IPv4 traffic that it carries.
     let mut options = vec![
         (SOL_IP, libc::IP_MTU_DISCOVER, libc::IP_PMTUDISC_DO),
-        (SOL_IP, libc::IP_PKTINFO, 1),
-        (SOL_IP, libc::IP_RECVTOS, 1),
-        (SOL_IP, libc::IP_RECVTTL, 1),
+        (SOL_IP, libc::IP_PKTINFO, is_wildcard.into()),
         (SOL_IP, libc::IP_MULTICAST_ALL, 0),
     ];
     if is_ipv6 {
         options.extend([
             (SOL_IPV6, libc::IPV6_V6ONLY, 0),
             (SOL_IPV6, libc::IPV6_MTU_DISCOVER, libc::IPV6_PMTUDISC_DO),
-            (SOL_IPV6, libc::IPV6_RECVPKTINFO, 1),
-            (SOL_IPV6, libc::IPV6_RECVTCLASS, 1),
-            (SOL_IPV6, libc::IPV6_RECVHOPLIMIT, 1),
+            (SOL_IPV6, libc::IPV6_RECVPKTINFO, is_wildcard.into()),
             (SOL_IPV6, libc::IPV6_MULTICAST_ALL, 0),
             // RoCE senders leave the UDP checksum at zero.
             (SOL_UDP, UDP_NO_CHECK6_RX, 1),
@@ -71,13 +91,17 @@ fn unbound(is_ipv6: bool) -> Result<OwnedFd> {
 
 /// Binds the RoCEv2 port. Unless `shared`, that fails if anyone else has it.
 pub fn bind(place: Place, shared: bool) -> Result<OwnedFd> {
-    let v4 = |ip: Ipv4Addr| Ok::<_, Errno>((unbound(false)?, SocketAddr::from((ip, PORT))));
-    let v6 = |ip| Ok((unbound(true)?, SocketAddrV6::new(ip, PORT, 0, place.interface).into()));
+    let is_wildcard = place.address.is_none();
+    let v4 =
+        |ip: Ipv4Addr| Ok::<_, Errno>((unbound(false, is_wildcard)?, SocketAddr::from((ip, PORT))));
+    let v6 = |ip| {
+        Ok((unbound(true, is_wildcard)?, SocketAddrV6::new(ip, PORT, 0, place.interface).into()))
+    };
     let (socket, address) = match place.address {
         Some(gid) => ipv4(&gid).map_or_else(|| v6(gid.into()), v4)?,
         None => v6(Ipv6Addr::UNSPECIFIED).or_else(|_| v4(Ipv4Addr::UNSPECIFIED))?,
     };
-    if place.address.is_none() || address.ip().is_multicast() {
+    if is_wildcard || address.ip().is_multicast() {
         set(&socket, SOL_SOCKET, libc::SO_BINDTOIFINDEX, &place.interface)?;
     }
     sockopt::set_socket_reuseport(&socket, shared)?;

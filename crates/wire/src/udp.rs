@@ -2,7 +2,7 @@
 //!
 //! A batch is packets of one length laid end to end, of which the last may be shorter.
 
-use crate::socket::last_errno;
+use crate::socket::{Place, last_errno};
 use crate::{PORT, Route, ipv4};
 use libc::{SOL_IP, SOL_IPV6, SOL_UDP, c_int, in_addr, in6_addr, msghdr};
 use rustix::fd::{AsRawFd, BorrowedFd};
@@ -76,7 +76,7 @@ unsafe fn transfer(
 /// Sends packets of `segment` bytes each, whose ICRCs are filled in.
 pub fn send(
     socket: BorrowedFd,
-    interface: u32,
+    place: &Place,
     route: &Route,
     packets: &[u8],
     segment: usize,
@@ -84,6 +84,8 @@ pub fn send(
     // SAFETY: zeros are a valid address.
     let (mut address, mut control): (SocketAddress, _) = (unsafe { zeroed() }, Control::default());
     let (class, hops) = (c_int::from(route.traffic_class), c_int::from(route.hop_limit));
+    // Each control message costs time, and a socket that is bound to the source needs none for it.
+    let (interface, names_source) = (place.interface, place.address != Some(route.source));
     // An IPv6 socket that takes IPv4 traffic also takes an IPv4 address.
     let (level, class_option, hop_option) = if let Some([source, destination]) = route.ipv4_ends() {
         let sin_family = libc::AF_INET as _;
@@ -94,15 +96,17 @@ pub fn send(
             sin_zero: [0; 8],
         };
         let ipi_ifindex = if destination.is_multicast() { interface as c_int } else { 0 };
-        control.push(
-            SOL_IP,
-            libc::IP_PKTINFO,
-            libc::in_pktinfo {
-                ipi_ifindex,
-                ipi_spec_dst: in_addr(source),
-                ipi_addr: in_addr(source),
-            },
-        );
+        if names_source || ipi_ifindex != 0 {
+            control.push(
+                SOL_IP,
+                libc::IP_PKTINFO,
+                libc::in_pktinfo {
+                    ipi_ifindex,
+                    ipi_spec_dst: in_addr(source),
+                    ipi_addr: in_addr(source),
+                },
+            );
+        }
         (SOL_IP, libc::IP_TOS, libc::IP_TTL)
     } else {
         let (sin6_family, sin6_addr) =
@@ -116,11 +120,13 @@ pub fn send(
         };
         let ipi6_ifindex =
             if route.destination[0] >= 0xfe || route.source[0] == 0xfe { interface } else { 0 };
-        control.push(
-            SOL_IPV6,
-            libc::IPV6_PKTINFO,
-            libc::in6_pktinfo { ipi6_addr: in6_addr { s6_addr: route.source }, ipi6_ifindex },
-        );
+        if names_source || ipi6_ifindex != 0 {
+            control.push(
+                SOL_IPV6,
+                libc::IPV6_PKTINFO,
+                libc::in6_pktinfo { ipi6_addr: in6_addr { s6_addr: route.source }, ipi6_ifindex },
+            );
+        }
         (SOL_IPV6, libc::IPV6_TCLASS, libc::IPV6_HOPLIMIT)
     };
     // Many programs leave the hop limit at 0, which a socket refuses. They get the system's default.
@@ -138,7 +144,11 @@ pub fn send(
 }
 
 /// Receives one batch. Returns its route, its length and the length of its packets.
-pub fn receive(socket: BorrowedFd, buffer: &mut [u8]) -> Result<(Route, usize, usize)> {
+pub fn receive(
+    socket: BorrowedFd,
+    place: &Place,
+    buffer: &mut [u8],
+) -> Result<(Route, usize, usize)> {
     let data = libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() };
     let mut control = Control { len: size_of::<[u64; 32]>(), ..Control::default() };
     let mapped =
@@ -150,6 +160,7 @@ pub fn receive(socket: BorrowedFd, buffer: &mut [u8]) -> Result<(Route, usize, u
         let is_ipv4 = address.v4.sin_family == libc::AF_INET as _;
         route.source =
             if is_ipv4 { mapped(address.v4.sin_addr) } else { address.v6.sin6_addr.s6_addr };
+        route.destination = place.address.unwrap_or_default();
         route.source_port = u16::from_be(address.v4.sin_port);
         let (mut segment, mut header) = (len, libc::CMSG_FIRSTHDR(&message));
         while !header.is_null() {

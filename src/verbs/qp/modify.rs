@@ -146,6 +146,11 @@ impl Qp {
             (State::Reset, _) => self.check_queues(),
             (State::Init, State::Rtr) => {
                 core.listening = self.kind != QpType::Ud;
+                if self.kind == QpType::Ud {
+                    // They are shown in the GRH.
+                    let port = self.context.node.links.port(self.context.device);
+                    port.inspect(|port| port.read_whole_headers());
+                }
                 slot.set_door(if core.listening { Door::Listening } else { Door::Open });
                 core.engine.connect(&core.requester.path);
                 self.meet_partner(core);

@@ -71,6 +71,7 @@ impl Port {
             }
         };
         sockopt::set_socket_reuseport(&first, true)?;
+        socket::read_whole_headers(&first);
         Ok(Port { place, sockets: vec![(Rc::new(first), None)], checker: icrc::Checker::default() })
     }
 
@@ -120,15 +121,15 @@ impl Port {
 
     pub fn send_mad(&self, Mad { route, packet }: &Mad) {
         // Its sender repeats one that is lost.
-        let _ =
-            udp::send(self.own_socket().as_fd(), self.place.interface, route, packet, packet.len());
+        let _ = udp::send(self.own_socket().as_fd(), &self.place, route, packet, packet.len());
     }
 
     pub fn receive_mads(&mut self, counters: &mut Counters) -> Vec<Mad> {
         let (mut buffer, mut mads) = (vec![0; 1 << 16], Vec::new());
         // A flood must not keep the service from its other work.
         for _ in 0..64 {
-            let Ok((route, len, segment)) = udp::receive(self.own_socket().as_fd(), &mut buffer)
+            let Ok((route, len, segment)) =
+                udp::receive(self.own_socket().as_fd(), &self.place, &mut buffer)
             else {
                 break;
             };

@@ -4,6 +4,8 @@
 //! a wake-up. While that goes on the progress thread stands back, unless requests are arriving that
 //! the program may be waiting for without polling.
 
+mod watch;
+
 use super::table::Objects;
 use crate::queue::wqe::Opcode;
 use crate::roce::engine::Arrival;
@@ -23,7 +25,6 @@ use rustix::event::epoll;
 use rustix::fd::{AsFd, BorrowedFd, OwnedFd};
 use softhca_control::segment::Counter;
 use softhca_wire::{Route, icrc};
-use std::mem::MaybeUninit;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 
@@ -31,11 +32,6 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 const PATIENCE: u32 = 100_000;
 /// How many batches are taken from one socket in one go.
 const SHARE: usize = 16;
-// In nanoseconds: how long the progress thread stays when it was needed, and how long it expects
-// more after a long batch.
-const STAY: u64 = 50_000_000;
-const EXPECT_MORE: u64 = 40_000;
-const LONG_BATCH: usize = 16 << 10;
 
 #[derive(Clone)]
 struct Listener {
@@ -64,13 +60,6 @@ pub struct Links {
     pub tap: Option<Arc<Tap>>,
     segment: Arc<Segment>,
     objects: Arc<Objects>,
-}
-
-/// The progress thread's memory between its turns.
-#[derive(Default)]
-pub struct Watch {
-    polls: u32,
-    stay_until: u64,
 }
 
 impl Links {
@@ -109,21 +98,31 @@ impl Links {
         self.epoll.as_fd()
     }
 
+    fn watch(&self, link: &Link) -> Result<()> {
+        let token = epoll::EventData::new_u64(&raw const *link as u64);
+        epoll::add(&self.epoll, link.socket(), token, epoll::EventFlags::IN)?;
+        link.is_watched.store(true, Relaxed);
+        Ok(())
+    }
+
+    fn unwatch(&self, link: &Link) {
+        let _ = epoll::delete(&self.epoll, link.socket());
+        link.is_watched.store(false, Relaxed);
+    }
+
     pub fn listen(&self, link: Arc<Link>, member: Option<Qpn>) -> Result<()> {
-        epoll::add(
-            &self.epoll,
-            link.socket(),
-            epoll::EventData::new_u64(Arc::as_ptr(&link) as u64),
-            epoll::EventFlags::IN,
-        )?;
+        if member.is_some() || self.tap.is_some() {
+            link.read_whole_headers();
+        }
+        self.watch(&link)?;
         let mut listeners = self.listeners.lock();
         *listeners = listeners.iter().cloned().chain([Listener { link, member }]).collect();
         Ok(())
     }
 
     pub fn stop_listening(&self, link: &Arc<Link>) {
-        let _ = epoll::delete(&self.epoll, link.socket());
         let mut listeners = self.listeners.lock();
+        self.unwatch(link);
         *listeners = listeners
             .iter()
             .filter(|listener| !Arc::ptr_eq(&listener.link, link))
@@ -225,59 +224,6 @@ impl Links {
             intake.empty_looks = 0;
             self.any_in_use.store(false, Relaxed);
             listeners.iter().for_each(|listener| listener.link.in_use.store(false, Relaxed));
-        }
-    }
-
-    /// The progress thread's turn. Says whether it should watch the sockets until the next.
-    /// It calls `emptied` whenever it has taken what there was.
-    pub fn tend(&self, watch: &mut Watch, readable: bool, emptied: impl Fn()) -> bool {
-        self.release_due();
-        if readable {
-            let (mut intake, listeners) = (self.intake.lock(), self.listeners.lock().clone());
-            let (started, mut until) = (now(), 0);
-            loop {
-                let worth_a_look = listeners
-                    .iter()
-                    .filter(|listener| until == 0 || listener.link.in_use.load(Relaxed));
-                let longest = worth_a_look
-                    .filter_map(|listener| self.drain(listener, &mut intake, SHARE, false))
-                    .max();
-                if longest.is_some() {
-                    emptied();
-                }
-                let now = now();
-                if longest >= Some(LONG_BATCH) {
-                    until = now + EXPECT_MORE;
-                }
-                // The thread has other duties too.
-                if now >= until.min(started + 10 * EXPECT_MORE) {
-                    break;
-                }
-            }
-        }
-        if self.thread_needed.swap(false, Relaxed) {
-            watch.stay_until = now() + STAY;
-        }
-        let polls = self.polls.load(Relaxed);
-        let watching =
-            std::mem::replace(&mut watch.polls, polls) == polls || now() < watch.stay_until;
-        self.standing_back.store(!watching, Relaxed);
-        if !watching {
-            self.note_new_use();
-        }
-        watching
-    }
-
-    /// Points polling threads to every socket that has packets.
-    fn note_new_use(&self) {
-        let mut room = [MaybeUninit::uninit(); 16];
-        let Ok((ready, _)) = epoll::wait(&self.epoll, &mut room, Some(&Default::default())) else {
-            return;
-        };
-        for Listener { link, .. } in self.listeners.lock().iter() {
-            if ready.iter().any(|event| { event.data }.u64() == Arc::as_ptr(link) as u64) {
-                self.note_use(link);
-            }
         }
     }
 
