@@ -3,12 +3,13 @@
 //! Their symbol versions change with the ABI number, so nothing is imported at link time.
 
 use softhca_abi::{ibv_comp_channel, ibv_context, ibv_cq, ibv_device, ibv_qp, ibv_qp_ex};
+use softhca_control::limits::RELEASES;
 use std::ffi::{CStr, CString, OsStr, c_int, c_void};
 use std::mem::offset_of;
 use std::os::unix::ffi::OsStrExt;
 
-pub const OLDEST_RELEASE: u32 = 36;
-pub const NEWEST_RELEASE: u32 = 65;
+pub const OLDEST_RELEASE: u32 = *RELEASES.start();
+pub const NEWEST_RELEASE: u32 = *RELEASES.end();
 
 /// The private layouts, newest first: the first release that has each, its ABI number, a symbol
 /// that tells it from older ones with that number, and where `ibv_context` is in `verbs_context`.

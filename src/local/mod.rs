@@ -210,7 +210,7 @@ impl Engine {
         request: Request,
         to: Qpn,
     ) -> Result<(), Stop> {
-        request.wqe.check_length().map_err(Stop::Failed)?;
+        request.wqe.check().map_err(Stop::Failed)?;
         if self.current.as_ref().is_none_or(|current| current.number() != to) {
             self.select(path, to);
         }
@@ -263,7 +263,7 @@ impl Engine {
         let mtu = self.directory.mtu();
         request
             .wqe
-            .check_length()
+            .check()
             .and_then(|()| {
                 demand!(
                     request.wqe.len <= mtu,

@@ -29,7 +29,7 @@ impl Engine {
         let is_ordinary = request.address().is_none_or(|address| {
             address.is_remote == 0 && !is_multicast(&address.dgid) && wqe.len <= mtu
         });
-        if !is_ordinary || path.is_remote || wqe.check_length().is_err() {
+        if !is_ordinary || path.is_remote || wqe.check().is_err() {
             return None;
         }
         if self.current.as_ref().is_none_or(|current| current.number() != to) {

@@ -165,7 +165,7 @@ impl Wqe {
     }
 
     /// What an engine checks before it looks at any memory.
-    pub fn check_length(&self) -> Result<(), ibv_wc_status> {
+    pub fn check(&self) -> Result<(), ibv_wc_status> {
         const WRONG: ibv_wc_status = IBV_WC_LOC_LEN_ERR;
         match self.opcode {
             _ if self.fault != 0 => Err(self.fault.into()),

@@ -293,7 +293,7 @@ impl Sender {
         if wqe.opcode.is_local() {
             return Err(Stop::Local);
         }
-        wqe.check_length().map_err(Stop::Failed)?;
+        wqe.check().map_err(Stop::Failed)?;
         let (header, payload, span) = self.packet(wqe);
         let window = if self.not_before.is_some() { 1 } else { self.window };
         let fenced =

@@ -137,7 +137,7 @@ impl Qp {
     fn change_key(&self, core: &mut Core) -> Result<(), ibv_wc_status> {
         let (node, pd) = (&self.context.node, core.record.pd);
         let request = core.requester.queue.current().ok_or(IBV_WC_FATAL_ERR)?;
-        request.wqe.check_length()?;
+        request.wqe.check()?;
         match request.wqe.opcode {
             Opcode::Bind => node.keys.bind(&request.record::<Binding>(), pd, self.qpn())?,
             _ => node.keys.invalidate(request.wqe.imm, pd)?,

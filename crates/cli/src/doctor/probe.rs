@@ -1,8 +1,8 @@
 //! The doctor's child processes. Each is a small verbs program that tries one thing.
 
+use softhca_control::limits::RELEASES;
 use std::ffi::c_void;
 use std::io::{self, Read, Write};
-use std::ops::RangeInclusive;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
@@ -15,8 +15,6 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use super::finding::{self, Failure, Finding, REPORT_IT};
 use super::verbs::{Address, DEVICE, Device, Library};
 
-/// The releases of rdma-core whose private layouts the provider knows.
-const RELEASES: RangeInclusive<u32> = 36..=65;
 const TIME_LIMIT_S: u32 = 20;
 const MESSAGE: usize = 256 << 10;
 
