@@ -25,6 +25,7 @@ c_cases! {
     closed_descriptors;
     each_mode: reused_numbers_are_left_alone;
     [mapped, udp]: the_connections_of_such_a_program_fail;
+    [udp]: closing_only_the_port_is_noticed;
     [mapped, udp]: closed_standard_descriptors_stay_free;
     once:
         a_copy_that_is_under_way_is_still_waited_for,

@@ -123,6 +123,10 @@ impl Link {
     }
 
     /// Whether it leads to a node that has exited.
+    pub fn is_lost(&self) -> bool {
+        matches!(&self.carrier, Carrier::Udp { socket, .. } | Carrier::Inbox(socket) if socket.is_lost())
+    }
+
     pub fn is_dead(&self) -> bool {
         matches!(&self.carrier, Carrier::ToNode(segment) if !segment.is_alive())
     }

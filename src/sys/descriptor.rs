@@ -75,8 +75,14 @@ impl Descriptor {
             // SAFETY: it was ours a moment ago, which is all that any check can show.
             return unsafe { BorrowedFd::borrow_raw(claim.fd) };
         }
-        claim.trusted_until.store(now + TRUST, Relaxed);
-        self.as_fd()
+        let fd = self.as_fd();
+        claim.trusted_until.store(if is_open(fd) { now + TRUST } else { 0 }, Relaxed);
+        fd
+    }
+
+    /// Whether a use has found it closed.
+    pub fn is_lost(&self) -> bool {
+        self.0.lost.load(Relaxed)
     }
 }
 
@@ -95,7 +101,7 @@ pub fn replace(old: BorrowedFd, new: BorrowedFd) -> Result<()> {
 
 /// For a new child, in which their owners are never dropped.
 pub(super) fn close_inherited() {
-    if let Some(all) = ALL.get().try_lock() {
+    if let Some(all) = ALL.peek().and_then(Mutex::try_lock) {
         all.values().for_each(|claim| claim.close());
     }
 }

@@ -26,17 +26,21 @@ impl<T: Default + Sync> PerProcess<T> {
         PerProcess(AtomicPtr::new(std::ptr::null_mut()))
     }
 
+    /// The value, if this process has made it. It never allocates, so a fork handler may call it.
+    pub fn peek(&self) -> Option<&T> {
+        // SAFETY: a value that was once stored is never freed. Acquire: pairs with `get`.
+        let (born, value) = unsafe { self.0.load(Acquire).as_ref() }?;
+        (*born == generation()).then_some(value)
+    }
+
     pub fn get(&self) -> &T {
         loop {
-            // Acquire and release: the value is built before it is shared.
             let current = self.0.load(Acquire);
-            // SAFETY: a value that was once stored is never freed.
-            if let Some((born, value)) = unsafe { current.as_ref() }
-                && *born == generation()
-            {
+            if let Some(value) = self.peek() {
                 return value;
             }
             let fresh = Box::into_raw(Box::new((generation(), T::default())));
+            // Release: the value is built before it is shared.
             let _ = self.0.compare_exchange(current, fresh, AcqRel, Acquire);
         }
     }

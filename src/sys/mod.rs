@@ -13,6 +13,7 @@ pub mod maps;
 pub mod reserve;
 pub mod scramble;
 
+use rustix::fd::{AsRawFd, BorrowedFd};
 use rustix::time::{ClockId, clock_gettime};
 use std::ffi::{CStr, c_void};
 
@@ -40,6 +41,17 @@ pub fn random() -> u64 {
     let mut bytes = [0; 8];
     let _ = rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::NONBLOCK);
     u64::from_ne_bytes(bytes) ^ now()
+}
+
+/// The tokens of what is ready in an epoll set. rustix's call leaves an argument unset, which valgrind reports.
+pub fn ready_tokens(epoll: BorrowedFd, wait: bool) -> impl Iterator<Item = u64> + Clone + use<> {
+    let mut events = [libc::epoll_event { events: 0, u64: 0 }; 16];
+    let (fd, room, timeout) = (epoll.as_raw_fd(), events.len(), -libc::c_long::from(wait));
+    // SAFETY: the array has that much room, and there is no signal mask.
+    let got = unsafe {
+        libc::syscall(libc::SYS_epoll_pwait, fd, events.as_mut_ptr(), room, timeout, 0usize, 0usize)
+    };
+    events.into_iter().take(got.max(0) as usize).map(|event| event.u64)
 }
 
 /// The errno of the last libc call.

@@ -89,7 +89,15 @@ impl Peers {
     /// Covers everyone who may be using our memory: senders that are in our node, and our own
     /// threads that are in other nodes.
     pub fn grace(&self) -> Grace {
-        let mut grace = Grace::of_senders(self.own.segment());
+        self.with_own_visits(Grace::of_senders(self.own.segment()))
+    }
+
+    /// Covers only our own threads that are in other nodes.
+    pub fn own_visits(&self) -> Grace {
+        self.with_own_visits(Grace::default())
+    }
+
+    fn with_own_visits(&self, mut grace: Grace) -> Grace {
         for peer in self.others.lock().values() {
             grace.include(peer.segment(), self.own.sender);
         }

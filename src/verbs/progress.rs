@@ -7,14 +7,14 @@ use crate::local::mailbox;
 use crate::memory::adopt::OWN_THREAD;
 use crate::sys::descriptor::is_open;
 use crate::sys::lock::{Backoff, NEVER_HOME};
-use crate::sys::{Errno, Result, life, now};
+use crate::sys::{Errno, Result, life, now, ready_tokens};
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fd::BorrowedFd;
 use softhca_abi::IBV_EVENT_DEVICE_FATAL;
 use softhca_control::segment::notice;
 use softhca_control::signals;
-use std::mem::MaybeUninit;
+
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
@@ -91,10 +91,10 @@ fn sleep_on(
 ) -> [bool; 3] {
     let Some(nanoseconds) = nanoseconds else {
         // Unlike `poll`, this can still be woken after the program has closed the descriptors.
-        let mut room = [MaybeUninit::uninit(); 8];
+
         let mut ready = [false; 3];
-        for event in epoll::wait(sockets, &mut room, None).map_or(&mut [][..], |got| got.0) {
-            ready[match { event.data }.u64() {
+        for token in ready_tokens(sockets, true) {
+            ready[match token {
                 WAKE => 0,
                 SERVICE => 1,
                 _ => 2,
@@ -124,7 +124,7 @@ fn run(node: &Node, stopping: &AtomicBool) {
     let (mut awake, mut has_service) = (Some(OWN_THREAD.lock()), true);
     loop {
         let fds = descriptors();
-        if !fds.into_iter().all(is_open) {
+        if !fds.into_iter().all(is_open) || node.links.has_lost_a_socket() {
             lose_descriptors(node);
             drop(awake);
             // Adoption counts on this thread being one of the process's.
@@ -181,6 +181,8 @@ fn lose_descriptors(node: &Node) {
         backoff.wait();
         busy = header.take_attention().collect();
     }
+    // A poller may still be filling a receive of another process's XRC SRQ.
+    node.peers.own_visits().wait();
     // No thread of ours is in a peer's memory now. On this sign the service clears our marks.
     header.gate.life.store(0, SeqCst);
     lose_service(node);

@@ -1,5 +1,6 @@
 /* Programs that close descriptors which they did not open, reuse the numbers, or exec. */
 #include <fcntl.h>
+#include <netinet/in.h>
 #include <signal.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
@@ -143,6 +144,23 @@ TEST(the_connections_of_such_a_program_fail)
 	REMOTE_GETS(IBV_WC_RETRY_EXC_ERR, ep, IBV_WR_SEND);
 	endpoint_close(ep);
 	check_bait(bait);
+}
+
+TEST(closing_only_the_port_is_noticed)
+{
+	struct endpoint *ep = with_remote(IMPATIENT);
+
+	for (int fd = 3; fd < TOP; fd++) {
+		int protocol = 0;
+		socklen_t size = sizeof(protocol);
+
+		if (!getsockopt(fd, SOL_SOCKET, SO_PROTOCOL, &protocol, &size) &&
+		    protocol == IPPROTO_UDP)
+			CHECK_OK(close(fd));
+	}
+	REMOTE_GETS(IBV_WC_RETRY_EXC_ERR, ep, IBV_WR_RDMA_WRITE);
+	EXPECT_ASYNC_EVENT(ep->context, IBV_EVENT_QP_FATAL);
+	EXPECT_ASYNC_EVENT(ep->context, IBV_EVENT_DEVICE_FATAL);
 }
 
 static uint64_t deregister(struct endpoint *ep, const struct request *unused)

@@ -140,6 +140,11 @@ impl Links {
         }
     }
 
+    /// Whether the program has closed one. It would stay in the epoll set, ready for ever.
+    pub fn has_lost_a_socket(&self) -> bool {
+        self.listeners.lock().iter().any(|listener| listener.link.is_lost())
+    }
+
     /// A device's port, if we already have it.
     pub fn port(&self, device: u32) -> Option<Arc<Link>> {
         let listeners = self.listeners.lock();
@@ -224,6 +229,7 @@ impl Links {
             intake.empty_looks = 0;
             self.any_in_use.store(false, Relaxed);
             listeners.iter().for_each(|listener| listener.link.in_use.store(false, Relaxed));
+            self.need_thread();
         }
     }
 

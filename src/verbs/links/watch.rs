@@ -1,10 +1,9 @@
 //! The progress thread's part in taking packets.
 
 use super::{Links, Listener, SHARE};
-use crate::sys::now;
+use crate::sys::{now, ready_tokens};
 use crate::verbs::waiting::pause_while_polled;
-use rustix::event::epoll;
-use std::mem::MaybeUninit;
+
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -82,12 +81,9 @@ impl Links {
 
     /// Points polling threads to every socket that has packets.
     fn note_new_use(&self) {
-        let mut room = [MaybeUninit::uninit(); 16];
-        let Ok((ready, _)) = epoll::wait(&self.epoll, &mut room, Some(&Default::default())) else {
-            return;
-        };
+        let ready = ready_tokens(self.fd(), false);
         for Listener { link, .. } in self.listeners.lock().iter() {
-            if ready.iter().any(|event| { event.data }.u64() == Arc::as_ptr(link) as u64) {
+            if ready.clone().any(|token| token == Arc::as_ptr(link) as u64) {
                 self.note_use(link);
             }
         }

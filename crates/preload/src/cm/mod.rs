@@ -101,7 +101,8 @@ fn get_event(fd: c_int, request: Request, bytes: &[u8]) -> Result<Reply> {
     loop {
         // First what can fail, or the byte would be lost.
         link::with(|link| link.socket())?;
-        let error = match wait_for_event(fd) {
+        let is_open = channel(fd) == Some(request.channel);
+        let error = match if is_open { wait_for_event(fd) } else { Err(Errno::BADF) } {
             Ok(()) => match call(request, bytes) {
                 Ok(reply) => return Ok(reply),
                 // The event went away with its id.
@@ -138,7 +139,9 @@ fn try_to_take(fd: c_int) -> bool {
 /// Takes back a byte whose event is gone, unless another thread has taken it.
 fn silence(fd: c_int, channel: u64) {
     let request = Request { action: Request::SILENCED, channel, operand: 0 };
-    link::with(|link| try_to_take(fd).then(|| link.call(request, &[], &[])));
+    // Another thread may have closed it while we waited for the link.
+    let is_taken = || self::channel(fd) == Some(channel) && try_to_take(fd);
+    link::with(|link| is_taken().then(|| link.call(request, &[], &[])));
 }
 
 fn advise_network(written: &Written) {
