@@ -147,7 +147,7 @@ TEST(calls_out_of_turn_are_refused)
 	uint8_t data[57] = {};
 	struct rdma_conn_param param = { data, sizeof(data), .qp_num = 7 };
 	struct ibv_qp_attr attr = { .qp_state = IBV_QPS_RTR };
-	int mask;
+	int mask = 0;
 
 	CHECK_FAILS(rdma_connect(id, &param), EINVAL);
 	param.private_data_len = 0;
