@@ -6,7 +6,7 @@ use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::ExitStatusExt;
 
-use harness::{Cmd, Sandbox, skip};
+use harness::{Cmd, Network, Sandbox, skip};
 
 const USAGE_ERROR: i32 = 2;
 const OWN_FAILURE: i32 = 125;
@@ -174,4 +174,66 @@ fn unusable_runtime_folder_is_named() {
         let output = sandbox.run("true").env("SOFTHCA_RUNTIME_DIR", &dir).output();
         output.exits_with(OWN_FAILURE).stderr_has(dir.to_str().unwrap());
     }
+}
+
+/// Saves the variables of a run on the first host, for [`forwarded`] to set on the second.
+fn two_hosts_and_a_launcher() -> Option<Network> {
+    let network = Network::new()?;
+    let [first, second] = &network.hosts;
+    let run = shell(first, "softhca run --fabric=first --log=info --addr=127.0.0.2 -- env");
+    let variables = run.succeeds().stdout;
+    fs::write(second.dir().join("forwarded"), variables).unwrap();
+    Some(network)
+}
+
+/// A command that runs its arguments with those of the first host's variables that match.
+fn forwarded(names: &str) -> String {
+    format!("env $(grep -E '^({names})=' forwarded | grep -v ^PATH=)")
+}
+
+#[test]
+fn a_hosts_own_choices_outrank_those_that_a_launcher_forwards() {
+    let Some(network) = two_hosts_and_a_launcher() else { return };
+    let print = |line: String| {
+        let shell = network.hosts[1].run("bash").run_flags(&["--wire"]);
+        shell.args(["-c", &line]).succeeds().stdout
+    };
+    let paths = "SOFTHCA_DIR SYSFS_PATH RDMAV_DRIVERS";
+    let probe = format!("bash -c 'printenv {paths} SOFTHCA_WIRE; ibv_devinfo -v'");
+    let own = print(probe.clone());
+    for names in paths.split(' ').chain([".*", "SOFTHCA_.*", &paths.replace(' ', "|")]) {
+        assert_eq!(print(format!("{} {probe}", forwarded(names))), own, "{names}");
+    }
+    let all = forwarded(".*");
+    assert_eq!(print(format!("{all} softhca run -- {probe}")), own);
+    let command = "printenv SOFTHCA_COMMAND";
+    assert_eq!(print(format!("SOFTHCA_COMMAND=/elsewhere {command}")), print(command.into()));
+
+    // What is set on purpose stands, even if the first host happened to choose the same.
+    for (line, level) in [
+        ("", "error\n"),
+        ("SOFTHCA_LOG=debug", "debug\n"),
+        ("env SOFTHCA_LOG=info", "info\n"),
+        ("softhca run --log=info --", "info\n"),
+    ] {
+        assert_eq!(print(format!("{all} {line} printenv SOFTHCA_LOG")), level, "{line}");
+    }
+}
+
+#[test]
+fn device_flags_replace_the_devices_of_another_host() {
+    let Some(network) = two_hosts_and_a_launcher() else { return };
+    let all = forwarded(".*");
+    let line = format!("{all} softhca run --netdev=lo -- printenv SOFTHCA_NETDEV SOFTHCA_ADDR");
+    assert_eq!(shell(&network.hosts[1], &line).succeeds().stdout, "lo\n\n");
+}
+
+#[test]
+fn another_fabric_of_the_same_host_can_be_chosen_by_hand() {
+    let sandbox = Sandbox::new();
+    let other = sandbox.run("printenv").arg("SOFTHCA_DIR").run_flags(&["--fabric=other"]);
+    let dir = other.succeeds().stdout;
+    let setting = format!("SOFTHCA_DIR={}", dir.trim());
+    let print = sandbox.run("env").args([&setting, "printenv", "SOFTHCA_DIR"]);
+    assert_eq!(print.succeeds().stdout, dir);
 }

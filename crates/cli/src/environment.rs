@@ -7,10 +7,13 @@ use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 use softhca_control::client::Client;
 use softhca_control::fabric::{self, ADOPT_VARIABLE, COMMAND_VARIABLE, DIR_VARIABLE, SYSFS};
+use softhca_control::fabric::{DRIVERS_VARIABLE, RUNTIME_DIR_VARIABLE, SYSFS_VARIABLE};
+use softhca_control::host::{self, Choices};
+use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{MetadataExt, symlink};
+use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::{env, fs, io};
 
@@ -29,7 +32,8 @@ pub fn short_hash(value: impl Hash) -> u64 {
 
 /// Makes a folder of links to the libraries, under the names that libibverbs asks for.
 fn link_libraries(runtime: &Path, libraries: &Libraries) -> Result<PathBuf> {
-    let dir = runtime.join(format!("links-{:016x}", short_hash(&libraries.provider)));
+    let name = format!("links-{:016x}@{}", short_hash(&libraries.provider), host::name());
+    let dir = runtime.join(name);
     fabric::make_private(&dir)?;
     let drivers = ABI_NUMBERS.map(|abi| (format!("{DRIVER}-rdmav{abi}.so"), &libraries.provider));
     for (name, target) in drivers.chain([(PRELOAD.into(), &libraries.preload)]) {
@@ -67,11 +71,10 @@ fn add_to_list(variable: &str, separators: &[u8], ours: &Path) -> Result<OsStrin
 
 /// The folder of the fabric that the options choose.
 pub fn fabric_dir(options: &Options, runtime: &Path) -> PathBuf {
-    let namespace = fs::metadata("/proc/self/ns/net").map_or(0, |namespace| namespace.ino());
     let devices = options.devices();
     let variant =
         if devices.is_empty() { String::new() } else { format!("+{:016x}", short_hash(&devices)) };
-    runtime.join(format!("{}@{namespace}{variant}", options.fabric))
+    runtime.join(format!("{}@{}{variant}", options.fabric, host::name()))
 }
 
 /// Writes nothing if it can, so that a fabric that exists still works in a full folder.
@@ -114,8 +117,8 @@ pub fn prepare(options: &Options) -> Result<Vec<(&'static str, OsString)>> {
     let adopt = options.adopt.to_possible_value().context("--adopt has no name")?;
     let variables = [
         ("LD_PRELOAD", add_to_list("LD_PRELOAD", b": ", &preload)?),
-        ("RDMAV_DRIVERS", add_to_list("RDMAV_DRIVERS", b":;", &links.join(DRIVER))?),
-        ("SYSFS_PATH", dir.join(SYSFS).into()),
+        (DRIVERS_VARIABLE, add_to_list(DRIVERS_VARIABLE, b":;", &links.join(DRIVER))?),
+        (SYSFS_VARIABLE, dir.join(SYSFS).into()),
         (ADOPT_VARIABLE, adopt.get_name().into()),
         (COMMAND_VARIABLE, command.into()),
         (DIR_VARIABLE, dir.into()),
@@ -125,4 +128,25 @@ pub fn prepare(options: &Options) -> Result<Vec<(&'static str, OsString)>> {
         .into_iter()
         .chain(options.device_variables().map(|(name, value)| (name, value.into())))
         .collect())
+}
+
+/// What `softhca run` chose on other hosts, as far as a launcher has brought it here.
+pub fn choices_elsewhere() -> impl Iterator<Item = Choices> {
+    let here = host::name();
+    let all = env::vars_os().filter_map(|(name, text)| Choices::parse(&name, &text));
+    all.filter(move |choices| choices.host != here)
+}
+
+/// Adds the variable that makes `chosen` outrank what a launcher forwards, and empties those of
+/// other hosts, which have had their effect.
+pub fn with_record(
+    chosen: impl Iterator<Item = (&'static str, OsString)>,
+) -> BTreeMap<OsString, OsString> {
+    let mut variables: BTreeMap<_, _> = chosen.map(|(name, value)| (name.into(), value)).collect();
+    let runtime = env::var_os(RUNTIME_DIR_VARIABLE).unwrap_or_default();
+    let values = variables.clone().into_iter().chain([(RUNTIME_DIR_VARIABLE.into(), runtime)]);
+    let own = Choices { host: host::name(), values: values.collect() };
+    variables.insert(own.variable().into(), own.text().into());
+    variables.extend(choices_elsewhere().map(|theirs| (theirs.variable().into(), "".into())));
+    variables
 }

@@ -10,9 +10,10 @@ mod running;
 mod service;
 mod status;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use debugging::Debugging;
 use options::Options;
+use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::io::{self, ErrorKind, Write};
 use std::os::unix::ffi::OsStrExt;
@@ -66,9 +67,10 @@ struct RunOptions {
 }
 
 impl RunOptions {
-    fn variables(&self) -> anyhow::Result<impl Iterator<Item = (&'static str, OsString)>> {
+    fn variables(&self) -> anyhow::Result<BTreeMap<OsString, OsString>> {
         let debugging = self.debugging.prepare()?;
-        Ok(environment::prepare(&self.fabric)?.into_iter().chain(debugging))
+        let chosen = environment::prepare(&self.fabric)?.into_iter().chain(debugging);
+        Ok(environment::with_record(chosen))
     }
 }
 
@@ -107,7 +109,7 @@ fn print_environment(options: &RunOptions) -> anyhow::Result<ExitCode> {
     let mut script = Vec::new();
     for (name, value) in options.variables()? {
         let pieces: Vec<_> = value.as_bytes().split(|&byte| byte == b'\'').collect();
-        write!(script, "export {name}='")?;
+        write!(script, "export {}='", name.display())?;
         script.extend(pieces.join(&br"'\''"[..]));
         script.extend(b"'\n");
     }
@@ -116,6 +118,8 @@ fn print_environment(options: &RunOptions) -> anyhow::Result<ExitCode> {
 }
 
 fn main() -> ExitCode {
+    // SAFETY: there is one thread.
+    unsafe { options::forget_forwarded_devices(&Arguments::command().get_matches()) };
     let outcome = match Arguments::parse().action {
         Action::Run { options, command } => run(&options, &command),
         Action::Status(arguments) => status::print(&arguments).map(|()| ExitCode::SUCCESS),

@@ -1,8 +1,11 @@
 //! The flags that choose a fabric and how programs use it.
 
+use crate::environment::choices_elsewhere;
 use clap::builder::FalseyValueParser;
-use clap::{Args, ValueEnum};
+use clap::parser::ValueSource;
+use clap::{ArgMatches, Args, ValueEnum};
 use softhca_control::fabric::{ADOPT_VARIABLE, WIRE_VARIABLE};
+use std::env;
 use std::net::IpAddr;
 
 pub const FABRIC_VARIABLE: &str = "SOFTHCA_FABRIC";
@@ -55,6 +58,26 @@ fn address(text: &str) -> Result<String, &'static str> {
         Ok(ip) if !ip.is_unspecified() && !ip.is_multicast() => Ok(ip.to_string()),
         _ if text.is_empty() => Ok(String::new()),
         _ => Err("use one of this machine's IPv4 or IPv6 addresses, such as 127.0.0.2"),
+    }
+}
+
+/// A device flag replaces the devices that were chosen for another host, of either kind.
+///
+/// # Safety
+/// The process must have one thread.
+pub unsafe fn forget_forwarded_devices(mut matches: &ArgMatches) {
+    while let Some((_, inner)) = matches.subcommand() {
+        matches = inner;
+    }
+    let mut devices = matches.ids().filter(|&id| id == "netdev" || id == "addr");
+    if devices.any(|id| matches.value_source(id.as_str()) == Some(ValueSource::CommandLine)) {
+        for name in [NETDEV_VARIABLE, ADDR_VARIABLE] {
+            let value = env::var_os(name).unwrap_or_default();
+            if choices_elsewhere().any(|theirs| theirs.include(name.as_ref(), &value)) {
+                // SAFETY: by the caller's promise.
+                unsafe { env::remove_var(name) };
+            }
+        }
     }
 }
 

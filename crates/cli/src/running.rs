@@ -13,9 +13,8 @@ pub fn service(options: &Options) -> Result<Option<Client>> {
     Ok(Client::visit(&fabric_dir(options, &runtime_dir()?))?)
 }
 
-/// The part of a fabric folder's name that follows the fabric's own.
-fn namespace_of(dir: &Path) -> Option<&str> {
-    dir.file_name()?.to_str()?.split(['@', '+']).nth(1)
+fn host_of(dir: &Path) -> Option<&str> {
+    softhca_control::host::of_path(dir.file_name()?)
 }
 
 /// The flags that choose the fabric in `dir`, if it has a service.
@@ -35,7 +34,7 @@ pub fn absence(options: &Options) -> Result<String> {
     let runtime = runtime_dir()?;
     let chosen = fabric_dir(options, &runtime);
     let mut others: Vec<_> = (fs::read_dir(runtime)?.flatten().map(|entry| entry.path()))
-        .filter(|dir| *dir != chosen && namespace_of(dir) == namespace_of(&chosen))
+        .filter(|dir| *dir != chosen && host_of(dir) == host_of(&chosen))
         .filter_map(|dir| flags_of(&dir))
         .collect();
     others.sort();

@@ -9,6 +9,10 @@ use std::path::{Path, PathBuf};
 pub const DIR_VARIABLE: &str = "SOFTHCA_DIR";
 /// The `softhca` executable, for restarting the service.
 pub const COMMAND_VARIABLE: &str = "SOFTHCA_COMMAND";
+/// Where libibverbs looks for devices, and for providers.
+pub const SYSFS_VARIABLE: &str = "SYSFS_PATH";
+pub const DRIVERS_VARIABLE: &str = "RDMAV_DRIVERS";
+pub const RUNTIME_DIR_VARIABLE: &str = "SOFTHCA_RUNTIME_DIR";
 pub const ADOPT_VARIABLE: &str = "SOFTHCA_ADOPT";
 pub const WIRE_VARIABLE: &str = "SOFTHCA_WIRE";
 /// The sysfs tree, inside the fabric's folder.
@@ -46,7 +50,7 @@ pub fn make_private(dir: &Path) -> io::Result<()> {
 pub fn runtime_dir() -> io::Result<PathBuf> {
     let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty());
     let make = |dir: PathBuf| make_private(&dir).map(|()| dir);
-    if let Some(dir) = variable("SOFTHCA_RUNTIME_DIR") {
+    if let Some(dir) = variable(RUNTIME_DIR_VARIABLE) {
         return make(std::path::absolute(dir)?);
     }
     // After su or sudo the variable may still name another user's folder.

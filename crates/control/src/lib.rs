@@ -10,6 +10,7 @@ pub mod descriptor;
 pub mod fabric;
 pub mod headroom;
 pub mod hooks;
+pub mod host;
 pub mod limits;
 pub mod mapping;
 pub mod sealed;

@@ -6,6 +6,7 @@
 
 mod cm;
 mod fork;
+mod forwarded;
 mod paths;
 
 use libc::{c_int, c_void};
