@@ -39,6 +39,19 @@ c_cases! {
     [mapped, copied, packets]: a_healthy_process_survives;
 }
 
+cases_run_by! {
+    beside_other_hooks:
+    other_hooks: every_call_reaches_the_next_hook, a_hook_on_madvise_can_deregister;
+}
+
+fn beside_other_hooks(program: &str, case: &str) {
+    let sandbox = Sandbox::new();
+    let interposer = sandbox.compile("loading/interposer", &["-shared", "-fPIC"]);
+    let after_ours = r#"LD_PRELOAD="$LD_PRELOAD:$0" exec "$@""#;
+    let command = sandbox.run("sh").args(["-c", after_ours]).arg(interposer);
+    command.arg(sandbox.compile(program, &["-fPIC"])).arg(case).succeeds();
+}
+
 #[test]
 fn libibverbs_can_be_unloaded() {
     let sandbox = Sandbox::new();

@@ -2,11 +2,11 @@
 
 use super::guard;
 use crate::memory::advice;
-use crate::sys::{Errno, Result, event_pipe, global_symbol, require};
+use crate::sys::{Errno, Result, event_pipe, global_symbol, last_errno, require};
 use rustix::fd::{BorrowedFd, IntoRawFd, OwnedFd};
 use rustix::fs::{Mode, OFlags};
 use softhca_control::descriptor::off_stdio;
-use softhca_control::hooks::{self, HasAdvised, Hooks, Register};
+use softhca_control::hooks::{self, HasAdvised, Hooks, Madvise, Register};
 use std::ffi::{c_int, c_void};
 
 /// These make no sense for reading, and so tell our descriptors from any of the program's.
@@ -77,6 +77,9 @@ unsafe extern "C" fn command(fd: c_int, request: *const c_void, len: usize) -> i
     answered.unwrap_or(-1)
 }
 
-unsafe extern "C" fn madvise(addr: *mut c_void, len: usize, advice: c_int) -> c_int {
-    guard::run(|| advice::madvise(addr.addr(), len, advice)).map_or(-1, |()| 0)
+unsafe extern "C" fn madvise(addr: *mut c_void, len: usize, advice: c_int, next: Madvise) -> c_int {
+    // SAFETY: it is the program's own call.
+    let pass_on =
+        || if unsafe { next(addr, len, advice) } == 0 { Ok(()) } else { Err(last_errno()) };
+    guard::run(|| advice::madvise(addr.addr(), len, advice, pass_on)).map_or(-1, |()| 0)
 }

@@ -5,7 +5,7 @@
 use super::adopt::MAX_ADOPTIONS;
 use super::page_file::{PageFile, SWAPPING};
 use crate::sys::maps::{self, Area};
-use crate::sys::{Result, last_errno, page_size};
+use crate::sys::{Errno, Result, last_errno, page_size};
 use libc::{MADV_DOFORK, MADV_DONTDUMP, MADV_DONTFORK, MADV_DONTNEED, MADV_FREE, c_int};
 use libc::{
     MADV_DONTNEED_LOCKED, MADV_HUGEPAGE, MADV_MERGEABLE, MADV_NOHUGEPAGE, MADV_REMOVE,
@@ -23,6 +23,7 @@ pub fn is_hooked() -> bool {
     HAS_ADVISED.get().is_some()
 }
 
+/// A raw system call: other libraries' hooks have seen the program's, and must not run under our locks.
 fn advise(range: Range<usize>, advice: c_int) -> Result<()> {
     // SAFETY: this is the program's own request, or one that changes no data.
     let failed = unsafe {
@@ -112,7 +113,11 @@ pub fn remember(offset: u64, area: Area, flags: Flags) {
     }
 }
 
+/// How many adoptions have been given back. Relaxed: it changes under `SWAPPING`, after the pages have.
+static GIVEN_BACK: AtomicU64 = AtomicU64::new(0);
+
 pub fn forget(offset: u64) {
+    GIVEN_BACK.fetch_add(1, Relaxed);
     wish_at(offset).inspect(|wish| wish.end.store(0, Relaxed));
 }
 
@@ -127,16 +132,44 @@ fn advise_shared(area: Area, advice: c_int) -> Result<()> {
                 == (wish.start.load(Relaxed), wish.end.load(Relaxed));
             wish.unforked.fetch_or(whole.into(), Relaxed);
         }
-        (MADV_DOFORK, Some(wish)) => wish.unforked.store(0, Relaxed),
-        (MADV_DONTFORK | MADV_DOFORK, None) => {}
+        (MADV_DONTFORK, None) => {}
+        (MADV_DOFORK, wish) => {
+            wish.inspect(|wish| wish.unforked.store(0, Relaxed));
+            return advise(area.start..area.end, MADV_DONTFORK);
+        }
         // Allocators count on these pages reading as zeros afterwards.
         _ => return advise(area.start..area.end, MADV_REMOVE),
     }
     Ok(())
 }
 
-/// `madvise`, for a process whose memory may include pages of ours.
-pub fn madvise(start: usize, len: usize, advice: c_int) -> Result<()> {
+/// Gives the advice its meaning on our pages in `range`, and with `repeat` gives it to the rest.
+/// Call it under `SWAPPING`.
+fn amend(range: Range<usize>, advice: c_int, repeat: bool) -> Result<()> {
+    let advise_rest = |rest| if repeat { advise(rest, advice) } else { Ok(()) };
+    let (mut done, mut outcome) = (range.start, Ok(()));
+    if let Some(file) = PageFile::in_use() {
+        let surveyed = maps::each_area_in(range.clone(), |area, _| {
+            if let Some(ours) = area.within(&range).filter(|area| file.backs(area)) {
+                outcome =
+                    outcome.and(advise_rest(done..ours.start)).and(advise_shared(ours, advice));
+                done = ours.end;
+            }
+        });
+        // Out of descriptors. An allocator clears the pages itself when this call fails.
+        surveyed.or(Err(Errno::AGAIN))?;
+    }
+    outcome.and(advise_rest(done..range.end))
+}
+
+/// `madvise`, for a process whose memory may include pages of ours. `pass_on` makes the call as the
+/// program did. No lock is held meanwhile, because another library's hook may deregister memory.
+pub fn madvise(
+    start: usize,
+    len: usize,
+    advice: c_int,
+    pass_on: impl FnOnce() -> Result<()>,
+) -> Result<()> {
     let differs = matches!(
         advice,
         MADV_DONTNEED | MADV_DONTNEED_LOCKED | MADV_FREE | MADV_DONTFORK | MADV_DOFORK
@@ -145,20 +178,25 @@ pub fn madvise(start: usize, len: usize, advice: c_int) -> Result<()> {
     let (true, Some(end), Some(_)) =
         (differs && start.is_multiple_of(page_size()), end, PageFile::in_use())
     else {
-        return advise(start..start.wrapping_add(len), advice);
+        return pass_on();
     };
-    let _swapping = SWAPPING.lock();
-    let (mut done, mut outcome) = (start, Ok(()));
-    if let Some(file) = PageFile::in_use() {
-        let surveyed = maps::each_area_in(start..end, |area, _| {
-            if let Some(ours) = area.within(&(start..end)).filter(|area| file.backs(area)) {
-                outcome =
-                    outcome.and(advise(done..ours.start, advice)).and(advise_shared(ours, advice));
-                done = ours.end;
-            }
-        });
-        // Out of descriptors. An allocator clears the pages itself when this call fails.
-        surveyed.or(Err(crate::sys::Errno::AGAIN))?;
+    let given_back = {
+        let _swapping = SWAPPING.lock();
+        if advice == MADV_DOFORK {
+            // A child that is forked before the second amendment must get a copy in their place.
+            amend(start..end, advice, false)?;
+        }
+        GIVEN_BACK.load(Relaxed)
+    };
+    let passed = pass_on();
+    // The kernel stops MADV_FREE at the first shared page, but goes on past a hole.
+    let stopped = advice == MADV_FREE && passed == Err(Errno::INVAL);
+    if !stopped && passed != Err(Errno::NOMEM) && advice != MADV_DOFORK {
+        passed?;
     }
-    outcome.and(advise(done..end, advice))
+    let _swapping = SWAPPING.lock();
+    // Pages that were given back meanwhile may have been ours when the kernel saw them.
+    let repeat = stopped || GIVEN_BACK.load(Relaxed) != given_back;
+    let amended = amend(start..end, advice, repeat);
+    if stopped { amended } else { passed.and(amended) }
 }

@@ -7,9 +7,11 @@ pub struct Hooks {
     pub version: u32,
     /// Offered each `write` that failed with EBADF. Returns what `write` should, setting errno.
     pub command: unsafe extern "C" fn(fd: c_int, request: *const c_void, len: usize) -> isize,
-    /// Stands in for `madvise`. It may be called from inside malloc.
-    pub madvise: unsafe extern "C" fn(addr: *mut c_void, len: usize, advice: c_int) -> c_int,
+    /// Wraps `madvise`, whose next definition comes last. It may be called from inside malloc.
+    pub madvise: unsafe extern "C" fn(*mut c_void, usize, c_int, Madvise) -> c_int,
 }
+
+pub type Madvise = unsafe extern "C-unwind" fn(*mut c_void, usize, c_int) -> c_int;
 
 pub const ACCEPTED: c_int = 0;
 /// Another copy of the provider came first.

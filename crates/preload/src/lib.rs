@@ -7,39 +7,15 @@
 mod cm;
 mod fork;
 mod forwarded;
+mod next;
 mod paths;
+mod stat;
 
 use libc::{c_int, c_void};
+use next::next;
 use softhca_control::hooks::{ACCEPTED, Hooks, TAKEN, WRONG_VERSION};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-
-/// The function that we hide, or `None` if this libc lacks it. It is looked up when we are loaded,
-/// because `dlsym` is not safe in a signal handler and clears the program's `dlerror`.
-macro_rules! next {
-    ($name:ident: fn($($argument:ty),*) -> $result:ty) => {{
-        use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
-        static FOUND: AtomicPtr<libc::c_void> = AtomicPtr::new(std::ptr::null_mut());
-        unsafe extern "C" fn find() {
-            let name = concat!(stringify!($name), "\0");
-            // SAFETY: the name is a C string. Relaxed: racing threads find the same address.
-            unsafe {
-                FOUND.store(libc::dlsym(libc::RTLD_NEXT, name.as_ptr().cast()), Relaxed);
-                libc::dlerror();
-            }
-        }
-        #[used]
-        #[unsafe(link_section = ".init_array")]
-        static AT_LOAD: unsafe extern "C" fn() = find;
-        // Another library's constructor may come before ours.
-        if FOUND.load(Relaxed).is_null() {
-            find();
-        }
-        type Next = Option<unsafe extern "C-unwind" fn($($argument),*) -> $result>;
-        std::mem::transmute::<*mut libc::c_void, Next>(FOUND.load(Relaxed))
-    }};
-}
-pub(crate) use next;
 
 static PROVIDER: OnceLock<&Hooks> = OnceLock::new();
 static ADVISED: AtomicBool = AtomicBool::new(false);
@@ -102,12 +78,12 @@ unsafe extern "C" fn madvise(addr: *mut c_void, len: usize, advice: c_int) -> c_
         // Relaxed: it is only read while the program has one thread.
         ADVISED.store(true, Relaxed);
     }
-    // SAFETY: the caller's arguments are passed on unchanged. Allocators call this while they
-    // start up, when `dlsym` is not safe, hence the raw system call.
+    // SAFETY: the caller's arguments are passed on unchanged.
     unsafe {
-        match PROVIDER.get() {
-            Some(provider) => (provider.madvise)(addr, len, advice),
-            None => libc::syscall(libc::SYS_madvise, addr, len, advice) as c_int,
+        match (next!(madvise: fn(*mut c_void, usize, c_int) -> c_int), PROVIDER.get()) {
+            (Some(real), Some(provider)) => (provider.madvise)(addr, len, advice, real),
+            (Some(real), None) => real(addr, len, advice),
+            (None, _) => fail(libc::ENOSYS, -1),
         }
     }
 }

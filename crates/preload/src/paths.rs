@@ -8,7 +8,7 @@ use std::mem::MaybeUninit;
 use std::os::unix::ffi::OsStrExt;
 use std::ptr::null_mut;
 
-type Path = *const c_char;
+pub type Path = *const c_char;
 type Buffer = [MaybeUninit<u8>; 1024];
 
 pub fn fabric() -> Option<&'static [u8]> {
@@ -71,6 +71,16 @@ fn redirect(path: &[u8], buffer: &mut Buffer) -> Option<Path> {
     }
 }
 
+/// The path to use in place of `path`, which may be written to `buffer`.
+///
+/// # Safety
+/// `path` is null or a C string.
+pub unsafe fn redirected(path: Path, buffer: &mut Buffer) -> Path {
+    // SAFETY: the caller's promise.
+    let bytes = (!path.is_null()).then(|| unsafe { CStr::from_ptr(path) }.to_bytes());
+    bytes.and_then(|bytes| redirect(bytes, buffer)).unwrap_or(path)
+}
+
 /// Hooks functions that take a path: `[names] (arguments before; after) -> result = failure`.
 /// `opens flags` after the arguments marks those that can open the connection manager's device.
 ///
@@ -82,17 +92,14 @@ macro_rules! path_hooks {
     };
     (@one $name:ident($($before:ident: $b:ty),*; $($after:ident: $a:ty),* $(; opens $flags:ident)?) -> $result:ty = $failure:expr) => {
         #[unsafe(no_mangle)]
-        unsafe extern "C-unwind" fn $name($($before: $b,)* mut path: Path, $($after: $a),*) -> $result {
+        unsafe extern "C-unwind" fn $name($($before: $b,)* path: Path, $($after: $a),*) -> $result {
             let mut buffer = [MaybeUninit::uninit(); _];
             // SAFETY: a path is null or a C string; the other arguments are passed on unchanged.
             unsafe {
-                if !path.is_null() {
-                    let bytes = CStr::from_ptr(path).to_bytes();
-                    $(if bytes == cm::DEVICE && fabric().is_some() {
-                        return cm::open($flags);
-                    })?
-                    path = redirect(bytes, &mut buffer).unwrap_or(path);
-                }
+                $(if !path.is_null() && CStr::from_ptr(path).to_bytes() == cm::DEVICE && fabric().is_some() {
+                    return cm::open($flags);
+                })?
+                let path = redirected(path, &mut buffer);
                 match next!($name: fn($($b,)* Path $(, $a)*) -> $result) {
                     Some(real) => real($($before,)* path, $($after),*),
                     None => fail(libc::ENOSYS, $failure),
@@ -110,9 +117,6 @@ path_hooks! {
     [faccessat] (dir: c_int; mode: c_int, flags: c_int) -> c_int = -1;
     [fopen, fopen64] (; mode: Path) -> *mut c_void = null_mut();
     [opendir] (;) -> *mut c_void = null_mut();
-    [stat, stat64, lstat, lstat64] (; found: *mut c_void) -> c_int = -1;
-    [__xstat, __xstat64, __lxstat, __lxstat64] (version: c_int; found: *mut c_void) -> c_int = -1;
-    [fstatat, fstatat64] (dir: c_int; found: *mut c_void, flags: c_int) -> c_int = -1;
     [statx] (dir: c_int; flags: c_int, mask: c_uint, found: *mut c_void) -> c_int = -1;
     [readlink] (; target: *mut c_char, len: usize) -> isize = -1;
     [realpath] (; resolved: *mut c_char) -> *mut c_char = null_mut();

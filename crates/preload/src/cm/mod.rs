@@ -56,6 +56,10 @@ pub fn open(flags: c_int) -> c_int {
     open_channel(flags).map_or_else(|error| fail(error.raw_os_error(), -1), OwnedFd::into_raw_fd)
 }
 
+pub fn is_channel_mode(mode: u32) -> bool {
+    mode == CHANNEL_MODE && USED.load(Relaxed)
+}
+
 /// The channel that `fd` is, if it is one.
 pub fn channel(fd: c_int) -> Option<u64> {
     if fd < 0 || !USED.load(Relaxed) {
@@ -229,33 +233,4 @@ pub unsafe fn write(fd: c_int, channel: u64, data: *const c_void, len: usize) ->
         _ => Err(Errno::INVAL),
     };
     outcome.map_or_else(|error| fail(error.raw_os_error(), -1), |()| len as isize)
-}
-
-/// librdmacm insists on a character device.
-macro_rules! fstat_hooks {
-    ($($name:ident($($before:ident),+);)*) => {$(
-        #[unsafe(no_mangle)]
-        unsafe extern "C" fn $name($($before: c_int,)+ found: *mut libc::stat) -> c_int {
-            // SAFETY: the caller's arguments are passed on unchanged, and success fills `found`.
-            unsafe {
-                let Some(real) = next!($name: fn($(fstat_hooks!(@int $before),)+ *mut libc::stat) -> c_int)
-                else {
-                    return fail(libc::ENOSYS, -1);
-                };
-                let result = real($($before,)+ found);
-                if result == 0 && (*found).st_mode == CHANNEL_MODE && USED.load(Relaxed) {
-                    (*found).st_mode = libc::S_IFCHR | 0o666;
-                }
-                result
-            }
-        }
-    )*};
-    (@int $name:ident) => { c_int };
-}
-
-fstat_hooks! {
-    fstat(fd);
-    fstat64(fd);
-    __fxstat(version, fd);
-    __fxstat64(version, fd);
 }

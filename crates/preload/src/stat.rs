@@ -1,0 +1,49 @@
+//! The `stat` family. Before 2.33, glibc has only `__xstat` and its kin, which take the version of
+//! the structure first. Programs built against such a release go on calling those.
+
+use crate::paths::{Path, redirected};
+use crate::{cm, fail, next};
+use libc::c_int;
+use std::mem::MaybeUninit;
+
+type Found = *mut libc::stat;
+
+/// `_STAT_VER`.
+const VERSION: c_int =
+    cfg!(any(target_arch = "x86_64", target_arch = "powerpc64", target_arch = "s390x")) as c_int;
+
+/// Hooks pairs of names: `[new or old] (arguments; which of them is a path) fills which`.
+macro_rules! stat_hooks {
+    ($([$($new:ident or $old:ident),+] $signature:tt fills $found:ident;)*) => {
+        $($(stat_hooks!(@pair $new $old $signature $found);)+)*
+    };
+    (@pair $new:ident $old:ident ($($argument:ident: $type:ty),+ $(; $path:ident)?) $found:ident) => {
+        stat_hooks!(@one $new ($($argument: $type),+ $(; $path)?) $found $old(VERSION, $($argument),+));
+        stat_hooks!(@one $old (version: c_int, $($argument: $type),+ $(; $path)?) $found fail(libc::ENOSYS, -1));
+    };
+    (@one $name:ident ($($argument:ident: $type:ty),+ $(; $path:ident)?) $found:ident $if_missing:expr) => {
+        #[unsafe(no_mangle)]
+        unsafe extern "C-unwind" fn $name($($argument: $type),+) -> c_int {
+            // SAFETY: the caller's arguments are passed on, and success fills the structure.
+            unsafe {
+                let Some(real) = next!($name: fn($($type),+) -> c_int) else { return $if_missing };
+                $(let mut buffer = [MaybeUninit::uninit(); _];
+                let $path = redirected($path, &mut buffer);)?
+                let result = real($($argument),+);
+                // librdmacm insists on a character device.
+                if result == 0 && cm::is_channel_mode((*$found).st_mode) {
+                    (*$found).st_mode = libc::S_IFCHR | 0o666;
+                }
+                result
+            }
+        }
+    };
+}
+
+stat_hooks! {
+    [stat or __xstat, stat64 or __xstat64, lstat or __lxstat, lstat64 or __lxstat64]
+        (path: Path, found: Found; path) fills found;
+    [fstatat or __fxstatat, fstatat64 or __fxstatat64]
+        (dir: c_int, path: Path, found: Found, flags: c_int; path) fills found;
+    [fstat or __fxstat, fstat64 or __fxstat64] (fd: c_int, found: Found) fills found;
+}
