@@ -16,12 +16,16 @@ TEST(offers_are_advertised)
 	const uint32_t messages = IBV_ODP_SUPPORT_SEND | IBV_ODP_SUPPORT_RECV;
 	const uint32_t one_sided = IBV_ODP_SUPPORT_WRITE | IBV_ODP_SUPPORT_READ |
 				   IBV_ODP_SUPPORT_ATOMIC;
-	struct ibv_device_attr_ex attr = query_device(open_device());
+	struct ibv_context *context = open_device();
+	struct ibv_device_attr_ex attr = query_device(context);
+	struct ibv_port_attr port;
 
+	CHECK_OK(ibv_query_port(context, PORT, &port));
+	CHECK_ALL_SET(port.port_cap_flags, IBV_PORT_CM_SUP | IBV_PORT_IP_BASED_GIDS);
 	CHECK_ALL_SET(attr.orig_attr.device_cap_flags,
 		      IBV_DEVICE_BAD_PKEY_CNTR | IBV_DEVICE_BAD_QKEY_CNTR | IBV_DEVICE_XRC |
 		      IBV_DEVICE_RC_RNR_NAK_GEN | IBV_DEVICE_MEM_WINDOW |
-		      IBV_DEVICE_MEM_WINDOW_TYPE_2B);
+		      IBV_DEVICE_MEM_WINDOW_TYPE_2B | IBV_DEVICE_PORT_ACTIVE_EVENT);
 	CHECK_ALL_SET(attr.odp_caps.general_caps, IBV_ODP_SUPPORT | IBV_ODP_SUPPORT_IMPLICIT);
 	CHECK_ALL_SET(attr.odp_caps.per_transport_caps.rc_odp_caps, messages | one_sided);
 	CHECK_ALL_SET(attr.odp_caps.per_transport_caps.ud_odp_caps, messages);

@@ -19,6 +19,7 @@ use zerocopy::FromZeros;
 const CAPABILITIES: u32 = IBV_DEVICE_BAD_PKEY_CNTR
     | IBV_DEVICE_BAD_QKEY_CNTR
     | IBV_DEVICE_CURR_QP_STATE_MOD
+    | IBV_DEVICE_PORT_ACTIVE_EVENT
     | IBV_DEVICE_SYS_IMAGE_GUID
     | IBV_DEVICE_RC_RNR_NAK_GEN
     | IBV_DEVICE_MEM_WINDOW
@@ -238,7 +239,7 @@ impl Device {
             active_mtu: self.active_mtu(),
             phys_mtu: if self.is_networked() { self.mtu } else { 4096 },
             gid_tbl_len: GID_TABLE_LEN as u32,
-            port_cap_flags: IBV_PORT_IP_BASED_GIDS,
+            port_cap_flags: IBV_PORT_CM_SUP | IBV_PORT_IP_BASED_GIDS,
             max_msg_sz: MAX_MESSAGE,
             bad_pkey_cntr: counter(Counter::PkeyViolations),
             qkey_viol_cntr: counter(Counter::QkeyViolations),
