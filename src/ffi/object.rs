@@ -32,11 +32,16 @@ pub trait Behind: Sized {
 #[repr(C)]
 struct Object<T: Behind> {
     whole: UnsafeCell<T::Whole>,
-    /// The fork generation in which it was made.
+    /// Its type's `tag`, plus the fork generation in which it was made. 0 once it is destroyed.
     born: u32,
     behind: T,
     serial: u64,
     owner: *const Device,
+}
+
+/// Tells a `T` from other memory.
+const fn tag<T: Behind>() -> u32 {
+    0xb6c5_0000u32.wrapping_add((T::ENDING.1 as u32) << 16)
 }
 
 /// An object's address, and `destroy_at` and the name of its type.
@@ -93,7 +98,7 @@ impl Device {
         *last += 1;
         let object = Object {
             whole: UnsafeCell::new(whole),
-            born: self.born,
+            born: tag::<T>() + self.born,
             behind,
             serial: *last,
             owner: self,
@@ -136,7 +141,7 @@ impl Device {
 pub unsafe fn peek<'a, T: Behind>(public: *mut T::Public) -> Option<&'a T> {
     // SAFETY: the caller's promise.
     let object = unsafe { public.cast::<Object<T>>().as_ref() }?;
-    (object.born == fork::generation()).then_some(&object.behind)
+    (object.born == tag::<T>() + fork::generation()).then_some(&object.behind)
 }
 
 /// As `peek`, with the reason.
@@ -146,11 +151,27 @@ pub unsafe fn peek<'a, T: Behind>(public: *mut T::Public) -> Option<&'a T> {
 #[inline(always)]
 pub unsafe fn get<'a, T: Behind>(public: *mut T::Public) -> Result<&'a T> {
     #[cold]
-    fn inherited() -> Errno {
-        because!(Errno::IO, "the object was made before the fork, and belongs to the parent")
+    fn unusable(born: Option<u32>, address: usize, noun: &str) -> Errno {
+        match born {
+            None => null(),
+            Some(born) if born < fork::generation() => {
+                because!(
+                    Errno::IO,
+                    "the object was made before the fork, and belongs to the parent"
+                )
+            }
+            _ => {
+                because!(Errno::INVAL, "{address:#x} is no {noun}: it is corrupt, or was destroyed")
+            }
+        }
     }
     // SAFETY: the caller's promise.
-    unsafe { peek(public) }.ok_or_else(|| if public.is_null() { null() } else { inherited() })
+    unsafe {
+        peek(public).ok_or_else(|| {
+            let born = public.cast::<Object<T>>().as_ref().map(|object| object.born);
+            unusable(born.map(|born| born.wrapping_sub(tag::<T>())), public.addr(), T::ENDING.0)
+        })
+    }
 }
 
 /// As `get`, for a pointer that may be null.
@@ -180,6 +201,7 @@ unsafe fn destroy_at<T: Behind>(address: usize, forced: bool) -> Result<()> {
         let (behind, device) = get_with_device::<T>(object.cast())?;
         behind.close(object.cast(), forced)?;
         device.objects.lock().1.remove(&(*object).serial);
+        (&raw mut (*object).born).write_volatile(0);
         drop(Box::from_raw(object));
     }
     Ok(())
