@@ -114,6 +114,7 @@ mod explanations {
         peer_in_init: alike(&["RETRY_EXC_ERR: the peer QP 0x* is still in INIT"]);
         peer_destroyed: alike(&["RETRY_EXC_ERR: the peer QP 0x* was destroyed"]);
         peer_connected_elsewhere: |case| explains(case, &[], &["the peer QP 0x* is connected to QP"]);
+        two_limited_members: alike(&["RETRY_EXC_ERR: both ends have P_Key 0x7fff, and limited members"]);
         wrong_psn: |case| explains(case, &["--wire"], &["RETRY_EXC_ERR: sq_psn is 0x*, but the peer's rq_psn"]);
         cq_overrun: alike(&["its CQ of 2 entries overran"]);
 
@@ -123,6 +124,15 @@ mod explanations {
         unmapped_memory: with_info("ibv_reg_mr failed with EFAULT: the page at 0x* is not mapped for writing");
         cq_in_use: with_info("ibv_destroy_cq failed with EBUSY: it is still in use by 1 queue");
         datagram_for_the_dead: with_info("a message for QP 0x* was dropped");
+        datagram_between_limited_members: with_info("was dropped: both ends have P_Key 0x7fff");
+        corrupt_address_handle: |case| {
+            explains(case, &["--log=info"], &["EINVAL: 0x* is no address handle: it is corrupt"; 2]);
+        };
+        opening_a_qp_that_is_not_there: |case| {
+            let missing = "ibv_open_qp failed with EINVAL: no XRC receive QP has the number 0x";
+            let foreign = "EINVAL: QP 0x* belongs to another XRC domain";
+            explains(case, &["--log=info"], &[missing, missing, missing, foreign]);
+        };
         wrong_qkey: with_info("was dropped: its Q_Key is 0x11223345, not 0x11223344");
     }
 }
@@ -218,6 +228,13 @@ mod checks {
         deregistered_under_a_receive: reports("is deregistered while a receive (wr_id 0x1)");
         unacknowledged_event: reports("ibv_destroy_cq is waiting for 1 unacknowledged event");
         leaked_objects: reports("leaked: 2 CQs, 1 PD, 1 QP, 1 region");
+    }
+
+    #[test]
+    fn failed_completions_keep_only_what_is_promised() {
+        let case = "failed_completion_is_trusted";
+        run("hazards", case, &[], true).success();
+        run("hazards", case, &["--check=fatal"], false).success();
     }
 
     #[test]

@@ -10,6 +10,8 @@ c_cases! {
         operation_not_enabled_in_the_qp,
         misaligned_atomic,
         bad_local_region,
+        atomic_with_a_bad_local_region_still_happens,
+        bad_key_without_a_receive_is_not_ready,
         bad_receive_region,
         receive_one_byte_short,
         message_above_the_maximum,

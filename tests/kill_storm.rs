@@ -36,6 +36,8 @@ c_cases! {
     each_mode: abandoned_xrc_send_gives_back_its_receive;
     once:
         sender_stops_at_each_instruction,
+        arming_behind_a_slow_sender_loses_no_event,
+        receive_is_given_back_to_a_stopped_owner_with_a_crowded_cq,
         xrc_holder_stops_at_each_instruction,
         xrc_send_is_whole_after_an_outage,
         closing_an_xrc_qp_waits_for_writes_to_other_processes;

@@ -30,6 +30,7 @@ c_cases! {
         timestamps_tell_when_work_completed;
     once:
         bad_attributes_are_refused,
+        entries_of_an_ended_qp_vanish_and_free_their_room,
         clock_runs_at_the_advertised_rate;
 }
 
@@ -44,6 +45,8 @@ c_cases! {
         too_many_acks_do_not_block_destroy;
     once:
         descriptors_can_be_nonblocking,
+        descriptors_are_never_writable_and_each_event_is_an_edge,
+        a_channel_is_quiet_without_a_cq_and_leaves_nothing_behind,
         a_signal_interrupts_the_wait;
 }
 

@@ -23,11 +23,12 @@ c_cases! {
         every_operation_works,
         one_qp_feeds_two_processes,
         srq_of_another_domain_is_out_of_reach,
-        keys_belong_to_the_srqs_protection_domain;
-    // Packets go to the creator.
-    [mapped, copied]: opened_qp_outlives_a_creator_that_leaves;
-    [mapped, copied]: opened_qp_outlives_a_creator_that_is_killed;
+        keys_belong_to_the_srqs_protection_domain,
+        opened_qp_outlives_its_creators_handle,
+        opened_qp_outlives_a_creator_that_leaves,
+        opened_qp_outlives_a_creator_that_is_killed;
     once:
+        receiving_qp_keeps_what_it_was_created_with,
         domain_is_opened_like_a_file,
         misuse_is_refused;
 }

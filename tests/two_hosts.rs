@@ -127,10 +127,11 @@ mod clean {
         two_hosts:
             ud_receiver_sees_the_ip_header,
             each_member_of_a_group_gets_one_copy,
+            interface_local_group_crosses_the_link,
             packets_find_their_process_as_others_come_and_go;
         transfer: rc_sizes_around_each_mtu, uc_sizes_around_each_mtu;
         unreliable: ud_sizes_up_to_the_mtu;
-        xrc: every_operation_works;
+        xrc: every_operation_works, opened_qp_outlives_a_creator_that_is_killed;
         write_notify: each_mode_places_the_value;
     }
 }

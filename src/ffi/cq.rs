@@ -82,7 +82,7 @@ pub unsafe fn create(
         (
             Device::of(context)?,
             parent.transpose()?,
-            attr.channel.as_ref().map(|channel| EventPipe::borrow(channel.fd)),
+            attr.channel.as_ref().map(|channel| EventPipe::open(channel.fd)).transpose()?,
         )
     };
     demand!(parent.is_none_or(|pd| pd.0.is_parent()), Errno::INVAL, "parent_domain is a plain PD")?;
@@ -158,10 +158,10 @@ pub unsafe extern "C" fn poll_cq(cq: *mut ibv_cq, room: c_int, entries: *mut ibv
             qp_num: completion.qpn.0,
             src_qp: completion.source_qpn.0,
             wc_flags: completion.wc_flags(),
-            pkey_index: 0,
+            pkey_index: completion.pkey_index.into(),
             slid: completion.slid,
             sl: completion.sl,
-            dlid_path_bits: 0,
+            dlid_path_bits: completion.path_bits,
         };
         // SAFETY: C's pointers, and `at` is below `room`.
         unsafe { entries.add(at).write(entry) };
@@ -242,7 +242,7 @@ fn extended(depth: u32) -> ibv_cq_ex {
         read_wc_flags: reader!(u32, Completion::wc_flags),
         read_slid: reader!(u32, |entry| entry.slid.into()),
         read_sl: reader!(u8, |entry| entry.sl),
-        read_dlid_path_bits: reader!(u8, |_| 0),
+        read_dlid_path_bits: reader!(u8, |entry| entry.path_bits),
         read_completion_ts: reader!(u64, |entry| entry.stamp),
         read_completion_wallclock_ns: reader!(u64, |entry| wall_time(entry.stamp)),
         ..Default::default()

@@ -158,12 +158,12 @@ unsafe extern "C" fn alloc_context(
 
 /// Joins the fabric of `device`. `events` is a pipe for its asynchronous events.
 unsafe fn join(device: &ibv_device, events: RawFd) -> Result<Arc<Context>> {
-    // SAFETY: libibverbs ends its strings with a zero, and the caller vouches for the pipe.
+    // SAFETY: libibverbs ends its strings with a zero.
     let (index, path, events) = unsafe {
         (
             device_index(&device.name),
             CStr::from_ptr(device.ibdev_path.as_ptr()),
-            EventPipe::borrow(events),
+            EventPipe::open(events)?,
         )
     };
     // The path is FABRIC/sys/class/infiniband/NAME.
@@ -181,7 +181,7 @@ pub unsafe fn reopen(public: *mut ibv_context) -> Result<Box<Device>> {
     unsafe {
         // The parent must not read the child's events.
         let mut events = ManuallyDrop::new(OwnedFd::from_raw_fd((*public).async_fd));
-        let fresh = event_pipe::create()?;
+        let (fresh, _writer) = event_pipe::create()?;
         rustix::fs::fcntl_setfl(&fresh, rustix::fs::fcntl_getfl(&*events)?)?;
         rustix::io::dup3(&fresh, &mut events, DupFlags::CLOEXEC)?;
         Ok(Device::new(join(&*(*public).device, events.as_raw_fd())?, public))
@@ -190,7 +190,8 @@ pub unsafe fn reopen(public: *mut ibv_context) -> Result<Box<Device>> {
 
 unsafe fn open(device: &mut ibv_device, node: OwnedFd) -> Result<*mut u8> {
     drop(node);
-    let (library, commands, events) = (library()?, hooks::open_commands()?, event_pipe::create()?);
+    let (library, commands) = (library()?, hooks::open_commands()?);
+    let (events, _writer) = event_pipe::create()?;
     // SAFETY: the pipe is open.
     let context = unsafe { join(device, events.as_raw_fd()) }?;
 

@@ -2,7 +2,8 @@
 
 use super::guard;
 use crate::memory::advice;
-use crate::sys::{Errno, Result, event_pipe, global_symbol, last_errno, require};
+use crate::sys::{Errno, Result, global_symbol, last_errno, require};
+use crate::verbs::node::Node;
 use rustix::fd::{BorrowedFd, IntoRawFd, OwnedFd};
 use rustix::fs::{Mode, OFlags};
 use softhca_control::descriptor::off_stdio;
@@ -68,7 +69,7 @@ unsafe extern "C" fn command(fd: c_int, request: *const c_void, len: usize) -> i
             let request = request.cast::<CreateChannel>().read_unaligned();
             require(request.command == CREATE_COMP_CHANNEL, Errno::OPNOTSUPP)?;
             let reply = guard::output(request.fd)?;
-            *reply = guard::call(guard::Verb::ibv_create_comp_channel, event_pipe::create)
+            *reply = guard::call(guard::Verb::ibv_create_comp_channel, Node::create_channel)
                 .map_err(Errno::from_raw_os_error)?
                 .into_raw_fd();
         }

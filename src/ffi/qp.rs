@@ -131,7 +131,9 @@ unsafe fn create(context: *mut ibv_context, attr: &mut ibv_qp_init_attr_ex) -> R
     let flags = if given(IBV_QP_INIT_ATTR_CREATE_FLAGS) { attr.create_flags } else { 0 };
     only_bits("comp_mask", comp_mask, KNOWN, Errno::OPNOTSUPP)?;
     only_bits("create_flags", flags, IBV_QP_CREATE_BLOCK_SELF_MCAST_LB, Errno::OPNOTSUPP)?;
-    let base = ibv_qp { qp_context, qp_type, ..Default::default() };
+    // libibverbs' own `set_qp` copies these whatever the type, and librdmacm counts on it.
+    let ibv_qp_init_attr_ex { recv_cq, srq, .. } = *attr;
+    let base = ibv_qp { qp_context, qp_type, pd, send_cq, recv_cq, srq, ..Default::default() };
     // SAFETY: C's pointers.
     unsafe {
         let device = Device::of(context)?;
@@ -150,7 +152,7 @@ unsafe fn create(context: *mut ibv_context, attr: &mut ibv_qp_init_attr_ex) -> R
             "it needs IBV_QP_INIT_ATTR_PD, and a PD of this context"
         )?;
         let receives = kind != QpType::XrcSend;
-        let (recv_cq, srq) = if receives { (attr.recv_cq, attr.srq) } else { Default::default() };
+        let srq = if receives { srq } else { std::ptr::null_mut() };
         let builders = given(IBV_QP_INIT_ATTR_SEND_OPS_FLAGS).then_some(attr.send_ops_flags);
         let qp = Qp::new(Settings {
             kind,
@@ -167,12 +169,7 @@ unsafe fn create(context: *mut ibv_context, attr: &mut ibv_qp_init_attr_ex) -> R
             builders,
         })?;
         attr.cap = qp.cap;
-        hand_over(
-            device,
-            ibv_qp { pd, send_cq, recv_cq, srq, ..base },
-            QpHandle::Queues(qp),
-            builders.is_some(),
-        )
+        hand_over(device, base, QpHandle::Queues(qp), builders.is_some())
     }
 }
 

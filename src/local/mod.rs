@@ -39,8 +39,8 @@ pub trait Directory: Send + Sync {
     fn members(&self, group: &Gid) -> Arc<[Qpn]>;
     /// The port's active MTU, which limits datagrams.
     fn mtu(&self) -> u64;
-    /// Tells the holders of an XRC QP that it has failed.
-    fn report_failure(&self, qpn: Qpn);
+    /// Has the holders of an XRC QP look at its state.
+    fn notify_holders(&self, qpn: Qpn);
     /// Sends a datagram that this engine cannot deliver.
     fn send_packet(
         &self,
@@ -235,6 +235,11 @@ impl Engine {
         match outcome {
             Ok(()) => {
                 self.refused = None;
+                if self.current.as_mut().is_some_and(|one| std::mem::take(&mut one.has_opened_xrc))
+                {
+                    self.leave();
+                    self.directory.notify_holders(path.partner);
+                }
                 Ok(())
             }
             Err(Halt::Stop(Stop::Wire)) => {
@@ -318,7 +323,7 @@ impl Engine {
             let failed = responder.refuse(refusal, path.kind, Side::Sender);
             responder.leave();
             if failed && path.kind == QpType::XrcSend {
-                self.directory.report_failure(path.partner);
+                self.directory.notify_holders(path.partner);
             }
             // Its node id may come back as another process.
             if refusal == Refusal::Silent

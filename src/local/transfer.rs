@@ -176,12 +176,16 @@ impl Transfer {
         match wqe.opcode {
             Opcode::Write | Opcode::WriteImm | Opcode::WriteNotify => {
                 buffers.locate(request, part.clone(), &mut ours)?;
-                responder.locate_remote(
-                    IBV_ACCESS_REMOTE_WRITE,
-                    remote,
-                    part.clone(),
-                    &mut theirs,
-                )?;
+                if wqe.opcode == Opcode::WriteImm && responder.is_one_packet(wqe.len) {
+                    responder.locate_with_immediate(remote, part.clone(), &mut theirs)?;
+                } else {
+                    responder.locate_remote(
+                        IBV_ACCESS_REMOTE_WRITE,
+                        remote,
+                        part.clone(),
+                        &mut theirs,
+                    )?;
+                }
                 let notify = Notify(wqe.imm).value();
                 if wqe.opcode == Opcode::WriteImm {
                     responder.take_receive()?;
@@ -197,11 +201,11 @@ impl Transfer {
                     return send_datagram(path, buffers, request, address, responder);
                 }
                 buffers.locate(request, part.clone(), &mut ours)?;
+                responder.take_receive()?;
+                responder.locate_receive(wqe.len, part.clone(), &mut theirs)?;
                 if wqe.opcode == Opcode::SendInv && self.done == 0 {
                     responder.check_invalidate(wqe.imm)?;
                 }
-                responder.take_receive()?;
-                responder.locate_receive(wqe.len, part.clone(), &mut theirs)?;
                 move_bytes(&theirs, &ours, responder, Refusal::ReceiveFault)?;
             }
             Opcode::Read => {
@@ -250,7 +254,6 @@ impl Transfer {
         responder: &mut Responder,
     ) -> Result<(), Halt> {
         let (wqe, [mut ours, mut theirs, mut value]) = (request.wqe, <[Pieces; 3]>::default());
-        buffers.locate(request, 0..8, &mut ours)?;
         let old = match &self.errand {
             Some(errand) => {
                 let answer = errand.answer().ok_or(Halt::Stop(Stop::Wait))?;
@@ -260,6 +263,7 @@ impl Transfer {
             None => {
                 let mut operands = wqe.operands;
                 if wqe.opcode == Opcode::AtomicWrite {
+                    buffers.locate(request, 0..8, &mut ours)?;
                     value.push_target(zerocopy::IntoBytes::as_mut_bytes(&mut operands[0]));
                     move_bytes(&value, &ours, responder, Refusal::Silent)?;
                 }
@@ -272,6 +276,8 @@ impl Transfer {
             }
         };
         if wqe.opcode.fetches() {
+            // Only now, as on a NIC: the word has changed even if its old value has nowhere to go.
+            buffers.locate(request, 0..8, &mut ours)?;
             let old = old.to_ne_bytes();
             value.push_source(&old);
             move_bytes(&ours, &value, responder, Refusal::Silent)?;

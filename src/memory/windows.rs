@@ -126,8 +126,9 @@ impl Keys {
         Ok(())
     }
 
-    /// Carries out a local invalidate, which only a type 2 window allows.
-    pub fn invalidate(&self, key: u32, pd: u32) -> Outcome<()> {
+    /// Carries out a local invalidate, which only a type 2 window allows, and only through the QP
+    /// that bound it: rdma-core's mlx5 provider sets CHECK_QPN on each.
+    pub fn invalidate(&self, key: u32, pd: u32, qp: Qpn) -> Outcome<()> {
         let (mut state, index) = (self.state.lock(), self.salt.index(key));
         state
             .windows
@@ -139,6 +140,8 @@ impl Keys {
                     "{key:#x} is not the key of a type 2 window in this protection domain"
                 )
             })?;
+        let binder = self.find(key).filter(|_| self.is_bound(index)).map_or(qp, |bound| bound.qp);
+        demand!(binder == qp, REFUSED, "the window was bound through {binder}")?;
         self.unbind(&mut state, index);
         Ok(())
     }

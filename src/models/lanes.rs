@@ -67,18 +67,57 @@ fn a_full_lane_is_not_overwritten() {
     });
 }
 
+/// A CQ's owner, as far as its event goes.
+struct Owner {
+    segment: Arc<Segment>,
+    lanes: Lanes,
+    entries: usize,
+    events: usize,
+}
+
+impl Owner {
+    fn absorb(&mut self) {
+        while let Some(entry) = self.lanes.take() {
+            self.entries += 1;
+            self.events += usize::from(self.lanes.fires(&entry));
+        }
+    }
+
+    fn arm(&mut self) {
+        self.absorb();
+        self.lanes.arm(Arming::All);
+        self.absorb();
+    }
+
+    /// What the progress thread does when it has been woken.
+    fn attend(&mut self) {
+        if rustix::io::read(self.segment.wake_fd(), &mut [0; 8]).is_ok()
+            && self.segment.header().take_attention().count() > 0
+        {
+            self.lanes.renew_arming();
+            self.absorb();
+        }
+    }
+}
+
 #[test]
-fn an_armed_cq_sees_the_entry_or_is_woken() {
-    // Whether the owner saw it, and whether it was woken.
-    explore([(true, false), (false, true), (true, true)], || {
-        let (segment, mut lanes) = cq(true);
+fn an_armed_cq_raises_its_event_unless_every_entry_came_first() {
+    // How many entries the owner had when it went to sleep, and how many events it got.
+    explore([(0, 1), (1, 1), (2, 0), (2, 1)], || {
+        let (segment, lanes) = cq(true);
         let writer = writer(&segment, &lanes, 2);
-        let arm = || {
-            lanes.arm(Arming::All);
-            take(&mut lanes).is_some()
-        };
-        let (_, seen) = shadowed(|| race(move || writer.push(entry(1)), arm));
-        (seen, rustix::io::read(segment.wake_fd(), &mut [0; 8]).is_ok())
+        let mut owner = Owner { segment, lanes, entries: 0, events: 0 };
+        shadowed(|| {
+            let send = move || (1..=2).for_each(|id| assert!(writer.push(entry(id))));
+            let (_, early) = race(send, || {
+                owner.arm();
+                let early = owner.entries;
+                owner.attend();
+                early
+            });
+            owner.attend();
+            (early, owner.events)
+        })
     });
 }
 

@@ -87,3 +87,50 @@ fn a_slow_sender_is_not_misled_when_the_ring_comes_round() {
         })
     });
 }
+
+#[test]
+fn a_limit_that_is_reached_as_it_is_set_again_is_not_lost() {
+    // Whether the old limit was reached, and whether the new one was.
+    explore([(false, false), (false, true), (true, false)], || {
+        let (segment, queue) = queue(true);
+        post(&queue, 1);
+        queue.set_limit(1, 0);
+        shadowed(|| {
+            let take = taker(&segment, &queue, 2);
+            let (_, (old, was_taken)) =
+                race(take, || (queue.set_limit(1, 0), queue.user_of(0).is_none()));
+            assert!(was_taken || queue.limit() == 0, "a later claim missed the limit");
+            (old == 0, queue.limit() == 0)
+        })
+    });
+}
+
+#[test]
+fn a_receive_that_is_given_back_is_posted_again_once() {
+    explore([1], || {
+        let (segment, queue) = queue(true);
+        let (take, ring) = (taker(&segment, &queue, 2), Ring::open(&segment, queue.ring.info));
+        post(&queue, 1);
+        let ticket = take().unwrap().ticket;
+        shadowed(|| {
+            race(move || ring.unwrap().give_back(ticket), || queue.take_returns());
+            queue.take_returns();
+            let again = take().unwrap();
+            assert!(take().is_none());
+            complete(&queue, again)
+        })
+    });
+}
+
+#[test]
+fn a_dead_senders_receive_is_recovered_although_its_id_has_an_heir() {
+    let (segment, queue) = queue(true);
+    let take = taker(&segment, &queue, 2);
+    (1..=2).for_each(|id| post(&queue, id));
+    take().unwrap();
+    segment.header().forget_sender(2);
+    segment.header().senders.insert(2);
+    let heirs = take().unwrap();
+    queue.recover(0, &segment, || {});
+    assert_eq!([take().unwrap(), heirs].map(|receive| complete(&queue, receive)), [1, 2]);
+}

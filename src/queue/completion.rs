@@ -32,7 +32,8 @@ plain! {
         flags: u8,
         sl: u8,
         slid: u16,
-        padding: u16,
+        pkey_index: u8,
+        path_bits: u8,
     }
 }
 
@@ -41,6 +42,16 @@ impl Completion {
 
     pub fn wc_flags(&self) -> u32 {
         (self.flags & !SOLICITED).into()
+    }
+
+    /// With `poison`, only the fields that ibv_poll_cq(3) promises for a failure are left. The opcode
+    /// then seems to be of the other queue, which is what programs most often ask of it.
+    #[cold]
+    pub fn as_failure(&self, poison: bool) -> Completion {
+        let rubbish: Completion = zerocopy::transmute!([0x5au8; size_of::<Completion>()]);
+        let Completion { wr_id, status, qpn, opcode, .. } = *self;
+        let opcode = rubbish.opcode | !opcode & IBV_WC_RECV as u8;
+        if poison { Completion { wr_id, status, qpn, opcode, ..rubbish } } else { *self }
     }
 
     /// Whether it wakes a CQ that is armed for solicited completions only.
@@ -126,6 +137,10 @@ impl CompletionRing {
         *self.entry(self.first + self.len) = *completion;
         self.len += 1;
         true
+    }
+
+    pub fn oldest(&mut self) -> Option<&Completion> {
+        (self.len > 0).then(|| &*self.entry(self.first))
     }
 
     #[inline]

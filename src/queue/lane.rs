@@ -46,8 +46,8 @@ struct Porch {
     /// Nonzero once there is a second. Entries are then stamped, and taken in the order of their stamps.
     crowded: AtomicU32,
     has_channel: AtomicU32,
-    /// An `Arming` in the low two bits, and a count of armings above. Only the owner writes it, so a
-    /// sender that dies before its call hides nothing from the others.
+    /// An `Arming` in the low two bits, and a count above. A sender calls once for each value. Only
+    /// the owner writes it, so a sender that dies before its call hides nothing from the others.
     arming: AtomicU32,
     depth: AtomicU32,
     object: AtomicU32,
@@ -218,16 +218,6 @@ impl Writer {
         self.is_below(state, u64::from(porch.depth.load(Relaxed)) + 1);
         true
     }
-
-    /// Pushes an entry that the owner should act on at once, and that will raise no event.
-    pub fn push_notice(&self, entry: Completion) -> bool {
-        if !self.push(entry) {
-            return false;
-        }
-        self.state.lock().answered = 0;
-        self.segment.call_attention(self.porch.object.load(Relaxed));
-        true
-    }
 }
 
 /// The owner's end of all the lanes into a CQ.
@@ -239,6 +229,7 @@ pub struct Lanes {
     /// With whether each has delivered since the last sweep.
     others: FxHashMap<u8, (Cursor, bool)>,
     empty_polls: u32,
+    arming: Arming,
     _blocks: [Block; 2],
 }
 
@@ -273,6 +264,7 @@ impl Lanes {
             first: None,
             others: FxHashMap::default(),
             empty_polls: 0,
+            arming: Arming::Off,
             _blocks: blocks,
         })
     }
@@ -285,8 +277,32 @@ impl Lanes {
         self.porch.depth.store(depth, Relaxed);
     }
 
-    /// Has senders call for attention. Look at the lanes again afterwards.
-    pub fn arm(&self, arming: Arming) {
+    /// Has senders call for attention, for at least these entries. Look at the lanes afterwards.
+    pub fn arm(&mut self, arming: Arming) {
+        self.publish(self.arming.max(arming));
+    }
+
+    /// Call it on each call for attention, and look at the lanes afterwards. The call may have been
+    /// for an entry that was taken before the arming, and its sender must then call again.
+    pub fn renew_arming(&mut self) {
+        if self.arming != Arming::Off {
+            self.publish(self.arming);
+        }
+    }
+
+    /// Whether a new entry raises the event, which disarms the CQ.
+    #[inline(always)]
+    pub fn fires(&mut self, completion: &Completion) -> bool {
+        let fires = self.arming >= Arming::needed_for(completion);
+        if fires {
+            self.publish(Arming::Off);
+        }
+        fires
+    }
+
+    #[inline(never)]
+    fn publish(&mut self, arming: Arming) {
+        self.arming = arming;
         let count = (self.porch.arming.load(Relaxed) | 3).wrapping_add(1);
         self.porch.arming.store(count | arming as u32, SeqCst);
         fence(SeqCst);

@@ -98,6 +98,20 @@ impl Responder {
             .ok_or_else(|| Refusal::AccessViolation.for_missing_pages())
     }
 
+    /// As `locate_remote`, for the packet of a WRITE that has the immediate data. That takes a receive
+    /// before its key is checked, as in Linux's rxe_resp.c, and the receive reports a bad key.
+    pub fn locate_with_immediate(
+        &mut self,
+        remote: (u32, u64, u64),
+        part: Range<u64>,
+        pieces: &mut Pieces,
+    ) -> Result<()> {
+        self.allow(IBV_ACCESS_REMOTE_WRITE)?;
+        self.take_receive()?;
+        let located = self.locate_remote(IBV_ACCESS_REMOTE_WRITE, remote, part, pieces);
+        located.or(Err(Refusal::ImmediateDenied))
+    }
+
     /// As `locate_remote`, for a request that is known to be valid and wholly mapped. Not for XRC.
     #[inline(always)]
     pub fn mapped_remote(&self, right: u32, (rkey, iova, len): (u32, u64, u64)) -> Option<*mut u8> {
@@ -199,7 +213,7 @@ impl Responder {
         let is_tied = record.is_some_and(|key| key.access & kind::TIED != 0 && key.qp == qpn);
         demand!(
             is_tied,
-            Refusal::InvalidRequest,
+            Refusal::BadInvalidate,
             "{rkey:#x} is not the key of a type 2 window that is bound through {qpn}"
         )
     }

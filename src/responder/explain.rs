@@ -38,7 +38,7 @@ impl Responder {
     ) -> Option<String> {
         let qp = Some(self.qp()).filter(|qp| qp.slot.is_open())?;
         let why = why.unwrap_or("its packets break the protocol");
-        if matches!(refusal, Refusal::ReceiveTooShort | Refusal::ReceiveFault) {
+        if refusal.receive_status().is_some() {
             notes::leave(self.peer().segment(), qp.number, why);
             return None;
         }

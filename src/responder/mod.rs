@@ -12,7 +12,7 @@ mod receive;
 
 pub use access::apply_atomic;
 pub use explain::Side;
-pub use published::pkeys_match;
+pub use published::pkey_clash;
 
 use crate::debug::reason::{self, because};
 use crate::debug::tell;
@@ -48,6 +48,10 @@ pub enum Refusal {
     ReceiveTooShort,
     /// The receive's buffers fail their checks.
     ReceiveFault,
+    /// An access violation that has used up a receive.
+    ImmediateDenied,
+    /// A SEND names a key that it may not invalidate.
+    BadInvalidate,
 }
 
 impl Refusal {
@@ -56,9 +60,23 @@ impl Refusal {
         match self {
             Refusal::Silent | Refusal::Busy => IBV_WC_RETRY_EXC_ERR,
             Refusal::NotReady => IBV_WC_RNR_RETRY_EXC_ERR,
-            Refusal::InvalidRequest | Refusal::ReceiveTooShort => IBV_WC_REM_INV_REQ_ERR,
-            Refusal::AccessViolation => IBV_WC_REM_ACCESS_ERR,
+            Refusal::InvalidRequest | Refusal::ReceiveTooShort | Refusal::BadInvalidate => {
+                IBV_WC_REM_INV_REQ_ERR
+            }
+            Refusal::AccessViolation | Refusal::ImmediateDenied => IBV_WC_REM_ACCESS_ERR,
             Refusal::ReceiveFault => IBV_WC_REM_OP_ERR,
+        }
+    }
+
+    /// What the receive reports, if it is the one to.
+    fn receive_status(self) -> Option<ibv_wc_status> {
+        match self {
+            Refusal::ReceiveTooShort => Some(IBV_WC_LOC_LEN_ERR),
+            Refusal::ReceiveFault => Some(IBV_WC_LOC_PROT_ERR),
+            Refusal::ImmediateDenied => Some(IBV_WC_LOC_ACCESS_ERR),
+            // As in `do_complete` of Linux's rxe_resp.c.
+            Refusal::BadInvalidate => Some(IBV_WC_REM_INV_REQ_ERR),
+            _ => None,
         }
     }
 }
@@ -94,6 +112,8 @@ pub struct Responder {
     holds_receive: bool,
     /// Whether an unreliable sender has given up waiting for room in its lane.
     pub is_clogged: bool,
+    /// Whether we were the first to reach the XRC QP, which its holders are yet to be told.
+    pub has_opened_xrc: bool,
     told_of_drop: bool,
 }
 
@@ -112,6 +132,7 @@ impl Responder {
             receive: Receive { ticket: Ticket(0), list: Default::default() },
             holds_receive: false,
             is_clogged: false,
+            has_opened_xrc: false,
             told_of_drop: false,
         }
     }
@@ -150,6 +171,11 @@ impl Responder {
 
     pub fn min_rnr_timer(&self) -> u8 {
         self.qp().record.min_rnr_timer
+    }
+
+    /// Whether a message of `len` bytes would be a single packet.
+    pub fn is_one_packet(&self, len: u64) -> bool {
+        len <= 128 << (self.qp().record.path_mtu % 8)
     }
 
     /// Sets our mark, and brings our copy of the inbox up to date.
@@ -240,7 +266,9 @@ impl Responder {
         if !qp.is_current() {
             qp.refresh()?;
         }
+        let was_open = qp.slot.is_open();
         qp.admit(origin)?;
+        self.has_opened_xrc |= !was_open;
         let (domain, entered) = (qp.record.xrcd, self.set_mark(origin.qpn));
         self.xrc_mark = mark;
         let node = self.peer().segment();
@@ -277,11 +305,12 @@ impl Responder {
     /// flushes it and raises the event.
     #[cold]
     pub fn refuse(&mut self, refusal: Refusal, kind: QpType, side: Side) -> bool {
-        let (mut door, status) = match refusal {
-            Refusal::ReceiveTooShort => (Door::ReceiveFailed, Some(IBV_WC_LOC_LEN_ERR)),
-            Refusal::ReceiveFault => (Door::ReceiveFailed, Some(IBV_WC_LOC_PROT_ERR)),
-            Refusal::InvalidRequest if kind.is_reliable() => (Door::InvalidRequest, None),
-            Refusal::AccessViolation if kind.is_reliable() => (Door::AccessViolation, None),
+        let status = refusal.receive_status();
+        let mut door = match refusal {
+            Refusal::ReceiveTooShort | Refusal::ReceiveFault => Door::ReceiveFailed,
+            _ if status.is_some() && kind.is_reliable() => Door::ReceiveFailed,
+            Refusal::InvalidRequest if kind.is_reliable() => Door::InvalidRequest,
+            Refusal::AccessViolation if kind.is_reliable() => Door::AccessViolation,
             _ if kind.is_reliable() => return false,
             _ => {
                 self.leave();

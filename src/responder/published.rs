@@ -2,6 +2,7 @@
 
 use super::peer::Peer;
 use super::{Origin, Refusal, Result};
+use crate::debug::reason::because;
 use crate::queue::wqe::QpType;
 use crate::shm::Qpn;
 use crate::shm::sealed::{Missing, Seal};
@@ -14,10 +15,15 @@ use softhca_control::segment::Counter;
 use std::sync::Arc;
 use zerocopy::FromZeros;
 
-/// Whether they are of one partition, and at least one is a full member.
-pub fn pkeys_match(one: u16, other: u16) -> bool {
+/// Why two P_Keys do not match. They must be of one partition, and one a full member.
+pub fn pkey_clash(sent: u16, own: u16) -> Option<String> {
     const FULL_MEMBER: u16 = 0x8000;
-    (one ^ other) & !FULL_MEMBER == 0 && (one | other) & FULL_MEMBER != 0
+    if (sent ^ own) & !FULL_MEMBER != 0 {
+        return Some(format!("P_Key {sent:#x} is of another partition than {own:#x}"));
+    }
+    ((sent | own) & FULL_MEMBER == 0).then(|| {
+        format!("both ends have P_Key {own:#x}, and limited members cannot reach each other")
+    })
 }
 
 /// Our copy of what a node has published in one slot.
@@ -84,9 +90,13 @@ impl Published {
         let segment = self.peer.segment();
         require(matches!(slot.door(), Door::Listening | Door::Open), Refusal::Silent)?;
         let own = PKEYS[usize::from(self.record.pkey_index) % PKEYS.len()];
-        if !pkeys_match(own, origin.pkey) {
+        if let Some(why) = pkey_clash(origin.pkey, own) {
             segment.header().count(Counter::PkeyViolations, 1);
-            return Err(Refusal::Silent);
+            // A reliable sender finds the reason when it times out.
+            return Err(match origin.kind.is_reliable() {
+                true => Refusal::Silent,
+                false => because!(Refusal::Silent, "{why}"),
+            });
         }
         if slot.move_door(Door::Listening, Door::Open) {
             segment.call_attention(self.record.object);

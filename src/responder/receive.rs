@@ -15,7 +15,7 @@ use crate::sys::{now, require};
 use softhca_abi::*;
 use std::ops::Range;
 
-/// How long a receive that is given back waits for room in the lane, in nanoseconds.
+/// How long giving a receive back waits for a QP's record to be rewritten, in nanoseconds.
 const GIVE_BACK_PATIENCE: u64 = 1_000_000_000;
 
 impl Completion {
@@ -93,29 +93,32 @@ impl Responder {
         let is_shared = self.queues.as_ref().is_some_and(|(ring, _)| ring.info.shared != 0);
         if std::mem::take(&mut self.holds_receive) && is_shared {
             let (deadline, mut backoff) = (now() + GIVE_BACK_PATIENCE, Backoff::default());
-            while self.try_giving_back().is_none() && now() < deadline {
+            while self.try_giving_back(false).is_none() {
+                if now() > deadline {
+                    self.try_giving_back(true);
+                    return;
+                }
                 backoff.wait();
             }
         }
     }
 
-    /// The QP need not admit us: the lane is there for as long as its record has the same life.
-    fn try_giving_back(&self) -> Option<()> {
+    /// The QP need not admit us: the ring is there for as long as its record has the same life.
+    fn try_giving_back(&self, is_last_try: bool) -> Option<()> {
         // SAFETY: the peer outlives this call.
         let _mark = unsafe { Mark::set(self.peer().row(), 0) }?;
-        match self.inbox.slot.record.read::<SlotRecord>() {
-            _ if !self.peer().segment().is_alive() => Some(()),
-            Err(Missing::Changing) => None,
-            Ok((_, SlotRecord { life, source, .. })) if life == self.life() => {
-                let entry = Completion {
-                    wr_id: self.receive.ticket.unused().0,
-                    source,
-                    ..Completion::BLANK
-                };
-                self.queues.as_ref()?.1.push_notice(entry).then_some(())
-            }
-            _ => Some(()),
+        let published = &self.inbox.slot.record;
+        let record = match published.read::<SlotRecord>() {
+            Err(Missing::Changing) if !is_last_try => return None,
+            // Its owner has stopped halfway through `ibv_modify_qp`, which keeps the life.
+            Err(Missing::Changing) => published.last_written(),
+            read => read.ok().map(|read| read.1),
+        };
+        if record.is_some_and(|record| record.life == self.life()) {
+            self.queues.iter().for_each(|(ring, _)| ring.give_back(self.receive.ticket));
+            self.peer().segment().call_attention(self.inbox.record.object);
         }
+        Some(())
     }
 
     /// Checks that the receive can hold `len` bytes, and appends the places of one part of them.

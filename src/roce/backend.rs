@@ -45,9 +45,8 @@ impl Requester {
         len: usize,
     ) -> std::result::Result<Pieces, ibv_wc_status> {
         let (request, len) = (self.queue.get(number).ok_or(IBV_WC_FATAL_ERR)?, len as u64);
-        // A bad list moves no byte, and an atomic does not happen if its result has nowhere to go.
-        // A READ's buffers are not looked at until its data comes, as the peer's key is checked first.
-        let is_asking = request.wqe.opcode == Opcode::Read && len == 0;
+        // A bad list moves no byte. That of a READ or an atomic is not looked at until the answer comes.
+        let is_asking = request.wqe.opcode.fetches() && len == 0;
         if offset == 0 && len < request.wqe.len && !is_asking {
             self.buffers.locate(request, 0..request.wqe.len, &mut Pieces::default())?;
         }
@@ -95,6 +94,8 @@ pub struct Destination {
     origin: Origin,
     qpn: Qpn,
     own: Arc<Peer>,
+    /// The node that has the QP's slot.
+    home: Arc<Peer>,
     directory: Arc<dyn Directory>,
     errand: Option<Errand>,
     /// Whether the message under way has invalidated its key, and is yet to be completed.
@@ -103,7 +104,7 @@ pub struct Destination {
 
 impl Destination {
     pub fn new(
-        own: Arc<Peer>,
+        [own, home]: [Arc<Peer>; 2],
         directory: Arc<dyn Directory>,
         qpn: Qpn,
         kind: QpType,
@@ -112,7 +113,17 @@ impl Destination {
         let (responder, origin) =
             (Responder::new(own.clone(), qpn), Origin { qpn: partner, kind, pkey: 0 });
         let (parked, errand, has_invalidated) = Default::default();
-        Destination { responder, parked, origin, qpn, own, directory, errand, has_invalidated }
+        Destination {
+            responder,
+            parked,
+            origin,
+            qpn,
+            own,
+            home,
+            directory,
+            errand,
+            has_invalidated,
+        }
     }
 
     /// Has the responder stand for XRC SRQ `srq`.
@@ -122,7 +133,7 @@ impl Destination {
         let next = parked.map(|parked| *parked).unwrap_or_else(|| {
             let peer = self.directory.peer(srq.node()).filter(|peer| peer.space.pid != 0);
             Responder::new(peer.unwrap_or(self.own.clone()), srq)
-                .through(self.own.clone(), self.qpn)
+                .through(self.home.clone(), self.qpn)
         });
         let last = std::mem::replace(&mut self.responder, next);
         if last.holds_receive() {
@@ -221,11 +232,10 @@ impl Memory for Destination {
             matches!(opcode, Opcode::Send | Opcode::SendImm | Opcode::SendInv),
         );
         let invalidates = opcode == Opcode::SendInv && !self.has_invalidated;
-        if invalidates {
-            responder.check_invalidate(imm)?;
-        }
-        if !is_send {
-            let remote = (request.rkey, request.addr, request.len.into());
+        let remote = (request.rkey, request.addr, request.len.into());
+        if opcode == Opcode::WriteImm {
+            responder.locate_with_immediate(remote, part.clone(), &mut theirs)?;
+        } else if !is_send {
             responder.locate_remote(IBV_ACCESS_REMOTE_WRITE, remote, part.clone(), &mut theirs)?;
         }
         if opcode == Opcode::WriteNotify {
@@ -233,11 +243,12 @@ impl Memory for Destination {
             ours.push_source(&notify[..if last.is_some() { 4 } else { 0 }]);
         }
         let uses_receive = is_send || opcode == Opcode::WriteImm;
-        if uses_receive {
-            responder.take_receive()?;
-        }
         if is_send {
+            responder.take_receive()?;
             responder.locate_receive(part.end, part.clone(), &mut theirs)?;
+        }
+        if invalidates {
+            responder.check_invalidate(imm)?;
         }
         self.copy(
             &theirs,
@@ -293,7 +304,7 @@ impl Memory for Destination {
             && self.origin.kind == QpType::XrcReceive
         {
             self.leave();
-            self.directory.report_failure(self.qpn);
+            self.directory.notify_holders(self.qpn);
         }
         // The next packet must find out whether the QP has failed.
         self.leave();

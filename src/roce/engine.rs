@@ -41,7 +41,7 @@ impl Address {
         // No UDP packet comes from port 0. On a Unix socket it marks a datagram without a GRH.
         Address {
             sgid,
-            dgid,
+            dgid: softhca_wire::group_off_the_wire(dgid),
             traffic_class,
             hop_limit,
             is_global: (source_port != 0).into(),
@@ -69,6 +69,8 @@ pub struct Arrival<'a> {
 pub struct Settings {
     pub kind: QpType,
     pub qpn: Qpn,
+    /// The node that has the QP's slot.
+    pub home: Arc<Peer>,
     pub connection: Connection,
     pub address: Address,
     pub receive_psn: u32,
@@ -80,6 +82,8 @@ pub struct Engine {
     pub connection: Connection,
     pub route: Route,
     pub link: Arc<Link>,
+    /// The fabric's count of changes when the link was chosen.
+    pub linked_at: u32,
     own: Arc<Peer>,
     leftovers: Leftovers,
     sender: Option<Sender>,
@@ -99,18 +103,25 @@ impl Engine {
         own: Arc<Peer>,
         directory: Arc<dyn Directory>,
     ) -> Box<Engine> {
-        let Settings { kind, qpn, connection, address, receive_psn } = settings;
+        let Settings { kind, qpn, home, connection, address, receive_psn } = settings;
         Box::new(Engine {
             kind,
             qpn,
             connection,
             route: address.route(),
             link,
+            linked_at: 0,
             leftovers: Leftovers::default(),
             sender: None,
             sharing: false,
             receiver: Receiver::new(connection, receive_psn),
-            destination: Destination::new(own.clone(), directory, qpn, kind, connection.partner),
+            destination: Destination::new(
+                [own.clone(), home],
+                directory,
+                qpn,
+                kind,
+                connection.partner,
+            ),
             own,
             message_at: None,
             prompt_answers: 0,
@@ -122,7 +133,17 @@ impl Engine {
         self.stop_sending();
         (self.connection.pkey, self.route) = (pkey, address.route());
         self.receiver.connection = self.connection;
+        self.relink(link);
+    }
+
+    pub fn relink(&mut self, link: Option<Arc<Link>>) {
+        self.share_link(false);
         link.into_iter().for_each(|link| self.link = link);
+    }
+
+    /// Whether part of a message has been received.
+    pub fn is_in_a_message(&self) -> bool {
+        self.receiver.is_in_a_message()
     }
 
     /// Has the QP's requests go as packets from now on.
@@ -306,8 +327,9 @@ pub fn send_datagram(
         )
     };
     let has_grh = address.is_global != 0 || link.device.is_some();
-    let route =
-        Route { source_port: if has_grh { softhca_wire::PORT } else { 0 }, ..address.route() };
+    let source_port = if has_grh { softhca_wire::PORT } else { 0 };
+    let destination = softhca_wire::group_on_the_wire(address.dgid);
+    let route = Route { source_port, destination, ..address.route() };
     let (own, mut leftovers) = (buffers.node.clone(), Leftovers::default());
     let _mark = mark(&own, path.origin.qpn).ok_or(Stop::Wait)?;
     let (mut ours, mut packet) = (Pieces::default(), Pieces::default());

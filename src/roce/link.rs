@@ -112,7 +112,12 @@ impl Link {
         else {
             return Err(Errno::INVAL);
         };
-        Link::udp(socket::join(group, interface)?, device, interface, None)
+        Link::udp(
+            socket::join(softhca_wire::group_on_the_wire(group), interface)?,
+            device,
+            interface,
+            None,
+        )
     }
 
     /// Has packets come with their traffic class and hop limit, which takes time.

@@ -84,6 +84,10 @@ impl Receiver {
         self.expected.since(Psn::new(0)) as u32 & 0xff_ffff
     }
 
+    pub fn is_in_a_message(&self) -> bool {
+        self.incoming.is_some()
+    }
+
     /// Whether a READ's response has yet to be finished.
     pub fn is_answering(&self) -> bool {
         self.outgoing.is_some()
@@ -160,8 +164,10 @@ impl Receiver {
         self.complain(match refusal {
             Refusal::Silent | Refusal::Busy => Syndrome::Sequence,
             Refusal::NotReady => Syndrome::NotReady(timer),
-            InvalidRequest | Refusal::ReceiveTooShort => Syndrome::InvalidRequest,
-            Refusal::AccessViolation => Syndrome::Access,
+            InvalidRequest | Refusal::ReceiveTooShort | Refusal::BadInvalidate => {
+                Syndrome::InvalidRequest
+            }
+            Refusal::AccessViolation | Refusal::ImmediateDenied => Syndrome::Access,
             Refusal::ReceiveFault => Syndrome::Operational,
         });
     }

@@ -86,12 +86,19 @@ pub enum Door {
 pub struct Slot {
     pub record: Sealed<RECORD_WORDS>,
     door: AtomicU32,
+    /// For an XRC receive QP, whose packets any holder may come to answer: the next PSN, below the
+    /// id of a node that is in the middle of a message.
+    pub sequence: AtomicU32,
     pub card: QpCard,
 }
 
 /// Stands for a slot that does not exist.
-pub static NO_SLOT: Slot =
-    Slot { record: Sealed::empty(), door: AtomicU32::new(0), card: QpCard::empty() };
+pub static NO_SLOT: Slot = Slot {
+    record: Sealed::empty(),
+    door: AtomicU32::new(0),
+    sequence: AtomicU32::new(0),
+    card: QpCard::empty(),
+};
 
 const _: () = assert!(size_of::<Slot>() as u64 == SLOT_SIZE);
 const _: () = assert!(offset_of!(Slot, card) == offset_of!(SlotImage, card));

@@ -1,89 +1,105 @@
 //! The descriptors from which libibverbs reads events.
 //!
-//! Each is a pipe opened for both reading and writing. With only one descriptor, writing can never
-//! raise SIGPIPE, and libibverbs' plain `close` leaves nothing behind.
+//! The program has the reading end of a pipe, which like the kernel's descriptor is never writable.
+//! Our end is open for reading too, so that writing to it can never raise SIGPIPE.
 
+use super::descriptor::{self, Descriptor};
 use super::fork::PerProcess;
 use super::maps::FileId;
-use super::{Errno, Result, page_size, require};
+use super::{Errno, Result, require};
 use parking_lot::Mutex;
-use rustix::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use rustc_hash::FxHashMap;
+use rustix::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
 use rustix::fs::{Mode, OFlags};
-use rustix::io::{ioctl_fionread, read, retry_on_intr, write};
+use rustix::io::{ioctl_fionread, read, write};
 use rustix::pipe::{PipeFlags, fcntl_getpipe_size, fcntl_setpipe_size, pipe_with};
 use softhca_control::descriptor::off_stdio;
+use std::sync::{Arc, Weak};
 
-/// Held by writers, so that a purge keeps the order of events.
-static WRITING: PerProcess<Mutex<()>> = PerProcess::new();
+/// The pipes that we have an end of, by the program's descriptor.
+static OPEN: PerProcess<Mutex<FxHashMap<RawFd, Weak<Pipe>>>> = PerProcess::new();
 
-fn reopen(fd: RawFd, flags: OFlags) -> Result<OwnedFd> {
-    let path = format!("/proc/thread-self/fd/{fd}");
-    rustix::fs::open(path, flags | OFlags::RDWR | OFlags::CLOEXEC, Mode::empty())
+/// The program's end, and a writing end. The first reads as ended whenever there is none.
+pub fn create() -> Result<(OwnedFd, OwnedFd)> {
+    let (reader, writer) = pipe_with(PipeFlags::CLOEXEC)?;
+    // The process may be another user's by the time that it opens its own end.
+    let _ = rustix::fs::fchmod(&reader, Mode::from_raw_mode(0o666));
+    Ok((off_stdio(reader)?, writer))
 }
 
-pub fn create() -> Result<OwnedFd> {
-    let (reader, _writer) = pipe_with(PipeFlags::CLOEXEC)?;
-    reopen(reader.as_raw_fd(), OFlags::empty()).and_then(off_stdio)
+fn reopen(fd: RawFd) -> Result<OwnedFd> {
+    let flags = OFlags::RDWR | OFlags::NONBLOCK | OFlags::CLOEXEC;
+    rustix::fs::open(format!("/proc/thread-self/fd/{fd}"), flags, Mode::empty())
+}
+
+struct Pipe {
+    theirs: RawFd,
+    id: FileId,
+    /// Locked so that a purge keeps the order of events.
+    ours: Mutex<Descriptor>,
 }
 
 /// A pipe from `create` that libibverbs now owns. Its records start with an object's address.
-#[derive(Clone, Copy)]
-pub struct EventPipe(BorrowedFd<'static>, Result<FileId>);
+#[derive(Clone)]
+pub struct EventPipe(Arc<Pipe>);
+
+fn identify(fd: RawFd) -> Result<FileId> {
+    require(fd >= 0, Errno::BADF)?;
+    // SAFETY: the call reports a descriptor that is not open, and changes nothing.
+    FileId::of(unsafe { BorrowedFd::borrow_raw(fd) })
+}
 
 impl EventPipe {
-    /// # Safety
-    /// `fd` must not be -1.
-    pub unsafe fn borrow(fd: RawFd) -> EventPipe {
-        // SAFETY: the caller's promise, and `is_open` vouches for each use.
-        let fd = unsafe { BorrowedFd::borrow_raw(fd) };
-        EventPipe(fd, FileId::of(fd))
+    pub fn open(theirs: RawFd) -> Result<EventPipe> {
+        let (id, mut open) = (identify(theirs)?, OPEN.get().lock());
+        if let Some(pipe) = open.get(&theirs).and_then(Weak::upgrade).filter(|pipe| pipe.id == id) {
+            return Ok(EventPipe(pipe));
+        }
+        let ours = Mutex::new(Descriptor::new(reopen(theirs)?)?);
+        let pipe = Arc::new(Pipe { theirs, id, ours });
+        open.insert(theirs, Arc::downgrade(&pipe));
+        Ok(EventPipe(pipe))
     }
 
-    /// False if the program has closed it, and then the other calls give EBADF.
-    pub fn is_open(self) -> bool {
-        self.1.is_ok() && FileId::of(self.0) == self.1
+    /// False if the program has closed its end.
+    pub fn is_open(&self) -> bool {
+        identify(self.0.theirs) == Ok(self.0.id)
+    }
+
+    /// A program that has closed our end must still hear that this has failed the device.
+    fn with_our_end<T>(&self, act: impl FnOnce(BorrowedFd) -> Result<T>) -> Result<T> {
+        let ours = self.0.ours.lock();
+        match ours.as_fd() {
+            fd if descriptor::is_open(fd) => act(fd),
+            _ if self.is_open() => act(reopen(self.0.theirs)?.as_fd()),
+            _ => Err(Errno::BADF),
+        }
     }
 
     /// Writes a record without blocking. Fails when the pipe is full and can grow no more.
-    pub fn push(self, record: &[u8]) -> Result<()> {
-        let _writing = WRITING.get().lock();
-        require(self.is_open(), Errno::BADF)?;
-        let unread = ioctl_fionread(self.0)? as usize;
-        if unread > 0 {
-            // The first page may be partly read and so partly wasted.
-            let size = fcntl_getpipe_size(self.0)?;
-            if unread + record.len() + page_size() > size {
-                fcntl_setpipe_size(self.0, 2 * size)?;
+    pub fn push(&self, record: &[u8]) -> Result<()> {
+        self.with_our_end(|pipe| match write(pipe, record) {
+            Err(Errno::AGAIN) => {
+                fcntl_setpipe_size(pipe, 2 * fcntl_getpipe_size(pipe)?)?;
+                write(pipe, record).map(drop)
             }
-        }
-        retry_on_intr(|| write(self.0, record)).map(drop)
+            written => written.map(drop),
+        })
     }
 
-    /// Removes an object's unread records, and counts them.
-    pub fn purge(self, object: u64, record_len: usize) -> Result<u32> {
-        let _writing = WRITING.get().lock();
+    /// Removes an object's unread records, and counts them. Gives EBADF unless `is_open`.
+    pub fn purge(&self, object: u64, record_len: usize) -> Result<u32> {
         require(self.is_open(), Errno::BADF)?;
-        let mut unread = vec![0; ioctl_fionread(self.0)? as usize];
-        if unread.is_empty() {
-            return Ok(0);
-        }
-        // The program may be reading too, and it decides whether its descriptor blocks.
-        let len = match reopen(self.0.as_raw_fd(), OFlags::NONBLOCK) {
-            Ok(pipe) => read(&pipe, &mut unread),
-            // Out of descriptors. A destroy must not fail for that.
-            Err(_) => {
-                let flags = rustix::fs::fcntl_getfl(self.0)?;
-                rustix::fs::fcntl_setfl(self.0, flags | OFlags::NONBLOCK)?;
-                let len = read(self.0, &mut unread);
-                rustix::fs::fcntl_setfl(self.0, flags).and(len)
-            }
-        };
-        let len = len.unwrap_or(0);
-        let kept: Vec<_> = unread[..len]
-            .chunks(record_len)
-            .filter(|record| !record.starts_with(&object.to_ne_bytes()))
-            .collect();
-        retry_on_intr(|| write(self.0, &kept.concat()))?;
-        Ok((len / record_len - kept.len()) as u32)
+        self.with_our_end(|pipe| {
+            // The program may be reading too.
+            let mut unread = vec![0; ioctl_fionread(pipe)? as usize];
+            let len = read(pipe, &mut unread).unwrap_or(0);
+            let kept: Vec<_> = unread[..len]
+                .chunks(record_len)
+                .filter(|record| !record.starts_with(&object.to_ne_bytes()))
+                .collect();
+            write(pipe, &kept.concat())?;
+            Ok((len / record_len - kept.len()) as u32)
+        })
     }
 }

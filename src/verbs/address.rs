@@ -5,10 +5,12 @@ use super::context::Context;
 use super::domain::Pd;
 use super::table::Share;
 use crate::debug::reason::{demand, in_range};
+use crate::debug::tell;
 use crate::queue::wqe::{Address, is_multicast};
 use crate::sys::{Errno, Result};
 use softhca_abi::*;
 use softhca_control::command::Gid;
+use softhca_control::debug::log::Level;
 use softhca_control::limits::{LID, MAX_AH, PORT};
 use std::net::Ipv6Addr;
 use std::sync::Arc;
@@ -23,6 +25,10 @@ fn is_remote(context: &Context, sgid: Gid, dgid: Gid) -> Result<bool> {
     let [from, to] = [sgid, dgid].map(|gid| Ipv6Addr::from(gid).to_canonical());
     let (networked, same_family) = (context.node.is_networked, from.is_ipv4() == to.is_ipv4());
     if to.is_multicast() {
+        if networked && !same_family {
+            let why = format_args!("sgid {from} is of the other IP version");
+            tell(Level::Info, format_args!("datagrams for {to} stay on this host, as {why}"));
+        }
         return Ok(networked && same_family);
     }
     demand!(

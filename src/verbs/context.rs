@@ -72,7 +72,7 @@ impl Context {
 
     /// Raises an event that concerns the device or its port.
     pub fn raise(&self, event: ibv_event_type, port: u8) {
-        let _ = push_async(self.async_pipe, port.into(), event);
+        let _ = push_async(&self.async_pipe, port.into(), event);
     }
 
     /// False if the program has closed the descriptor for asynchronous events.
@@ -82,7 +82,7 @@ impl Context {
 
     /// The asynchronous events of a new object.
     pub fn events(&self) -> Events {
-        Events::asynchronous(self.async_pipe)
+        Events::asynchronous(self.async_pipe.clone())
     }
 
     pub fn port(&self, port: u8) -> Result<PortReply> {

@@ -46,13 +46,19 @@ struct Source {
     object: u32,
     /// With `--check`.
     sends: Option<Arc<Sends>>,
+    /// How many of the ring's entries are its own, and how many of those, the oldest, are purged.
+    entries: u32,
+    purged: u32,
+    /// False once it only waits for its purged entries to go.
+    is_attached: bool,
 }
 
 struct State {
     ring: CompletionRing,
     lanes: Lanes,
     sources: Slab<Source>,
-    arming: Arming,
+    /// How many of the ring's entries are purged, and wait to be skipped.
+    purged: u32,
 }
 
 pub struct Cq {
@@ -100,9 +106,9 @@ impl Cq {
             settings.parent.as_ref().and_then(|pd| pd.allocator.as_ref()),
         )?;
         let cq = Arc::new(Cq {
-            state: Lock::new(State { ring, lanes, sources: Slab::new(), arming: Arming::Off }),
+            state: Lock::new(State { ring, lanes, sources: Slab::new(), purged: 0 }),
             info,
-            completion_events: settings.channel.map(Events::of_completions),
+            completion_events: settings.channel.clone().map(Events::of_completions),
             async_events: context.events(),
             capacity: (debug::is_checking() && !settings.ignore_overrun).then(Arc::default),
             overrun: AtomicBool::new(false),
@@ -122,32 +128,34 @@ impl Cq {
 
     #[inline(always)]
     fn add(&self, state: &mut State, completion: &Completion) {
-        if self.has_overrun() || !state.ring.push(completion) && !self.overflow(state, completion) {
+        let added = !self.has_overrun()
+            && (state.ring.push(completion) || self.overflow(state, completion));
+        match state.sources.get_mut(completion.source as usize) {
+            Some(source) if added => source.entries += 1,
             // An SRQ goes on serving the QPs of other CQs.
-            let receives = state
-                .sources
-                .get(completion.source as usize)
-                .filter(|source| source.receives.is_some());
-            return receives.into_iter().for_each(|source| source.credits.give(completion.credits));
+            Some(source) if source.receives.is_some() => source.credits.give(completion.credits),
+            _ => {}
         }
-        if state.arming >= Arming::needed_for(completion) {
-            self.raise_event(state);
+        if added && state.lanes.fires(completion) {
+            self.raise_event();
         }
     }
 
     #[inline(never)]
-    fn raise_event(&self, state: &mut State) {
-        state.arming = Arming::Off;
-        state.lanes.arm(Arming::Off);
+    fn raise_event(&self) {
         self.completion_events.iter().for_each(Events::raise_completion);
     }
 
     /// Says whether the entry was added after all.
     #[cold]
     fn overflow(&self, state: &mut State, completion: &Completion) -> bool {
-        if self.settings.ignore_overrun {
+        if state.purged > 0 {
+            state.compact();
+        } else if self.settings.ignore_overrun {
             state.pop();
-            return state.ring.push(completion);
+        }
+        if state.ring.push(completion) {
+            return true;
         }
         let (qpn, depth) = (completion.qpn, count(state.ring.len(), "entry"));
         tell(
@@ -204,23 +212,23 @@ impl Cq {
     #[inline(always)]
     pub fn poll(&self, most: usize, mut take: impl FnMut(usize, &Completion)) -> usize {
         let mut state = self.absorb();
-        if state.ring.len() == 0 && self.context.node.needs_help() {
+        if state.ring.len() == state.purged && self.context.node.needs_help() {
             drop(state);
             self.context.node.help();
             state = self.absorb();
         }
-        (0..most)
-            .take_while(|&at| state.pop().map(|completion| take(at, completion)).is_some())
-            .count()
+        let mut hand_over = |at, completion: &Completion| match u32::from(completion.status) {
+            IBV_WC_SUCCESS => take(at, completion),
+            _ => take(at, &completion.as_failure(debug::is_checking())),
+        };
+        (0..most).take_while(|&at| state.pop().map(|entry| hand_over(at, entry)).is_some()).count()
     }
 
     /// Asks for an event at the next entry. Entries that are already there raise none.
     pub fn arm(&self, solicited_only: bool) {
         if self.completion_events.is_some() {
             let mut state = self.absorb();
-            state.arming =
-                state.arming.max(if solicited_only { Arming::Solicited } else { Arming::All });
-            state.lanes.arm(state.arming);
+            state.lanes.arm(if solicited_only { Arming::Solicited } else { Arming::All });
             self.absorb_into(&mut state);
             drop(state);
             self.context.node.hand_over();
@@ -235,6 +243,7 @@ impl Cq {
             self.settings.parent.as_ref().and_then(|pd| pd.allocator.as_ref()),
         )?;
         let mut state = self.absorb();
+        state.compact();
         demand!(
             state.ring.len() <= depth,
             Errno::INVAL,
@@ -263,31 +272,66 @@ impl Cq {
                 receives,
                 object,
                 sends: None,
+                entries: 0,
+                purged: 0,
+                is_attached: true,
             }) as u32,
             cq: self.clone(),
         }
     }
 
     pub fn close(self: &Arc<Cq>) -> Result<()> {
-        let queues = self.state.lock().sources.len() as u64;
+        let is_attached = |(_, source): &(_, &Source)| source.is_attached;
+        let queues = self.state.lock().sources.iter().filter(is_attached).count() as u64;
         demand!(queues == 0, Errno::BUSY, "it is still in use by {}", count(queues, "queue"))?;
         self.object.close(self, || {});
         Ok(())
     }
 }
 
+/// Whether the next entry of `source` is purged, in which case it is forgotten.
+fn skips(sources: &mut Slab<Source>, source: u32) -> bool {
+    let Some(found) = sources.get_mut(source as usize).filter(|found| found.purged > 0) else {
+        return false;
+    };
+    (found.purged, found.entries) = (found.purged - 1, found.entries - 1);
+    if found.entries == 0 && !found.is_attached {
+        sources.remove(source as usize);
+    }
+    true
+}
+
 impl State {
     /// Takes the oldest entry, which frees places in its queue.
     #[inline]
     fn pop(&mut self) -> Option<&Completion> {
+        if self.purged > 0 {
+            self.skip_purged();
+        }
         let completion = self.ring.pop()?;
-        if let Some(source) = self.sources.get(completion.source as usize) {
+        if let Some(source) = self.sources.get_mut(completion.source as usize) {
             if let Some(sends) = &source.sends {
                 sends.complete(completion);
             }
+            source.entries -= 1;
             source.credits.give(completion.credits);
         }
         Some(completion)
+    }
+
+    #[cold]
+    fn skip_purged(&mut self) {
+        while self.ring.oldest().is_some_and(|entry| skips(&mut self.sources, entry.source)) {
+            self.ring.pop();
+            self.purged -= 1;
+        }
+    }
+
+    /// Frees the room of the purged entries.
+    fn compact(&mut self) {
+        if std::mem::take(&mut self.purged) > 0 {
+            self.ring.retain(|entry| !skips(&mut self.sources, entry.source));
+        }
     }
 }
 
@@ -305,7 +349,10 @@ impl Sink for Cq {
 
 impl Attend for Cq {
     fn attend(self: Arc<Cq>) {
-        self.absorb().lanes.forget_the_dead();
+        let state = &mut *self.state.lock();
+        state.lanes.renew_arming();
+        self.absorb_into(state);
+        state.lanes.forget_the_dead();
     }
 }
 
@@ -326,20 +373,28 @@ impl Outlet {
         drop(self.cq.absorb());
     }
 
-    /// Removes the queue's entries as if they had been polled.
+    /// Has the queue's entries skipped. Searching for them would cost as much as the CQ is deep.
+    /// Receives give their places back now, and a send queue is about to be reset.
     pub fn purge(&self) {
-        let State { ring, sources, .. } = &mut *self.cq.absorb();
-        ring.retain(|completion| {
-            let ours = completion.source == self.source;
-            sources[self.source as usize].credits.give(if ours { completion.credits } else { 0 });
-            !ours
-        });
+        let state = &mut *self.cq.absorb();
+        let source = &mut state.sources[self.source as usize];
+        let fresh = source.entries - std::mem::replace(&mut source.purged, source.entries);
+        source.credits.give(if source.receives.is_some() { fresh } else { 0 });
+        state.purged += fresh;
+        if 2 * state.purged > state.ring.len() {
+            state.compact();
+        }
     }
 }
 
 impl Drop for Outlet {
     fn drop(&mut self) {
         self.purge();
-        self.cq.state.lock().sources.remove(self.source as usize);
+        let sources = &mut self.cq.state.lock().sources;
+        let source = &mut sources[self.source as usize];
+        (source.is_attached, source.receives, source.sends) = (false, None, None);
+        if source.entries == 0 {
+            sources.remove(self.source as usize);
+        }
     }
 }

@@ -19,7 +19,7 @@ pub struct Events {
     raised: AtomicU32,
 }
 
-pub fn push_async(pipe: EventPipe, element: u64, event: ibv_event_type) -> Result<()> {
+pub fn push_async(pipe: &EventPipe, element: u64, event: ibv_event_type) -> Result<()> {
     let mut record = [0; ASYNC_LEN];
     record[..8].copy_from_slice(element.as_bytes());
     record[8..12].copy_from_slice(event.as_bytes());
@@ -48,7 +48,7 @@ impl Events {
     }
 
     pub fn raise(&self, event: ibv_event_type) {
-        self.count(push_async(self.pipe, self.element.load(Relaxed), event));
+        self.count(push_async(&self.pipe, self.element.load(Relaxed), event));
     }
 
     pub fn raise_completion(&self) {

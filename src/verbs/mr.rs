@@ -127,13 +127,10 @@ impl Mr {
         Mr::with_record(pd, (addr, len), iova, check_access(access)?)
     }
 
+    /// ConnectX takes its key as an rkey too, and perftest's --use-null-mr depends on that.
     pub fn null(pd: Arc<Pd>) -> Result<Mr> {
-        Mr::with_record(
-            pd,
-            (0, u64::MAX),
-            0,
-            kind::NULL | kind::LOCAL_READ | IBV_ACCESS_LOCAL_WRITE,
-        )
+        let access = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ;
+        Mr::with_record(pd, (0, u64::MAX), 0, kind::NULL | kind::LOCAL_READ | access)
     }
 
     pub fn on_device(

@@ -7,23 +7,22 @@ use super::port::GidTable;
 use super::progress::Progress;
 use super::table::{Numbers, Objects, Quota};
 use super::waiting::Waiting;
-use super::xrc::XrcQp;
 use crate::memory::keys::Keys;
 use crate::memory::pages::Pages;
 use crate::memory::space::Space;
 use crate::shm::heap::Heap;
 use crate::shm::segment::Segment;
 use crate::sys::fork::PerProcess;
-use crate::sys::{Errno, Result, complain, lock};
+use crate::sys::{Errno, Result, complain, event_pipe, lock};
 use parking_lot::Mutex;
-
+use rustix::fd::{AsFd, OwnedFd};
 use softhca_control::client::Client;
-use softhca_control::command::Join;
+use softhca_control::command::{HoldPipe, Join};
 use softhca_control::fabric::{ADOPT_VARIABLE, COMMAND_VARIABLE, WIRE_VARIABLE};
 use softhca_control::limits::MAX_PROCESSES;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 
 #[derive(Default)]
 pub struct Quotas {
@@ -53,7 +52,6 @@ pub struct Node {
     pub objects: Arc<Objects>,
     pub quotas: Quotas,
     pub contexts: Mutex<Vec<Weak<Context>>>,
-    pub xrc_qps: Mutex<Vec<Weak<XrcQp>>>,
     pub device_memory_used: Mutex<u64>,
     pub service_lost: AtomicBool,
     serials: AtomicU32,
@@ -67,6 +65,7 @@ struct Membership {
 }
 
 static MEMBERSHIP: PerProcess<Mutex<Option<Membership>>> = PerProcess::new();
+static FIRST_FABRIC: OnceLock<PathBuf> = OnceLock::new();
 
 fn adoption_wanted() -> Result<bool> {
     match std::env::var(ADOPT_VARIABLE).unwrap_or_default().as_str() {
@@ -95,6 +94,7 @@ impl Node {
         softhca_control::headroom::check()?;
         let adopt = adoption_wanted()?;
         let service = connect(fabric)?;
+        FIRST_FABRIC.get_or_init(|| fabric.into());
         let (info, mut fds) = service.call_with_fds(&Join {}, &[]).inspect_err(|&errno| {
             if errno == Errno::USERS {
                 complain(format_args!("the fabric already has its {MAX_PROCESSES} processes"));
@@ -121,7 +121,6 @@ impl Node {
             objects,
             quotas: Quotas::default(),
             contexts: Mutex::default(),
-            xrc_qps: Mutex::default(),
             device_memory_used: Mutex::default(),
             service_lost: AtomicBool::new(false),
             serials: AtomicU32::new(1),
@@ -151,6 +150,20 @@ impl Node {
         }
         member.contexts += 1;
         Ok(member.node.clone())
+    }
+
+    /// The program's end of a completion channel. libibverbs closes that without a word to us, so
+    /// the service keeps the writing end, and lets go when nobody reads.
+    pub fn create_channel() -> Result<OwnedFd> {
+        let (reader, writer) = event_pipe::create()?;
+        let hold = |service: &Service| service.call_with_fds(&HoldPipe {}, &[writer.as_fd()]);
+        let node = MEMBERSHIP.get().lock().as_ref().map(|member| member.node.clone());
+        match node {
+            Some(node) => hold(&node.peers.service),
+            // A forked child that has not used its parent's context yet.
+            None => hold(&connect(FIRST_FABRIC.get().ok_or(Errno::NODEV)?)?),
+        }
+        .map(|_| reader)
     }
 
     /// Undoes `enter`. The last context ends the thread.

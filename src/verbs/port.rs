@@ -4,7 +4,7 @@ use super::context::Context;
 use crate::debug::reason::because;
 use crate::local::Directory;
 use crate::queue::send::Request;
-use crate::queue::wqe::Address;
+use crate::queue::wqe::{Address, QpType};
 use crate::requester::{Buffers, Path, Stop};
 use crate::responder::peer::Peer;
 use crate::roce::engine::send_datagram;
@@ -12,7 +12,7 @@ use crate::roce::link::Link;
 use crate::shm::Qpn;
 use crate::sys::{Errno, Result};
 use softhca_abi::*;
-use softhca_control::command::{Gid, History, OpenPort, QueryGids, ReportFailure};
+use softhca_control::command::{FindResponder, Gid, History, NotifyHolders, OpenPort, QueryGids};
 use softhca_control::limits::{GID_TABLE_LEN, PORT};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
@@ -80,13 +80,20 @@ impl Context {
         }
     }
 
-    /// The link that packets for QP `to` take.
-    pub fn link_to(&self, address: &Address, to: Qpn) -> Option<Arc<Link>> {
+    /// The node that answers the packets of an XRC receive QP in this fabric.
+    pub fn responder_of(&self, qpn: Qpn) -> u8 {
+        let found = self.node.peers.service.call(&FindResponder { qpn: qpn.0 });
+        found.map_or(qpn.node(), |found| found.node as u8)
+    }
+
+    /// The link that the packets of a QP of type `kind` take to QP `to`.
+    pub fn link_to(&self, kind: QpType, address: &Address, to: Qpn) -> Option<Arc<Link>> {
         let (node, port) = (&self.node, || self.node.links.port(self.device));
         if address.is_remote != 0 {
             return port();
         }
-        let peer = node.peers.peer(to.node())?;
+        let responder = if kind == QpType::XrcSend { self.responder_of(to) } else { to.node() };
+        let peer = node.peers.peer(responder)?;
         let asked_for = [peer.segment(), &node.segment]
             .into_iter()
             .any(|one| one.header().gate.wire.load(Relaxed) != 0);
@@ -107,8 +114,8 @@ impl Directory for Context {
         self.mtu.load(Relaxed).into()
     }
 
-    fn report_failure(&self, qpn: Qpn) {
-        let _ = self.node.peers.service.call(&ReportFailure { qpn: qpn.0 });
+    fn notify_holders(&self, qpn: Qpn) {
+        let _ = self.node.peers.service.call(&NotifyHolders { qpn: qpn.0 });
     }
 
     fn send_packet(
@@ -118,7 +125,8 @@ impl Directory for Context {
         request: Request,
         to: Qpn,
     ) -> std::result::Result<(), Stop> {
-        let Some(link) = request.address().and_then(|address| self.link_to(address, to)) else {
+        let Some(link) = request.address().and_then(|address| self.link_to(path.kind, address, to))
+        else {
             return Ok(());
         };
         self.node.links.note_use(&link);

@@ -204,8 +204,8 @@ fn answer_calls(node: &Node) {
     if notices & notice::PORT_CHANGED != 0 {
         each_context(node, Context::report_port_changes);
     }
-    if notices & notice::XRC_FAILED != 0 {
-        node.xrc_qps.lock().iter().filter_map(|qp| qp.upgrade()).for_each(Attend::attend);
+    if notices & notice::XRC_CHANGED != 0 {
+        node.objects.1.lock().values().flatten().for_each(|&object| header.call_attention(object));
     }
     for object in header.take_attention() {
         node.objects.get(object).into_iter().for_each(Attend::attend);

@@ -110,8 +110,8 @@ impl Srq {
         self.xrc.as_ref().map(|xrc| xrc.number.qpn.0)
     }
 
-    fn report_limit(&self, armed: &mut bool) {
-        if self.queue.limit() == 0 && std::mem::take(armed) {
+    fn report_limit(&self, armed: &mut bool, limit: u32) {
+        if limit == 0 && std::mem::take(armed) {
             self.events.raise(IBV_EVENT_SRQ_LIMIT_REACHED);
         }
     }
@@ -122,9 +122,8 @@ impl Srq {
         if mask != 0 {
             in_range("srq_limit", attr.srq_limit, 0..=self.queue.depth)?;
             let mut armed = self.armed.lock();
-            self.report_limit(&mut armed);
+            self.report_limit(&mut armed, self.queue.set_limit(attr.srq_limit, self.object.number));
             *armed = attr.srq_limit != 0;
-            self.queue.set_limit(attr.srq_limit, self.object.number);
         }
         Ok(())
     }
@@ -162,7 +161,8 @@ impl Attend for Srq {
     }
 
     fn attend(self: Arc<Srq>) {
-        self.report_limit(&mut self.armed.lock());
+        self.report_limit(&mut self.armed.lock(), self.queue.limit());
+        self.queue.take_returns();
         if let Some(Xrc { number, outlet, .. }) = &self.xrc {
             self.queue
                 .recover(number.qpn.index(), &self.pd.context.node.segment, || outlet.catch_up());

@@ -11,6 +11,7 @@ use crate::sys::lock::Backoff;
 use crate::sys::scramble::Scramble;
 use crate::sys::{Errno, Result, random, require};
 use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
 use slab::Slab;
 use softhca_control::segment::OBJECTS;
 use std::collections::VecDeque;
@@ -61,7 +62,11 @@ pub trait Attend: Send + Sync {
 }
 
 #[derive(Default)]
-pub struct Objects(Mutex<Slab<Option<Weak<dyn Attend>>>>);
+pub struct Objects(
+    Mutex<Slab<Option<Weak<dyn Attend>>>>,
+    /// The handles of each XRC receive QP, oldest first.
+    pub Mutex<FxHashMap<Qpn, Vec<u32>>>,
+);
 
 /// A number in `Objects`, which is freed when dropped.
 pub struct ObjectId {

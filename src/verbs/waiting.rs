@@ -31,11 +31,24 @@ pub fn pause_while_polled(ticks: u32) -> u64 {
 
 #[derive(Default)]
 struct List {
-    qps: VecDeque<Arc<dyn Attend>>,
+    /// Object numbers, in the order of their turns. One whose QP has gone is skipped.
+    qps: VecDeque<u32>,
+    /// By object number: the QP, and whether the number is in `qps`.
+    places: Vec<(Option<Arc<dyn Attend>>, bool)>,
     /// Whether the progress thread will look again without being woken.
     ticking: bool,
     /// Whether a QP has joined since it last looked.
     joined: bool,
+}
+
+impl List {
+    fn push(&mut self, object: u32, qp: Arc<dyn Attend>) {
+        let (place, is_queued) = &mut self.places[object as usize];
+        *place = Some(qp);
+        if !std::mem::replace(is_queued, true) {
+            self.qps.push_back(object);
+        }
+    }
 }
 
 pub struct Waiting {
@@ -73,17 +86,18 @@ impl Waiting {
         }
     }
 
-    /// Makes sure that `add` will not allocate while the node has `qps` QPs.
-    pub fn reserve(&self, qps: usize) {
-        let list = &mut self.list.lock().qps;
-        list.reserve(qps.saturating_sub(list.len()));
+    /// Makes room for an object, so that `add` will not allocate.
+    pub fn reserve(&self, object: u32) {
+        let List { qps, places, .. } = &mut *self.list.lock();
+        places.resize(places.len().max(object as usize + 1), (None, false));
+        qps.reserve(places.len() - qps.len());
     }
 
     /// `sleeper` says that the program may well block now instead of polling.
     #[cold]
-    pub fn add(&self, qp: Arc<dyn Attend>, sleeper: bool) {
+    pub fn add(&self, object: u32, qp: Arc<dyn Attend>, sleeper: bool) {
         let mut list = self.list.lock();
-        list.qps.push_back(qp);
+        list.push(object, qp);
         list.joined = true;
         self.any.store(true, Relaxed);
         if !std::mem::replace(&mut list.ticking, true) || sleeper {
@@ -97,11 +111,8 @@ impl Waiting {
         self.urgent.store(true, Relaxed);
     }
 
-    pub fn remove<T>(&self, qp: &Arc<T>) {
-        self.list
-            .lock()
-            .qps
-            .retain(|listed| !std::ptr::addr_eq(Arc::as_ptr(listed), Arc::as_ptr(qp)));
+    pub fn remove(&self, object: u32) {
+        self.list.lock().places[object as usize].0 = None;
     }
 
     /// For the progress thread: attends to an object at the next tick, because it was locked.
@@ -151,7 +162,8 @@ impl Waiting {
             self.urgent.store(false, Relaxed);
         }
         for _ in 0..most.min(list.qps.len()) {
-            let Some(qp) = list.qps.pop_front() else { break };
+            let Some(object) = list.qps.pop_front() else { break };
+            let (Some(qp), _) = std::mem::take(&mut list.places[object as usize]) else { continue };
             // Others can add QPs meanwhile, and a QP's turn takes its locks.
             let status = parking_lot::MutexGuard::unlocked(&mut list, || qp.take_turn());
             eager |= status == Status::Yielded;
@@ -159,7 +171,7 @@ impl Waiting {
                 self.hurry();
             }
             if status != Status::Idle {
-                list.qps.push_back(qp);
+                list.push(object, qp);
                 if !std::mem::replace(&mut list.ticking, true) {
                     self.segment.wake();
                 }

@@ -1,7 +1,8 @@
 //! XRC domains and XRC receive QPs.
 //!
 //! Such a QP has no queues. It is a slot in its creator's segment, which the service keeps for as
-//! long as any process holds the QP, together with its attributes. Every holder may modify it.
+//! long as any process holds the QP, together with its attributes. Every holder may modify it,
+//! and the oldest answers its packets.
 
 use super::context::Context;
 use super::events::Events;
@@ -11,20 +12,27 @@ use super::qp::states::State;
 use super::qp::wire::{engine_for, owing};
 use super::qp::{card, event_for};
 use super::table::{Attend, Number, ObjectId, Share};
+use crate::debug::reason::because;
+use crate::debug::tell;
+use crate::local::Directory;
 use crate::queue::wqe::QpType;
 use crate::responder::peer::Peer;
 use crate::roce::engine::{Arrival, Engine};
 use crate::shm::Qpn;
 use crate::shm::marks::Grace;
 use crate::shm::slot::{Door, Slot, SlotRecord};
-use crate::sys::{Errno, Result, require};
+use crate::sys::lock::Backoff;
+use crate::sys::{Errno, Result, now, require};
 use parking_lot::Mutex;
 use rustix::fd::BorrowedFd;
 use softhca_abi::*;
 use softhca_control::command::{CloseXrcd, HoldQp, OpenXrcd, QuerySharedQp, ReleaseQp, SharedQp};
+use softhca_control::debug::log::Level;
 use softhca_control::limits::MAX_QP;
 use softhca_control::plain;
+use std::collections::hash_map::Entry;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
 pub struct Xrcd {
@@ -56,13 +64,16 @@ plain! {
     struct Stored { state: u8, attributes: Attributes }
 }
 
-/// Packets come to the QP's creator.
+/// How long a holder that lets go waits for the message that it is receiving, in nanoseconds.
+const MESSAGE_WAIT: u64 = 100_000_000;
+
 #[derive(Default)]
 struct Wire {
     engine: Option<Box<Engine>>,
     /// The life of the QP that the engine was made for, and its attributes then.
     made_for: Option<(u32, Attributes)>,
     listed: bool,
+    is_closed: bool,
 }
 
 /// One holder's reference to an XRC receive QP.
@@ -71,13 +82,18 @@ pub struct XrcQp {
     pub events: Events,
     domain: Arc<Xrcd>,
     home: Arc<Peer>,
-    /// The door as we last saw or set it.
-    seen: Mutex<Door>,
+    /// The QP's life and door, as of the last event. Held while the QP is modified.
+    seen: Mutex<(u32, Door)>,
     wire: Mutex<Wire>,
     object: ObjectId,
     /// Held by the creator.
     number: Option<Number>,
     _share: Share,
+}
+
+/// The QP's life and door.
+fn standing(slot: &Slot) -> (u32, Door) {
+    (slot.record.last_written::<SlotRecord>().map_or(0, |record| record.life), slot.door())
 }
 
 impl XrcQp {
@@ -93,17 +109,20 @@ impl XrcQp {
     fn hold(domain: Arc<Xrcd>, qpn: Qpn, number: Option<Number>) -> Result<Arc<XrcQp>> {
         let node = domain.context.node.clone();
         let (share, object) = (node.quotas.qps.take(MAX_QP)?, node.objects.reserve()?);
-        let home = node.peers.peer(qpn.node()).ok_or(Errno::INVAL)?;
-        let slot = home.segment().slots.get(usize::from(qpn.index())).ok_or(Errno::INVAL)?;
-        node.peers.service.call(&HoldQp {
-            qpn: qpn.0,
-            xrcd: domain.id,
-            create: number.is_some().into(),
+        node.waiting.reserve(object.number);
+        let missing = || because!(Errno::INVAL, "no XRC receive QP has the number {:#x}", qpn.0);
+        let home = node.peers.peer(qpn.node()).ok_or_else(missing)?;
+        let slot = home.segment().slots.get(usize::from(qpn.index())).ok_or_else(missing)?;
+        let hold = HoldQp { qpn: qpn.0, xrcd: domain.id, create: number.is_some().into() };
+        node.peers.service.call(&hold).map_err(|errno| match errno {
+            Errno::INVAL => missing(),
+            Errno::ACCESS => because!(Errno::INVAL, "{qpn} belongs to another XRC domain"),
+            errno => errno,
         })?;
         if number.is_some() {
             slot.set_door(Door::Closed);
         }
-        let (events, seen) = (domain.context.events(), Mutex::new(slot.door()));
+        let (events, seen) = (domain.context.events(), Mutex::new(standing(slot)));
         let qp = Arc::new(XrcQp {
             qpn,
             events,
@@ -121,7 +140,7 @@ impl XrcQp {
             qp.store(State::Reset, Attributes::new_zeroed(), record)?;
         }
         qp.object.open(&qp);
-        node.xrc_qps.lock().push(Arc::downgrade(&qp));
+        node.objects.1.lock().entry(qpn).or_default().push(qp.object.number);
         Ok(qp)
     }
 
@@ -161,7 +180,7 @@ impl XrcQp {
     }
 
     pub fn modify(&self, attr: &ibv_qp_attr, mask: u32) -> Result<()> {
-        let (context, slot, mut seen) = (&self.domain.context, self.slot(), self.seen.lock());
+        let (context, slot, _alone) = (&self.domain.context, self.slot(), self.seen.lock());
         let (from, attributes, record) = self.load()?;
         let (to, attributes) =
             attributes.modified(context, (QpType::XrcReceive, from), attr, mask)?;
@@ -169,21 +188,17 @@ impl XrcQp {
         let life = record.life.wrapping_add((to == State::Rtr).into());
         self.store(to, attributes, SlotRecord { life, first_psn: attributes.rq_psn, ..record })?;
         match to {
-            State::Rtr => slot.set_door(Door::Listening),
+            State::Rtr => {
+                slot.sequence.store(attributes.rq_psn, SeqCst);
+                slot.set_door(Door::Listening);
+            }
             State::Rts => _ = slot.move_door(Door::Listening, Door::Open),
             _ => {
                 slot.set_door(Door::Closed);
                 self.wait_for_senders();
-                self.home.segment().call_attention(record.object);
+                context.notify_holders(self.qpn);
             }
         }
-        *seen = if to == State::Rtr {
-            Door::Listening
-        } else if to == State::Rts {
-            Door::Open
-        } else {
-            Door::Closed
-        };
         Ok(())
     }
 
@@ -192,9 +207,44 @@ impl XrcQp {
     }
 
     pub fn close(self: &Arc<XrcQp>) {
-        let node = &self.domain.context.node;
-        node.xrc_qps.lock().retain(|qp| qp.as_ptr() != Arc::as_ptr(self));
-        self.object.close(self, || node.waiting.remove(self));
+        let (node, object) = (&self.domain.context.node, self.object.number);
+        // The next holder can only take over between messages.
+        let (deadline, mut backoff) = (now() + MESSAGE_WAIT, Backoff::default());
+        loop {
+            let mut wire = self.wire.lock();
+            wire.is_closed =
+                now() > deadline || !wire.engine.as_ref().is_some_and(|one| one.is_in_a_message());
+            if wire.is_closed {
+                break;
+            }
+            drop(wire);
+            backoff.wait();
+        }
+        if let Entry::Occupied(mut handles) = node.objects.1.lock().entry(self.qpn) {
+            handles.get_mut().retain(|&other| other != object);
+            if handles.get().is_empty() {
+                handles.remove();
+            }
+        }
+        self.object.close(self, || node.waiting.remove(object));
+    }
+
+    /// Has the engine go on from where the last holder's stopped, if it is our turn.
+    fn take_over(&self, wire: &mut Wire, life: u32, sequence: u32) -> Option<()> {
+        let context = &self.domain.context;
+        (context.responder_of(self.qpn) == context.node.segment.node).then_some(())?;
+        if sequence >> 24 != 0 {
+            // Nobody can tell how much of that message was placed, or whether it completed.
+            let _ =
+                [Door::Listening, Door::Open].map(|door| self.slot().move_door(door, Door::Broken));
+            let why = "the process that was receiving its message let go of it, or died";
+            tell(Level::Error, format_args!("{}: it has failed, as {why}", self.qpn));
+            context.notify_holders(self.qpn);
+            return None;
+        }
+        let attributes = Attributes { rq_psn: sequence, ..self.load().ok()?.1 };
+        (wire.engine, wire.made_for) = (None, Some((life, attributes)));
+        Some(())
     }
 }
 
@@ -215,14 +265,18 @@ impl Attend for XrcQp {
         let Some(mut seen) = self.seen.try_lock() else {
             return self.domain.context.node.waiting.call_again(self.object.number);
         };
-        let door = self.slot().door();
+        let (life, door) = standing(self.slot());
         if door == Door::Closed {
             // This gives back the receive of a message that was under way.
-            self.wire.lock().engine = None;
+            let wire = &mut *self.wire.lock();
+            (wire.engine, wire.made_for) = (None, None);
         }
-        let event = match std::mem::replace(&mut *seen, door) {
-            Door::Listening if door == Door::Open => Some(IBV_EVENT_COMM_EST),
-            seen => event_for(door).filter(|_| seen != door),
+        let event = match door {
+            _ if std::mem::replace(&mut *seen, (life, door)) == (life, door) => None,
+            Door::Open if self.slot().card.facts().state == State::Rtr as u8 => {
+                Some(IBV_EVENT_COMM_EST)
+            }
+            _ => event_for(door),
         };
         event.into_iter().for_each(|event| self.events.raise(event));
     }
@@ -236,24 +290,32 @@ impl Attend for XrcQp {
     }
 
     fn take_packets(self: Arc<XrcQp>, qpn: Qpn, arrival: &Arrival) -> Option<()> {
-        let (context, wire) = (&self.domain.context, &mut *self.wire.lock());
-        let is_listening =
-            qpn == self.qpn && matches!(self.slot().door(), Door::Listening | Door::Open);
-        let (_, record) = self.slot().record.read::<SlotRecord>().ok().filter(|_| is_listening)?;
-        if wire.made_for.is_none_or(|made_for| made_for.0 != record.life) {
-            (wire.engine, wire.made_for) = (None, Some((record.life, self.load().ok()?.1)));
+        let (context, slot, wire) = (&self.domain.context, self.slot(), &mut *self.wire.lock());
+        let (door, ours) = (slot.door(), u32::from(context.node.segment.node) << 24);
+        let listens =
+            qpn == self.qpn && !wire.is_closed && matches!(door, Door::Listening | Door::Open);
+        let (_, record) = slot.record.read::<SlotRecord>().ok().filter(|_| listens)?;
+        let sequence_of = |engine: &Engine| {
+            engine.receive_psn() | if engine.is_in_a_message() { ours } else { 0 }
+        };
+        let before = slot.sequence.load(SeqCst);
+        if wire.made_for.map(|made_for| made_for.0) != Some(record.life)
+            || wire.engine.as_deref().map(sequence_of) != Some(before)
+        {
+            self.take_over(wire, record.life, before)?;
         }
-        let engine = engine_for(
-            &mut wire.engine,
-            context,
-            (QpType::XrcReceive, qpn),
-            &wire.made_for?.1,
-            Some(arrival),
-        )?;
+        let (qp, attributes) = ((QpType::XrcReceive, qpn, &self.home), wire.made_for?.1);
+        let engine = engine_for(&mut wire.engine, context, qp, &attributes, Some(arrival))?;
+        // Exchanges, as another holder may connect the QP anew.
+        slot.sequence.compare_exchange(before, before | ours, SeqCst, SeqCst).ok()?;
         engine.receive(arrival, None);
+        let _ = slot.sequence.compare_exchange(before | ours, sequence_of(engine), SeqCst, SeqCst);
         engine.advance(None);
+        if door == Door::Listening {
+            context.notify_holders(qpn);
+        }
         if engine.owes() && !std::mem::replace(&mut wire.listed, true) {
-            context.node.waiting.add(self.clone(), false);
+            context.node.waiting.add(self.object.number, self.clone(), false);
             context.node.waiting.hurry();
         }
         Some(())

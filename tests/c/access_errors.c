@@ -15,6 +15,8 @@ static const struct operation {
 	{ IBV_WR_RDMA_WRITE, 8, IBV_ACCESS_REMOTE_WRITE },
 	{ IBV_WR_RDMA_WRITE, 20000, IBV_ACCESS_REMOTE_WRITE },
 	{ IBV_WR_RDMA_WRITE_WITH_IMM, 100, IBV_ACCESS_REMOTE_WRITE },
+	{ IBV_WR_RDMA_WRITE_WITH_IMM, 1024, IBV_ACCESS_REMOTE_WRITE },
+	{ IBV_WR_RDMA_WRITE_WITH_IMM, 1025, IBV_ACCESS_REMOTE_WRITE },
 	{ IBV_WR_RDMA_READ, 20000, IBV_ACCESS_REMOTE_READ },
 	{ IBV_WR_ATOMIC_FETCH_AND_ADD, WORD, IBV_ACCESS_REMOTE_ATOMIC },
 	{ IBV_WR_ATOMIC_CMP_AND_SWP, WORD, IBV_ACCESS_REMOTE_ATOMIC },
@@ -86,20 +88,24 @@ static void expect_failure(struct endpoint *ep, struct ibv_send_wr *wr, enum ibv
 	CHECK_EQ(qp_state(ep->qp), IBV_QPS_ERR);
 }
 
-/* The responder fails too, and learns of it from an event. */
-static void expect_responder_failure(struct endpoint *ep, enum ibv_event_type type, bool immediate)
+/* The responder fails too. It learns of it from the receive that was used, or else from an event. */
+static void expect_responder_failure(struct endpoint *ep, const struct operation *operation,
+				     enum ibv_wc_status status)
 {
-	/* If the request consumed the receive, that may carry the error instead. */
-	struct ibv_wc wc = WAIT_WC(ep->recv_cq);
+	bool denied = status == IBV_WC_REM_ACCESS_ERR;
+	enum ibv_event_type type = denied ? IBV_EVENT_QP_ACCESS_ERR : IBV_EVENT_QP_REQ_ERR;
 
-	CHECK_EQ(wc.wr_id, 4);
-	if (immediate && wc.status != IBV_WC_WR_FLUSH_ERR) {
-		CHECK_NE(wc.status, IBV_WC_SUCCESS);
+	/* Only the last packet of a WRITE takes a receive. */
+	if (denied && operation->opcode == IBV_WR_RDMA_WRITE_WITH_IMM &&
+	    operation->length <= 128 << ep->options.mtu) {
+		EXPECT_WC(ep->recv_cq, 4, IBV_WC_LOC_ACCESS_ERR);
 	} else {
-		CHECK_EQ(wc.status, IBV_WC_WR_FLUSH_ERR);
+		EXPECT_WC(ep->recv_cq, 4, IBV_WC_WR_FLUSH_ERR);
 		CHECK(EXPECT_ASYNC_EVENT(ep->context, type).element.qp == ep->qp);
 	}
+	EXPECT_WC(ep->recv_cq, 5, IBV_WC_WR_FLUSH_ERR);
 	CHECK_EQ(qp_state(ep->qp), IBV_QPS_ERR);
+	CHECK(!is_readable(ep->context->async_fd, 0));
 }
 
 /* `target` is what the responder gives out. The initiator's is ignored. */
@@ -110,8 +116,8 @@ static void fail_remotely(struct endpoint *ep, const struct operation *operation
 	struct address good = ep->remote;
 	struct ibv_send_wr wr;
 
-	if (!ep->initiator)
-		post_recv(ep, 4, 0, KIB);
+	for (int id = 4; id <= 5 && !ep->initiator; id++)
+		post_recv(ep, id, 0, KIB);
 	ep->remote.addr = peer_swap(ep->peer, target.addr);
 	ep->remote.rkey = peer_swap(ep->peer, target.lkey);
 	wr = make_wr(ep, operation->opcode, 1, &sge, 0);
@@ -122,10 +128,7 @@ static void fail_remotely(struct endpoint *ep, const struct operation *operation
 	if (ep->initiator)
 		expect_failure(ep, &wr, status);
 	else
-		expect_responder_failure(ep,
-					 status == IBV_WC_REM_ACCESS_ERR ? IBV_EVENT_QP_ACCESS_ERR :
-									   IBV_EVENT_QP_REQ_ERR,
-					 wr.opcode == IBV_WR_RDMA_WRITE_WITH_IMM);
+		expect_responder_failure(ep, operation, status);
 	check_unchanged(ep);
 }
 
@@ -195,6 +198,56 @@ TEST_EACH_API(bad_local_region)
 			check_unchanged(ep);
 			CHECK_EQ(qp_state(ep->qp), ep->initiator ? IBV_QPS_ERR : IBV_QPS_RTS);
 		}
+	}
+}
+
+/* The result has nowhere to go, which shows only when it comes back. */
+TEST_EACH_API(atomic_with_a_bad_local_region_still_happens)
+{
+	struct endpoint *ep = connect_pair(OPTIONS());
+	uint64_t *word = (uint64_t *)ep->buffer.data;
+
+	for (enum fault fault = 0; fault <= NO_RIGHT; fault++) {
+		struct ibv_sge sge = faulty_sge(ep, fault, WORD, IBV_ACCESS_LOCAL_WRITE);
+		const enum ibv_wc_status statuses[] = { IBV_WC_LOC_PROT_ERR, IBV_WC_REM_ACCESS_ERR,
+							IBV_WC_REM_INV_REQ_ERR };
+
+		FOR_EACH(status, statuses) {
+			struct ibv_send_wr wr = make_wr(ep, IBV_WR_ATOMIC_FETCH_AND_ADD, 1, &sge, 0);
+
+			note("fault %d, status %d", fault, *status);
+			wr.wr.atomic.compare_add = 5;
+			wr.wr.atomic.rkey += *status == IBV_WC_REM_ACCESS_ERR;
+			wr.wr.atomic.remote_addr += *status == IBV_WC_REM_INV_REQ_ERR;
+			*word = 0;
+			endpoint_connect(ep, ep->peer);
+			if (ep->initiator) {
+				CHECK_OK(post_wr(ep->qp, &wr));
+				EXPECT_WC(ep->send_cq, 1, *status);
+			}
+			peer_sync(ep->peer);
+			CHECK_EQ(*word, !ep->initiator && *status == IBV_WC_LOC_PROT_ERR ? 5 : 0);
+		}
+	}
+}
+
+/* A message that needs a receive waits for one before its key is looked at. */
+TEST_EACH_API(bad_key_without_a_receive_is_not_ready)
+{
+	const enum ibv_wr_opcode opcodes[] = { IBV_WR_RDMA_WRITE_WITH_IMM, IBV_WR_SEND_WITH_INV };
+	struct endpoint *ep =
+		connect_pair(OPTIONS(.rnr_retry = 1, .send_ops = IBV_QP_EX_WITH_SEND_WITH_INV));
+
+	FOR_EACH(opcode, opcodes) {
+		struct ibv_sge sge = buffer_sge(&ep->buffer, 0, 100);
+		struct ibv_send_wr wr = make_wr(ep, *opcode, 1, &sge, 0);
+
+		wr.wr.rdma.rkey++;
+		prepare(ep);
+		if (ep->initiator)
+			expect_failure(ep, &wr, IBV_WC_RNR_RETRY_EXC_ERR);
+		check_unchanged(ep);
+		CHECK_EQ(qp_state(ep->qp), ep->initiator ? IBV_QPS_ERR : IBV_QPS_RTS);
 	}
 }
 

@@ -1,9 +1,13 @@
 /* Completion channels: when an armed CQ raises an event, and when it must not. */
 #include <fcntl.h>
 #include <signal.h>
+#include <sys/epoll.h>
 #include <sys/time.h>
+#include <sys/wait.h>
 
+#include "support/srq.h"
 #include "support/test.h"
+#include "support/usage.h"
 
 /* Returns on both sides once the target's receive is complete. */
 static void deliver(struct endpoint *ep, uint64_t id, unsigned int flags)
@@ -124,6 +128,72 @@ TEST(descriptors_can_be_nonblocking)
 	CHECK_OK(fcntl(ep->context->async_fd, F_SETFL, O_NONBLOCK));
 	CHECK_EQ(ibv_get_async_event(ep->context, &event), -1);
 	CHECK_EQ(errno, EAGAIN);
+}
+
+static int watch(int fd, uint32_t events)
+{
+	int set = epoll_create1(0);
+
+	CHECK_OK(epoll_ctl(set, EPOLL_CTL_ADD, fd, &(struct epoll_event){ events }));
+	return set;
+}
+
+/* What an epoll set reports, when it is itself polled. */
+static uint32_t ready(int set, int timeout_ms)
+{
+	struct epoll_event event;
+
+	return is_readable(set, timeout_ms) && epoll_wait(set, &event, 1, 0) ? event.events : 0;
+}
+
+TEST(descriptors_are_never_writable_and_each_event_is_an_edge)
+{
+	struct endpoint *ep = endpoint_open(OPTIONS(.channel = true));
+	struct endpoint *on_srq = endpoint_on_srq(ep, create_srq(ep));
+	const uint32_t all = EPOLLIN | EPOLLOUT | EPOLLET;
+	int unused = watch(MUST(ibv_create_comp_channel(ep->context))->fd, all);
+	int completions = watch(ep->channel->fd, all), others = watch(ep->context->async_fd, all);
+
+	move_qp(ep, IBV_QPS_INIT);
+	move_qp(ep, IBV_QPS_ERR);
+	for (int unread = 0; unread < 3; unread++) {
+		CHECK_EQ(ready(completions, 0) | ready(others, 0) | ready(unused, 0), 0);
+		CHECK_OK(ibv_req_notify_cq(ep->recv_cq, 0));
+		post_recv(ep, 1, 0, 8);
+		CHECK_EQ(ready(completions, DEADLINE_MS), EPOLLIN);
+		move_qp(on_srq, IBV_QPS_RESET);
+		move_qp(on_srq, IBV_QPS_INIT);
+		move_qp(on_srq, IBV_QPS_ERR);
+		CHECK_EQ(ready(others, DEADLINE_MS), EPOLLIN);
+	}
+	CHECK_EQ(write(ep->channel->fd, "", 1), -1);
+}
+
+static void use_a_channel(struct ibv_context *context)
+{
+	struct ibv_comp_channel *channel = MUST(ibv_create_comp_channel(context));
+
+	for (int round = 0; round < 2; round++) {
+		CHECK(!is_readable(channel->fd, 0));
+		CHECK_OK(ibv_destroy_cq(MUST(ibv_create_cq(context, 1, NULL, channel, 0))));
+	}
+	CHECK_OK(ibv_destroy_comp_channel(channel));
+}
+
+TEST(a_channel_is_quiet_without_a_cq_and_leaves_nothing_behind)
+{
+	struct ibv_context *context = open_device();
+	struct usage own = usage_of(getpid()), service = usage_of(service_pid());
+	pid_t child = fork_bound();
+	int status;
+
+	for (int round = 0; round < 50; round++)
+		use_a_channel(context);
+	if (!child)
+		_exit(0);
+	CHECK(waitpid(child, &status, 0) == child && !status);
+	CHECK_EQ(usage_of(getpid()).descriptors, own.descriptors);
+	WAIT_UNTIL(usage_of(service_pid()).descriptors <= service.descriptors);
 }
 
 static void do_nothing(int signal)

@@ -1,6 +1,8 @@
 /* Bugs that end in an error completion. The harness reads the explanations. */
+#include <fcntl.h>
 #include <sys/mman.h>
 
+#include "support/srq.h"
 #include "twins.h"
 
 #define IMPATIENT OPTIONS(.timeout = BUG ? 10 : usual_timeout(), .retry_cnt = 1)
@@ -262,6 +264,12 @@ TEST(peer_connected_elsewhere)
 	attempt_op(ep, IBV_WR_RDMA_WRITE, 0, IBV_WC_RETRY_EXC_ERR);
 }
 
+TEST(two_limited_members)
+{
+	attempt_op(connect_pair(OPTIONS(.timeout = BUG ? 10 : usual_timeout(), .pkey_index = BUG)),
+		   IBV_WR_RDMA_WRITE, 0, IBV_WC_RETRY_EXC_ERR);
+}
+
 /* Only packets have sequence numbers. */
 TEST(wrong_psn)
 {
@@ -366,4 +374,56 @@ TEST(datagram_for_the_dead)
 		peer_kill(ep->peer);
 	if (ep->initiator)
 		post_op(ep, IBV_WR_SEND, 7, 0, 8);
+}
+
+TEST(datagram_between_limited_members)
+{
+	struct endpoint *ep = connect_pair(OPTIONS(.type = IBV_QPT_UD, .pkey_index = BUG));
+
+	post_recv(ep, 1, 0, 64);
+	peer_sync(ep->peer);
+	if (ep->initiator)
+		post_op(ep, IBV_WR_SEND, 7, 0, 8);
+}
+
+static void send_through(struct endpoint *ep, void *handle)
+{
+	struct ibv_send_wr wr = make_wr(ep, IBV_WR_SEND, 7, &(struct ibv_sge){}, 0);
+
+	wr.wr.ud.ah = BUG ? handle : ep->ah;
+	if (ep->initiator)
+		CHECK_EQ(post_wr(ep->qp, &wr), BUG ? EINVAL : 0);
+}
+
+TEST(corrupt_address_handle)
+{
+	struct endpoint *ep = connect_pair(OPTIONS(.type = IBV_QPT_UD));
+
+	post_recv(ep, 1, 0, 64);
+	post_recv(ep, 2, 0, 64);
+	peer_sync(ep->peer);
+	send_through(ep, ep->buffer.data);
+	send_through(ep, MUST(calloc(1, KIB)));
+}
+
+TEST(opening_a_qp_that_is_not_there)
+{
+	struct endpoint *ep = endpoint_open(OPTIONS(.type = IBV_QPT_XRC_SEND));
+	struct ibv_xrcd *xrcd = MUST(open_domain(ep->context, NULL, O_CREAT));
+	struct ibv_qp_open_attr attr = {
+		.comp_mask = IBV_QP_OPEN_ATTR_NUM | IBV_QP_OPEN_ATTR_XRCD | IBV_QP_OPEN_ATTR_TYPE,
+		.xrcd = xrcd,
+		.qp_type = IBV_QPT_XRC_RECV,
+	};
+	uint32_t qpn = endpoint_in_domain(ep, xrcd)->qp->qp_num;
+	/* In this process, in no process, and beyond 24 bits. */
+	const uint32_t wrong_bits[] = { 1 << 8, 1 << 16, 1 << 24 };
+
+	FOR_EACH(bit, wrong_bits) {
+		attr.qp_num = qpn ^ (BUG ? *bit : 0);
+		CHECK_EQ(!ibv_open_qp(ep->context, &attr), BUG);
+	}
+	attr.qp_num = qpn;
+	attr.xrcd = BUG ? MUST(open_domain(ep->context, NULL, O_CREAT)) : xrcd;
+	CHECK_EQ(!ibv_open_qp(ep->context, &attr), BUG);
 }

@@ -225,3 +225,41 @@ TEST(leaked_objects)
 	else
 		endpoint_close(ep);
 }
+
+/* The next completion is a flush. Fields that ibv_poll_cq(3) does not promise mislead the twin. */
+static void expect_flush(struct endpoint *ep, struct ibv_cq *cq, enum ibv_wc_opcode opcode)
+{
+	struct ibv_cq_ex *ex = (struct ibv_cq_ex *)cq;
+	struct ibv_wc wc;
+
+	if (extended_api) {
+		CHECK_OK(ibv_start_poll(ex, &(struct ibv_poll_cq_attr){}));
+		wc = (struct ibv_wc){ ex->wr_id, ex->status, ibv_wc_read_opcode(ex),
+				      .byte_len = ibv_wc_read_byte_len(ex),
+				      .imm_data = ibv_wc_read_imm_data(ex),
+				      .qp_num = ibv_wc_read_qp_num(ex),
+				      .src_qp = ibv_wc_read_src_qp(ex),
+				      .wc_flags = ibv_wc_read_wc_flags(ex),
+				      .slid = ibv_wc_read_slid(ex), .sl = ibv_wc_read_sl(ex),
+				      .dlid_path_bits = ibv_wc_read_dlid_path_bits(ex) };
+		ibv_end_poll(ex);
+	} else {
+		wc = WAIT_WC(cq);
+		CHECK_EQ(!wc.pkey_index, BUG);
+	}
+	CHECK(wc.wr_id == 7 && wc.status == IBV_WC_WR_FLUSH_ERR && wc.qp_num == ep->qp->qp_num);
+	CHECK_EQ((wc.opcode & IBV_WC_RECV) == opcode, BUG);
+	CHECK_EQ(!wc.byte_len + !wc.imm_data + !wc.src_qp + !wc.wc_flags + !wc.slid + !wc.sl +
+		 !wc.dlid_path_bits, 7 * BUG);
+}
+
+TEST_EACH_API(failed_completion_is_trusted)
+{
+	struct endpoint *ep = connect_pair(OPTIONS());
+
+	post_recv(ep, 7, 0, 8);
+	move_qp(ep, IBV_QPS_ERR);
+	post_op(ep, IBV_WR_SEND, 7, 0, 0);
+	expect_flush(ep, ep->recv_cq, IBV_WC_RECV);
+	expect_flush(ep, ep->send_cq, IBV_WC_SEND);
+}

@@ -90,6 +90,78 @@ TEST(sender_stops_at_each_instruction)
 	CHECK_EQ(theirs + send_to_self(ep), 3);
 }
 
+/* The target polls a message and arms its CQ while the sender is still finishing that message. */
+TEST_EACH_API(arming_behind_a_slow_sender_loses_no_event)
+{
+	struct endpoint *ep = connect_pair(OPTIONS(.channel = true));
+	struct ibv_wc wc;
+
+	for (int delay = 0; delay < 64; delay = 2 * delay + 1) {
+		int arm_at = -1;
+
+		post_recv(ep, 1, 0, KIB);
+		post_recv(ep, 2, 0, KIB);
+		peer_sync(ep->peer);
+		if (!ep->initiator) {
+			bound_steps(true);
+			post_op(ep, IBV_WR_SEND, 1, 0, 8);
+			bound_steps(false);
+			peer_sync(ep->peer);
+			post_op(ep, IBV_WR_SEND, 2, 0, 8);
+			continue;
+		}
+		for (int count = 0; step(ep->peer, count); count++) {
+			if (arm_at < 0 && poll_wc(ep->recv_cq, &wc))
+				arm_at = count + delay;
+			if (count == arm_at)
+				CHECK_OK(ibv_req_notify_cq(ep->recv_cq, 0));
+		}
+		EXPECT_NO_CQ_EVENT(ep->channel);
+		peer_sync(ep->peer);
+		EXPECT_CQ_EVENT(ep->recv_cq);
+		EXPECT_SUCCESS(ep->recv_cq, 2);
+	}
+}
+
+/* One more than a sender can have on their way into a CQ. */
+#define CROWD 4096
+
+static struct endpoint *crowder;
+
+/* Runs in the middle of a copy into a receive. */
+static void crowd_the_cq(int signal)
+{
+	CHECK_OK(mprotect(crowder->buffer.data, crowder->buffer.size, PROT_READ));
+	for (int sent = 0; sent < CROWD - 1; sent++) {
+		post_op(crowder, IBV_WR_SEND, 2, 0, 0);
+		EXPECT_SUCCESS(crowder->send_cq, 2);
+	}
+}
+
+TEST(receive_is_given_back_to_a_stopped_owner_with_a_crowded_cq)
+{
+	struct endpoint *ep = connect_pair(OPTIONS(.type = IBV_QPT_UD, .depth = CROWD));
+
+	for (int id = 0; id < CROWD; id++)
+		post_recv(ep, id, 0, KIB);
+	peer_sync(ep->peer);
+	if (!ep->initiator) {
+		for (int id = 1; id <= CROWD; id++)
+			EXPECT_SUCCESS(ep->recv_cq, id % CROWD);
+		return;
+	}
+	crowder = endpoint_on_srq(ep, NULL);
+	bring_up(crowder);
+	peer_stop(ep->peer);
+	signal(SIGSEGV, crowd_the_cq);
+	CHECK_OK(mprotect(ep->buffer.data, ep->buffer.size, PROT_NONE));
+	post_op(ep, IBV_WR_SEND, 1, 0, 100);
+	move_qp(ep, IBV_QPS_RESET);
+	peer_continue(ep->peer);
+	while (!is_readable(ep->peer->socket, 1))
+		CHECK_OK(perform(crowder, REQUEST(IBV_WR_SEND)));
+}
+
 struct xrc {
 	struct endpoint *sender, *target;
 	struct ibv_srq *srq;

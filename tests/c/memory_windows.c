@@ -149,15 +149,19 @@ TEST(type_2_can_be_zero_based)
 	CHECK_CLOSED(ep, mw->rkey);
 }
 
-TEST(only_type_2_is_tied_to_its_qp)
+TEST_EACH_API(only_type_2_is_tied_to_its_qp)
 {
 	struct peer *second = remote_spawn(WINDOW_OPTIONS());
 	struct endpoint *ep = with_remote(WINDOW_OPTIONS());
 	struct endpoint *other = endpoint_on_srq(ep, NULL);
+	uint32_t rkey;
 
 	remote_connect(other, second);
 	CHECK_OPEN(other, bound_window(ep, IBV_MW_TYPE_1, READ_WRITE)->rkey);
-	CHECK_CLOSED(other, bound_window(ep, IBV_MW_TYPE_2, READ_WRITE)->rkey);
+	rkey = bound_window(ep, IBV_MW_TYPE_2, READ_WRITE)->rkey;
+	CHECK_CLOSED(other, rkey);
+	CHECK_EQ(invalidate(other, rkey), IBV_WC_MW_BIND_ERR);
+	CHECK_OPEN(ep, rkey);
 }
 
 TEST_EACH_API(send_invalidates_the_window)
@@ -201,7 +205,8 @@ TEST(send_cannot_invalidate_other_keys)
 		note("key %#x", *rkey);
 		post_recv(ep, 1, 0, 100);
 		REMOTE_GETS(IBV_WC_REM_INV_REQ_ERR, ep, IBV_WR_SEND_WITH_INV, .rkey = *rkey);
-		CHECK_NE(WAIT_WC(ep->recv_cq).status, IBV_WC_SUCCESS);
+		EXPECT_WC(ep->recv_cq, 1, IBV_WC_REM_INV_REQ_ERR);
+		CHECK_EQ(qp_state(ep->qp), IBV_QPS_ERR);
 		remote_connect(ep, ep->peer);
 	}
 	CHECK_OPEN(ep, type_1);

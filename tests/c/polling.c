@@ -1,6 +1,7 @@
 /* Creating and polling CQs, and completion timestamps. */
 #include <time.h>
 
+#include "support/srq.h"
 #include "support/test.h"
 
 #define TIMESTAMPS \
@@ -204,4 +205,38 @@ TEST(timestamps_tell_when_work_completed)
 	CHECK_GE(ibv_wc_read_completion_wallclock_ns(cq), wall_before - slack_ns);
 	CHECK_LE(ibv_wc_read_completion_wallclock_ns(cq), wall_after + slack_ns);
 	ibv_end_poll(cq);
+}
+
+static void flush_receives(struct endpoint *ep, uint64_t id, int count)
+{
+	move_qp(ep, IBV_QPS_INIT);
+	for (int i = 0; i < count; i++)
+		post_recv(ep, id, 0, 8);
+	move_qp(ep, IBV_QPS_ERR);
+}
+
+TEST_EACH_API(entries_of_an_ended_qp_vanish_and_free_their_room)
+{
+	struct endpoint *ep = endpoint_open(OPTIONS(.depth = 16));
+	struct endpoint *other = endpoint_on_srq(ep, NULL);
+
+	flush_receives(ep, 1, 12);
+	for (int round = 0; round < 8; round++) {
+		flush_receives(other, 2, 2 + round % 3);
+		if (round % 2) {
+			move_qp(other, IBV_QPS_RESET);
+		} else {
+			CHECK_OK(ibv_destroy_qp(other->qp));
+			other = endpoint_on_srq(ep, NULL);
+		}
+	}
+	flush_receives(other, 3, 1);
+	move_qp(other, IBV_QPS_RESET);
+	flush_receives(other, 4, 1);
+	for (int i = 0; i < 12; i++)
+		EXPECT_WC(ep->recv_cq, 1, IBV_WC_WR_FLUSH_ERR);
+	EXPECT_WC(ep->recv_cq, 4, IBV_WC_WR_FLUSH_ERR);
+	EXPECT_NO_WC(ep->recv_cq);
+	CHECK_OK(ibv_destroy_qp(other->qp));
+	endpoint_close(ep);
 }

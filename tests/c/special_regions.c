@@ -95,6 +95,17 @@ TEST(rereg_is_checked_like_registration)
 	CHECK_PATTERN(memory, SIZE, 1);
 }
 
+static uint64_t read_zeros(struct endpoint *ep, const struct request *request)
+{
+	ep->remote.addr = request->addr;
+	ep->remote.rkey = request->rkey;
+	post_op(ep, IBV_WR_RDMA_READ, 1, 0, SIZE);
+	EXPECT_SUCCESS(ep->send_cq, 1);
+	CHECK_FILLED(ep->buffer.data, SIZE, 0);
+	fill_pattern(ep->buffer.data, SIZE, 4);
+	return 0;
+}
+
 TEST_EACH_API(null_region_gives_zeros_and_discards)
 {
 	struct endpoint *ep = with_remote(OPTIONS());
@@ -106,7 +117,8 @@ TEST_EACH_API(null_region_gives_zeros_and_discards)
 	receive_into(ep, nothing, 2);
 	nothing.length = SIZE;
 	CHECK_OK(transfer(ep, IBV_WR_RDMA_READ, nothing));
-	CHECK_UNWRITABLE(ep, ep->buffer.data, null->lkey);
+	REMOTE_DOES(ep, IBV_WR_RDMA_WRITE, nothing.addr, null->lkey, SIZE, 3);
+	CHECK_OK(remote_call(ep, read_zeros, REQUEST(.addr = nothing.addr, .rkey = null->lkey)));
 	CHECK_UNTOUCHED(&ep->buffer);
 
 	CHECK_OK(transfer(ep, IBV_WR_RDMA_WRITE, nothing));

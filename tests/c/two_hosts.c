@@ -64,13 +64,16 @@ TEST(ud_receiver_sees_the_ip_header)
 	}
 }
 
+/* Of an IPv6 group. */
+static uint8_t scope = 0xe;
+
 static union ibv_gid group_for(const struct endpoint *ep)
 {
 	union ibv_gid own = endpoint_address(ep).gid;
 
 	if (is_ipv4(&own))
 		return (union ibv_gid){ .raw = { [10] = 0xff, 0xff, 239, 1, 2, 3 } };
-	return (union ibv_gid){ .raw = { 0xff, 0x0e, [15] = 1 } };
+	return (union ibv_gid){ .raw = { 0xff, scope, [15] = 1 } };
 }
 
 /* Posts two receives, so that a second copy would show. */
@@ -97,12 +100,15 @@ static uint64_t publish(struct endpoint *ep, const struct request *request)
 static uint64_t hear_once(struct endpoint *ep, const struct request *request)
 {
 	uint32_t sender = hear(ep, request);
+	union ibv_gid group = group_for(ep);
 
+	if (!is_ipv4(&group))
+		CHECK_OK(memcmp(&((struct ibv_grh *)(ep->buffer.data + KIB))->dgid, &group, sizeof(group)));
 	EXPECT_NO_WC(ep->recv_cq);
 	return sender;
 }
 
-TEST(each_member_of_a_group_gets_one_copy)
+static void give_each_member_one_copy(void)
 {
 	struct endpoint *far = with_remote(OPTIONS(.type = IBV_QPT_UD));
 	struct endpoint *near = with_remote(OPTIONS(.type = IBV_QPT_UD));
@@ -123,6 +129,18 @@ TEST(each_member_of_a_group_gets_one_copy)
 	CHECK_OK(remote_call(far, publish, message));
 	CHECK_EQ(remote_call(near, hear_once, message), far->remote.qpn);
 	EXPECT_NO_WC(far->recv_cq);
+}
+
+TEST(each_member_of_a_group_gets_one_copy)
+{
+	give_each_member_one_copy();
+}
+
+/* perftest's default group has this scope, which means nothing to a NIC. */
+TEST(interface_local_group_crosses_the_link)
+{
+	scope = 1;
+	give_each_member_one_copy();
 }
 
 /* Sends to the QP whose number is the seed. */

@@ -151,12 +151,14 @@ static uint64_t leave(struct endpoint *ep, const struct request *unused)
 	return ibv_close_xrcd(xrcd);
 }
 
-static void outlive_creator(bool killed)
+enum parting { LETS_GO, EXITS, IS_KILLED };
+
+static void outlive_creator(enum parting parting)
 {
-	struct endpoint *creator = spawn_neighbour();
 	struct peer *sender = remote_spawn(XRC_OPTIONS);
-	struct endpoint *ep = endpoint_open(XRC_OPTIONS);
+	struct endpoint *creator = spawn_neighbour(), *ep = endpoint_open(XRC_OPTIONS);
 	uint32_t qpn = remote_call(creator, create_receiving_qp, NULL);
+	struct ibv_qp *second;
 
 	join_domain(ep, DOMAIN_FILE);
 	ep->qp = MUST(open_qp(xrcd, qpn));
@@ -164,12 +166,24 @@ static void outlive_creator(bool killed)
 	remote_connect(ep, sender);
 	deliver_here(ep, qpn, 1);
 
-	if (!killed)
+	if (parting != IS_KILLED)
 		CHECK_OK(remote_call(creator, leave, NULL));
-	peer_kill(creator->peer);
-	sleep_ms(QUIET_MS);
+	if (parting != LETS_GO)
+		peer_kill(creator->peer);
 	deliver_here(ep, qpn, 2);
 	CHECK_GE(qp_state(ep->qp), IBV_QPS_RTR);
+
+	/* It goes on through a second handle, and can be connected anew. */
+	second = MUST(open_qp(xrcd, qpn));
+	CHECK_OK(ibv_destroy_qp(ep->qp));
+	ep->qp = second;
+	deliver_here(ep, qpn, 3);
+	remote_connect(ep, sender);
+	move_qp(ep, IBV_QPS_RESET);
+	move_qp(ep, IBV_QPS_INIT);
+	move_qp(ep, IBV_QPS_RTR);
+	deliver_here(ep, qpn, 4);
+	CHECK(EXPECT_ASYNC_EVENT(ep->context, IBV_EVENT_COMM_EST).element.qp == second);
 
 	CHECK_OK(ibv_destroy_qp(ep->qp));
 	CHECK_REFUSED(open_qp(xrcd, qpn), EINVAL);
@@ -179,12 +193,34 @@ static void outlive_creator(bool killed)
 
 TEST(opened_qp_outlives_a_creator_that_leaves)
 {
-	outlive_creator(false);
+	outlive_creator(EXITS);
+}
+
+TEST(opened_qp_outlives_its_creators_handle)
+{
+	outlive_creator(LETS_GO);
 }
 
 TEST(opened_qp_outlives_a_creator_that_is_killed)
 {
-	outlive_creator(true);
+	outlive_creator(IS_KILLED);
+}
+
+/* librdmacm takes the PD of an id from its QP. */
+TEST(receiving_qp_keeps_what_it_was_created_with)
+{
+	struct endpoint *ep = endpoint_open(XRC_OPTIONS);
+	struct ibv_qp_init_attr_ex attr = { .qp_type = IBV_QPT_XRC_RECV, .pd = ep->pd,
+					    .send_cq = ep->send_cq, .recv_cq = ep->recv_cq,
+					    .comp_mask = IBV_QP_INIT_ATTR_XRCD };
+	struct ibv_qp *qp;
+
+	attr.xrcd = MUST(open_domain(ep->context, NULL, O_CREAT));
+	qp = MUST(ibv_create_qp_ex(ep->context, &attr));
+	CHECK(qp->pd == ep->pd && qp->send_cq == ep->send_cq && qp->recv_cq == ep->recv_cq);
+	attr.qp_type = IBV_QPT_XRC_SEND;
+	attr.comp_mask = IBV_QP_INIT_ATTR_PD;
+	CHECK(MUST(ibv_create_qp_ex(ep->context, &attr))->recv_cq == ep->recv_cq);
 }
 
 TEST(domain_is_opened_like_a_file)

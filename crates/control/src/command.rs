@@ -52,17 +52,19 @@ commands! {
     68: OpenXrcd => XrcdId,
     69: CloseXrcd => (),
     70: HoldQp => (),
-    71: ReleaseQp => Holders,
+    71: ReleaseQp => (),
     72: SetMembership => (),
     73: QueryGroup => Group,
     74: QuerySharedQp => SharedQp,
     75: SharedQp => (),
-    76: ReportFailure => (),
+    76: NotifyHolders => (),
     77: OpenPort => PortSocket,
     78: ConfMtu => (),
     79: QueryStatus => Status,
     80: SwitchPorts => (),
     81: LimitMtu => (),
+    82: HoldPipe => (),
+    83: FindResponder => FindNode,
 }
 
 plain! {
@@ -167,13 +169,17 @@ plain! {
     /// Takes a reference to an XRC receive QP, which outlives its creator while others hold it.
     struct HoldQp { qpn: u32, xrcd: u32, create: u32 }
     struct ReleaseQp { qpn: u32 }
-    struct Holders { left: u32 }
     struct QuerySharedQp { qpn: u32 }
     /// An XRC receive QP's `ibv_qp_attr`, which the service keeps for its holders, and its slot's
     /// record. The service writes that, as a holder could die halfway or meet another.
     struct SharedQp { qpn: u32, attributes: [u8; 144], record: [u8; 8 * RECORD_WORDS] }
-    /// Tells the holders of an XRC receive QP that it has failed.
-    struct ReportFailure { qpn: u32 }
+    /// Has the holders of an XRC receive QP look at its state.
+    struct NotifyHolders { qpn: u32 }
+    /// Asks which node answers an XRC receive QP's packets: the one that has held it longest.
+    struct FindResponder { qpn: u32 }
+
+    /// Carries the writing end of a pipe, which the service keeps open while it has a reader.
+    struct HoldPipe {}
 
     struct SetMembership { group: Gid, qpn: u32, member: u32 }
     struct QueryGroup { group: Gid }

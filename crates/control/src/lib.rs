@@ -20,4 +20,4 @@ pub mod socket;
 mod spawn;
 
 /// The version of the control protocol and of shared memory. Raise it when either changes.
-pub const VERSION: u32 = 3;
+pub const VERSION: u32 = 4;

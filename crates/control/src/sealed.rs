@@ -78,7 +78,7 @@ impl<const WORDS: usize> Sealed<WORDS> {
         seal
     }
 
-    /// Whatever is there, even if it has been cleared or damaged. Only for messages.
+    /// Whatever is there, even if it has been cleared or damaged.
     pub fn last_written<T: Plain>(&self) -> Option<T> {
         let words: [u64; WORDS] = std::array::from_fn(|at| self.words[at].load(Relaxed));
         T::read_from_prefix(words.as_bytes()).ok().map(|read| read.0)

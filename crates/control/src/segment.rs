@@ -214,13 +214,15 @@ pub struct Row {
     pub leases: AtomicU32,
     pub mailboxes: [Mailbox; 16],
     pub pid: AtomicU32,
+    /// How many senders with this id have left.
+    pub generation: AtomicU32,
 }
 
 /// Reasons to wake a node's progress thread, other than one of its objects.
 pub mod notice {
     pub const PEER_LEFT: u32 = 1;
     pub const MAIL: u32 = 2;
-    pub const XRC_FAILED: u32 = 4;
+    pub const XRC_CHANGED: u32 = 4;
     pub const PORT_CHANGED: u32 = 8;
 }
 
@@ -311,6 +313,7 @@ impl Header {
             mailbox.state.store(0, Release);
         }
         row.leases.store(0, SeqCst);
+        row.generation.fetch_add(1, SeqCst);
         self.senders.remove(node);
     }
 }

@@ -17,28 +17,56 @@ use softhca_abi::ibv_sge;
 use softhca_control::atomic::AtomicU64;
 use softhca_control::cards::POSTED;
 use softhca_control::limits::MAX_SGE;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
 const LINE: usize = 8;
 // The words of the first line.
 const HEAD: usize = 0;
+/// The SRQ's limit, below a count that tells one arming from the next.
 const LIMIT: usize = 1;
 const OWNER: usize = 2;
-// An entry's first word holds its number, `POSTED`, this bit, the claiming node and the slot it sent to.
+/// Nonzero if a receive has been given back.
+const ANY_RETURNED: usize = 3;
+// An entry's first word holds its number, `POSTED`, this bit and a `Claimant`.
 const CLAIMED: u64 = 1 << 33;
-const SENDER_SHIFT: u32 = 40;
-const CLAIMANT_SHIFT: u32 = 48;
+
+/// Who takes a receive.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Claimant {
+    pub sender: u8,
+    /// From the sender's row. Only six bits are kept.
+    pub generation: u8,
+    /// The slot that it sends to.
+    pub slot: u16,
+}
+
+impl Claimant {
+    /// The process that now has the id `sender`.
+    pub fn current(segment: &Segment, sender: u8, slot: u16) -> Claimant {
+        let generation = segment.header().rows[usize::from(sender)].generation.load(Acquire);
+        Claimant { sender, generation: generation as u8 % 64, slot }
+    }
+
+    fn to_bits(self) -> u64 {
+        let Claimant { sender, generation, slot } = self;
+        CLAIMED | u64::from(generation) << 34 | u64::from(sender) << 40 | u64::from(slot) << 48
+    }
+
+    fn of_state(state: u64) -> Option<Claimant> {
+        let (generation, sender) = ((state >> 34) as u8 % 64, (state >> 40) as u8);
+        (state & CLAIMED != 0).then_some(Claimant {
+            sender,
+            generation,
+            slot: (state >> 48) as u16,
+        })
+    }
+}
 
 /// Names a posted receive: its number, and its place in the owner's table.
 #[derive(Clone, Copy)]
 pub struct Ticket(pub u64);
 
 impl Ticket {
-    /// Turns a ticket into the one that gives its receive back, or that into the first.
-    pub fn unused(self) -> Ticket {
-        Ticket(self.0 ^ 1 << 63)
-    }
-
     #[inline]
     fn new(number: u32, place: u32) -> Ticket {
         Ticket(u64::from(place) << 32 | u64::from(number))
@@ -62,6 +90,7 @@ pub struct Receive {
 }
 
 /// Entries are: the state, then the place and the count of elements, then two words for each.
+/// After them a shared ring has a word for each place, in which its receive can be given back.
 pub struct Ring {
     words: View<AtomicU64>,
     /// Whole cache lines, so that the owner and a sender work in different ones.
@@ -75,7 +104,7 @@ impl Ring {
     }
 
     fn words(info: &RingInfo) -> usize {
-        LINE + info.entries as usize * Ring::stride(info)
+        LINE + info.entries as usize * (Ring::stride(info) + usize::from(info.shared != 0))
     }
 
     pub fn open(segment: &Segment, info: RingInfo) -> Result<Ring> {
@@ -124,29 +153,28 @@ impl Ring {
         }
     }
 
-    /// Takes the oldest receive, unless there is none. `claimant` is our node and the slot we send to.
+    /// Takes the oldest receive, unless there is none. `to` is our node and the slot we send to.
     #[inline(always)]
-    pub fn take(&self, segment: &Segment, claimant: (u8, u16), receive: &mut Receive) -> bool {
+    pub fn take(&self, segment: &Segment, to: (u8, u16), receive: &mut Receive) -> bool {
         if self.info.shared == 0 {
             return self.read(self.words[HEAD].load(Relaxed) as u32, receive).is_ok();
         }
-        self.take_shared(segment, claimant, receive)
+        self.take_shared(segment, to, receive)
     }
 
     #[inline(never)]
-    fn take_shared(&self, segment: &Segment, claimant: (u8, u16), receive: &mut Receive) -> bool {
+    fn take_shared(&self, segment: &Segment, to: (u8, u16), receive: &mut Receive) -> bool {
+        let claim = Claimant::current(segment, to.0, to.1).to_bits();
         // Every turn but the last means that another sender took an entry.
         for _ in 0..1 << 16 {
             let head = self.words[HEAD].load(Acquire);
             let (number, posted) = (head as u32, POSTED | u64::from(head as u32));
             let won = match self.read(number, receive) {
                 Ok(()) => {
-                    let claimed = posted
-                        | CLAIMED
-                        | u64::from(claimant.0) << SENDER_SHIFT
-                        | u64::from(claimant.1) << CLAIMANT_SHIFT;
-                    // Release: our copy is complete before the owner may reuse the entry.
-                    self.entry(number)[0].compare_exchange(posted, claimed, AcqRel, Relaxed).is_ok()
+                    // Our copy is complete before the owner may reuse the entry. And either we see
+                    // a limit that it is setting, or it sees this claim afterwards.
+                    let state = &self.entry(number)[0];
+                    state.compare_exchange(posted, posted | claim, SeqCst, Relaxed).is_ok()
                 }
                 Err(state)
                     if state & POSTED == 0 || ((state as u32).wrapping_sub(number) as i32) < 0 =>
@@ -172,15 +200,28 @@ impl Ring {
 
     /// Tells the owner when fewer receives than an armed limit follow entry `taken`.
     fn check_limit(&self, segment: &Segment, taken: u32) {
-        let limit = self.words[LIMIT].load(Relaxed);
-        let last = taken.wrapping_add(limit as u32);
+        let armed = self.words[LIMIT].load(SeqCst);
+        let last = taken.wrapping_add(armed as u32);
         let state = self.entry(last)[0].load(Relaxed);
         let enough = state & POSTED != 0 && (state as u32).wrapping_sub(last) as i32 >= 0;
-        if limit != 0
+        if armed as u32 != 0
             && !enough
-            && self.words[LIMIT].compare_exchange(limit, 0, Relaxed, Relaxed).is_ok()
+            && self.words[LIMIT].compare_exchange(armed, armed >> 32 << 32, SeqCst, Relaxed).is_ok()
         {
             segment.call_attention(self.words[OWNER].load(Relaxed) as u32);
+        }
+    }
+
+    fn returns(&self) -> &[AtomicU64] {
+        &self.words[LINE + self.info.entries as usize * self.stride..]
+    }
+
+    /// Leaves a receive of a shared ring for its owner to post again.
+    pub fn give_back(&self, ticket: Ticket) {
+        if let Some(word) = self.returns().get(ticket.place()) {
+            word.store(POSTED | u64::from(ticket.number()), Relaxed);
+            // Release: pairs with `take_returns`.
+            self.words[ANY_RETURNED].store(1, Release);
         }
     }
 

@@ -1,8 +1,6 @@
 //! The owner's end of a receive queue: it posts receives, and keeps what senders must not see.
 
-use super::{
-    CLAIMANT_SHIFT, CLAIMED, HEAD, LIMIT, LINE, OWNER, Receive, Ring, SENDER_SHIFT, Ticket,
-};
+use super::{ANY_RETURNED, Claimant, HEAD, LIMIT, LINE, OWNER, Receive, Ring, Ticket};
 use crate::debug::reason::because;
 use crate::queue::completion::Credits;
 use crate::shm::heap::{Block, Heap};
@@ -15,7 +13,7 @@ use slab::Slab;
 use softhca_abi::ibv_sge;
 use softhca_control::cards::{POSTED, RingFacts};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
 struct Pending {
     wr_id: u64,
@@ -151,11 +149,7 @@ impl ReceiveQueue {
     #[inline(always)]
     pub fn redeem(&self, ticket: Ticket) -> Option<u64> {
         let posted = &mut *self.posted.lock();
-        if posted.has(ticket) {
-            return Some(posted.pending.remove(ticket.place()).wr_id);
-        }
-        self.post_again(posted, ticket.unused());
-        None
+        posted.has(ticket).then(|| posted.pending.remove(ticket.place()).wr_id)
     }
 
     /// Posts a receive of a shared ring again, if it is pending.
@@ -170,22 +164,33 @@ impl ReceiveQueue {
         }
     }
 
-    /// Which node has claimed a receive, and for which slot.
-    fn claim(&self, receive: &Pending) -> Option<(u8, u16)> {
-        let state = match receive.last_state {
+    fn claim(&self, receive: &Pending) -> Option<Claimant> {
+        Claimant::of_state(match receive.last_state {
             0 => self.ring.entry(receive.number)[0].load(Relaxed),
             state => state,
-        };
-        (state & CLAIMED != 0)
-            .then_some(((state >> SENDER_SHIFT) as u8, (state >> CLAIMANT_SHIFT) as u16))
+        })
+    }
+
+    /// Posts again the receives that senders have given back.
+    pub fn take_returns(&self) {
+        // Acquire: pairs with `give_back`.
+        if self.ring.words[ANY_RETURNED].swap(0, Acquire) != 0 {
+            let posted = &mut *self.posted.lock();
+            for (place, word) in (0..).zip(self.ring.returns()) {
+                if word.load(Relaxed) != 0 {
+                    self.post_again(posted, Ticket::new(word.swap(0, Relaxed) as u32, place));
+                }
+            }
+        }
     }
 
     /// Posts again the receives that senders claimed for slot `slot` and then died with.
     /// `catch_up` must have the CQ empty its lanes.
     pub fn recover(&self, slot: u16, segment: &Segment, catch_up: impl FnOnce()) {
         let is_orphan = |receive: &Pending| {
-            self.claim(receive)
-                .is_some_and(|claim| claim.1 == slot && !segment.header().senders.contains(claim.0))
+            self.claim(receive).is_some_and(|claim| {
+                claim.slot == slot && claim != Claimant::current(segment, claim.sender, slot)
+            })
         };
         let find = |posted: &Posted| -> Vec<_> {
             posted
@@ -209,7 +214,7 @@ impl ReceiveQueue {
         let mut recalled = Vec::new();
         pending.retain(|_, receive| {
             let wanted = claimant
-                .is_none_or(|slot| self.claim(receive).is_some_and(|claim| claim.1 == slot));
+                .is_none_or(|slot| self.claim(receive).is_some_and(|claim| claim.slot == slot));
             recalled.extend(wanted.then_some((receive.number.wrapping_sub(*next), receive.wr_id)));
             !wanted
         });
@@ -220,10 +225,12 @@ impl ReceiveQueue {
         recalled.into_iter().map(|(_, wr_id)| wr_id).collect()
     }
 
-    /// Has a sender call `object`'s attention when fewer than `limit` receives are left.
-    pub fn set_limit(&self, limit: u32, object: u32) {
+    /// Has a sender call `object`'s attention when fewer than `limit` receives are left. Returns
+    /// the limit that was in force until then.
+    pub fn set_limit(&self, limit: u32, object: u32) -> u32 {
         self.ring.words[OWNER].store(object.into(), Relaxed);
-        self.ring.words[LIMIT].store(limit.into(), Release);
+        let count = (self.ring.words[LIMIT].load(Relaxed) >> 32).wrapping_add(1);
+        self.ring.words[LIMIT].swap(count << 32 | u64::from(limit), SeqCst) as u32
     }
 
     pub fn facts(&self, is_srq: bool) -> RingFacts {

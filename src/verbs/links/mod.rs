@@ -7,7 +7,7 @@
 mod watch;
 
 use super::table::Objects;
-use crate::queue::wqe::Opcode;
+use crate::queue::wqe::{Opcode, QpType};
 use crate::roce::engine::Arrival;
 use crate::roce::link::Link;
 use crate::roce::packet::{Header, Kind};
@@ -310,17 +310,21 @@ impl Links {
     }
 
     fn deliver(&self, qpn: Qpn, arrival: &Arrival) -> Option<()> {
-        let slot = self
-            .segment
-            .slots
-            .get(usize::from(qpn.index()))
-            .filter(|_| qpn.node() == self.segment.node)?;
+        let object = match self.own_record(qpn) {
+            Some(record) if record.kind != QpType::XrcReceive as u8 => record.object,
+            _ => *self.objects.1.lock().get(&qpn)?.first()?,
+        };
+        self.objects.get(object)?.take_packets(qpn, arrival)
+    }
+
+    fn own_record(&self, qpn: Qpn) -> Option<SlotRecord> {
+        let slots = (qpn.node() == self.segment.node).then_some(&self.segment.slots)?;
+        let slot = slots.get(usize::from(qpn.index()))?;
         // A record is unreadable for the moment that `ibv_modify_qp` takes to write it.
-        let (_, record) = (0..1000)
+        let read = (0..1000)
             .map(|_| slot.record.read::<SlotRecord>())
-            .find(|read| !matches!(read, Err(crate::shm::sealed::Missing::Changing)))?
-            .ok()?;
-        self.objects.get(record.object)?.take_packets(qpn, arrival)
+            .find(|read| !matches!(read, Err(crate::shm::sealed::Missing::Changing)))?;
+        Some(read.ok()?.1)
     }
 }
 

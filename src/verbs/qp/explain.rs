@@ -5,7 +5,7 @@ use super::{Core, Qp};
 use crate::debug::{count, duration, reason, tell};
 use crate::queue::wqe::QpType;
 use crate::responder::peer::Peer;
-use crate::responder::pkeys_match;
+use crate::responder::pkey_clash;
 use crate::roce::MIN_ACK_TIMEOUT;
 use crate::shm::notes;
 use crate::shm::slot::{Door, SlotRecord};
@@ -85,10 +85,9 @@ impl Qp {
             Some(format!("the peer {partner} is not of type {}", path.origin.kind))
         } else if record.partner != self.qpn() {
             Some(format!("the peer {partner} is connected to {}", record.partner))
-        } else if !pkeys_match(pkey, path.origin.pkey) {
-            Some(format!("P_Key {:#x} does not match the peer's {pkey:#x}", path.origin.pkey))
         } else {
-            psn_mismatch(core, &record).filter(|_| core.sends_packets())
+            pkey_clash(path.origin.pkey, pkey)
+                .or_else(|| psn_mismatch(core, &record).filter(|_| core.sends_packets()))
         }
     }
 

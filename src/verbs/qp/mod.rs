@@ -166,7 +166,7 @@ impl Qp {
         let node = &pd.context.node;
         let (share, object, number) =
             (node.quotas.qps.take(MAX_QP)?, node.objects.reserve()?, node.numbers.take()?);
-        node.waiting.reserve(node.quotas.qps.taken());
+        node.waiting.reserve(object.number);
 
         let credits = Credits::new(false);
         let sending = settings.send_cq.attach(object.number, credits.clone(), None);
@@ -324,14 +324,8 @@ impl Qp {
         )?;
         core.groups.drain(..).for_each(|membership| self.end_membership(membership));
         self.shut(&mut core);
-
-        let listed = core.listed;
         drop(core);
-        self.object.close(self, || {
-            if listed {
-                self.context.node.waiting.remove(self);
-            }
-        });
+        self.object.close(self, || self.context.node.waiting.remove(self.object.number));
         self.number.slot().card.clear();
         Ok(())
     }

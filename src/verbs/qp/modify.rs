@@ -168,7 +168,7 @@ impl Qp {
             (State::Sqd, State::Sqd) => {
                 if let Some(wire) = core.wire.as_mut().filter(|_| self.kind != QpType::Ud) {
                     let (path, address) = (&core.requester.path, core.attributes.address);
-                    let link = self.context.link_to(&address, path.partner);
+                    let link = self.context.link_to(self.kind, &address, path.partner);
                     wire.redirect(path.origin.pkey, &address, link);
                 }
                 core.engine.reset();

@@ -74,7 +74,8 @@ impl Qp {
     pub(super) fn list(self: &Arc<Qp>, core: &mut Core, status: Status) {
         let (waiting, is_urgent) = (&self.context.node.waiting, status > Status::Listening);
         if status != Status::Idle && !std::mem::replace(&mut core.listed, true) {
-            waiting.add(self.clone(), is_urgent && self.sending.cq.completion_events.is_some());
+            let sleeper = is_urgent && self.sending.cq.completion_events.is_some();
+            waiting.add(self.object.number, self.clone(), sleeper);
         }
         if is_urgent {
             waiting.hurry();
@@ -140,7 +141,7 @@ impl Qp {
         request.wqe.check()?;
         match request.wqe.opcode {
             Opcode::Bind => node.keys.bind(&request.record::<Binding>(), pd, self.qpn())?,
-            _ => node.keys.invalidate(request.wqe.imm, pd)?,
+            _ => node.keys.invalidate(request.wqe.imm, pd, self.qpn())?,
         }
         (core.key_change, core.steady) = (Some(node.peers.grace()), false);
         Ok(())
@@ -248,6 +249,7 @@ impl Attend for Qp {
         match self.core.try_lock() {
             Some(mut core) => {
                 core.engine.forget_the_dead();
+                self.receiving.iter().for_each(|receiving| receiving.queue.take_returns());
                 if let Some(Receiving { queue, outlet, .. }) =
                     self.receiving.as_ref().filter(|_| self.kind == QpType::Ud)
                 {

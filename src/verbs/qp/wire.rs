@@ -8,6 +8,7 @@ use super::states::State;
 use super::{Core, Qp, Status};
 use crate::queue::wqe::QpType;
 use crate::requester::Stop;
+use crate::responder::peer::Peer;
 use crate::roce::Connection;
 use crate::roce::engine::{Arrival, Engine, Settings};
 use crate::roce::packet::Transport;
@@ -16,13 +17,14 @@ use crate::sys::lock::{Backoff, Guard};
 use crate::verbs::context::{Context, mtu_bytes};
 use softhca_control::limits::PKEYS;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Acquire;
 
-/// The engine of QP `qpn`, made if need be. `None` if there is no way to its partner, or if that is
+/// The engine of QP `qpn` of node `home`, made if need be. `None` if there is no way to its partner, or if that is
 /// not the way by which `arrival` came.
 pub fn engine_for<'a>(
     engine: &'a mut Option<Box<Engine>>,
     context: &Arc<Context>,
-    (kind, qpn): (QpType, Qpn),
+    (kind, qpn, home): (QpType, Qpn, &Arc<Peer>),
     attributes: &Attributes,
     arrival: Option<&Arrival>,
 ) -> Option<&'a mut Engine> {
@@ -32,7 +34,7 @@ pub fn engine_for<'a>(
         let link = if kind == QpType::Ud {
             context.node.links.inbox.clone()
         } else {
-            context.link_to(&address, partner)?
+            context.link_to(kind, &address, partner)?
         };
         let (pkey, mtu) =
             (PKEYS[usize::from(attributes.pkey_index)], mtu_bytes(attributes.path_mtu).into());
@@ -40,6 +42,7 @@ pub fn engine_for<'a>(
         let settings = Settings {
             kind: kind.responder(),
             qpn,
+            home: home.clone(),
             connection,
             address,
             receive_psn: attributes.rq_psn,
@@ -93,6 +96,13 @@ impl Qp {
     pub(super) fn advance(&self, core: &mut Core) -> Stop {
         match &mut core.wire {
             Some(wire) if wire.sender().is_some() => {
+                let changes = || self.context.node.segment.header().gate.changes.load(Acquire);
+                // Another holder may have come to answer for an XRC receive QP.
+                if self.kind == QpType::XrcSend && wire.linked_at != changes() {
+                    wire.linked_at = changes();
+                    let (address, partner) = (core.attributes.address, core.requester.path.partner);
+                    wire.relink(self.context.link_to(self.kind, &address, partner));
+                }
                 self.context.node.links.note_use(&wire.link);
                 wire.advance(Some(&mut core.requester))
             }
@@ -105,7 +115,7 @@ impl Qp {
         let wire = engine_for(
             &mut core.wire,
             &self.context,
-            (self.kind, self.qpn()),
+            (self.kind, self.qpn(), &self.context.node.peers.own),
             &core.attributes,
             None,
         )?;
@@ -144,7 +154,7 @@ impl Qp {
         let wire = engine_for(
             &mut core.wire,
             &self.context,
-            (self.kind, qpn),
+            (self.kind, qpn, &self.context.node.peers.own),
             &core.attributes,
             Some(arrival),
         )?;

@@ -70,12 +70,14 @@ const TABLE: &[(u32, Handler)] = &[
     entry::<QueryGroup>(),
     entry::<QuerySharedQp>(),
     entry::<SharedQp>(),
-    entry::<ReportFailure>(),
+    entry::<NotifyHolders>(),
     entry::<OpenPort>(),
     entry::<ConfMtu>(),
     entry::<QueryStatus>(),
     entry::<SwitchPorts>(),
     entry::<LimitMtu>(),
+    entry::<HoldPipe>(),
+    entry::<FindResponder>(),
 ];
 
 pub fn dispatch(fabric: &mut Fabric, session: &mut Session, request: Message) -> Result<Reply> {
@@ -220,11 +222,24 @@ impl Handle for HoldQp {
 }
 
 impl Handle for ReleaseQp {
-    fn handle(self, call: &mut Call) -> Result<Holders> {
+    fn handle(self, call: &mut Call) -> Result<()> {
         let node = call.node()?;
-        let left = call.fabric.domains.release_qp(node, Qpn(self.qpn))?;
-        call.fabric.reap();
-        Ok(Holders { left })
+        call.fabric.domains.release_qp(node, Qpn(self.qpn))?;
+        call.fabric.settle(&[Qpn(self.qpn)]);
+        Ok(())
+    }
+}
+
+impl Handle for FindResponder {
+    fn handle(self, call: &mut Call) -> Result<FindNode> {
+        let heir = call.fabric.domains.moved.get(&Qpn(self.qpn)).copied();
+        Ok(FindNode { node: heir.unwrap_or(Qpn(self.qpn).node()).into() })
+    }
+}
+
+impl Handle for HoldPipe {
+    fn handle(self, call: &mut Call) -> Result<()> {
+        call.fabric.pipes.hold(call.received.pop().ok_or(Errno::BADF)?)
     }
 }
 
@@ -243,11 +258,11 @@ impl Handle for SharedQp {
     }
 }
 
-impl Handle for ReportFailure {
+impl Handle for NotifyHolders {
     fn handle(self, call: &mut Call) -> Result<()> {
         let holders = &call.fabric.domains.qp(Qpn(self.qpn))?.holders;
         for node in holders.iter().filter_map(|&id| call.fabric.nodes.get(id.into())) {
-            node.notify(notice::XRC_FAILED);
+            node.notify(notice::XRC_CHANGED);
         }
         Ok(())
     }

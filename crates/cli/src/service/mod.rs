@@ -7,6 +7,7 @@ mod device;
 mod interfaces;
 mod multicast;
 mod nodes;
+mod pipes;
 mod port;
 mod server;
 mod sysfs;
@@ -18,7 +19,7 @@ use rustix::fs::{FlockOperation, Mode, OFlags};
 use rustix::io::Errno;
 use rustix::process::{self, Resource, Rlimit};
 use softhca_control::command::ConfMtu;
-use softhca_control::segment::{Counter, notice};
+use softhca_control::segment::{Counter, Qpn, notice};
 use softhca_control::{fabric, socket};
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -39,6 +40,7 @@ pub struct Fabric {
     nodes: nodes::Nodes,
     domains: xrc::Domains,
     groups: multicast::Groups,
+    pipes: pipes::Pipes,
     cm: cm::ConnectionManager,
 }
 
@@ -82,18 +84,28 @@ impl Fabric {
             .iter_mut()
             .flat_map(|device| &mut device.port)
             .for_each(|port| port.release(node));
-        self.domains.leave(node);
+        let released = self.domains.leave(node);
         if self.groups.leave(node) {
             self.nodes.announce_change(0);
         }
         self.nodes.leave(node);
-        self.reap();
+        self.settle(&released);
     }
 
-    /// Ends the XRC QPs that nobody holds, and frees the ids of departed nodes that have none.
-    fn reap(&mut self) {
-        for qpn in self.domains.reap() {
-            self.nodes.clear_slot(qpn);
+    /// Ends or hands on XRC QPs that have lost a holder, and frees the ids of departed nodes that
+    /// have none.
+    fn settle(&mut self, released: &[Qpn]) {
+        let mut has_moved = false;
+        for &qpn in released {
+            has_moved |= self.domains.settle(qpn);
+            if self.domains.qp(qpn).is_err() {
+                self.nodes.clear_slot(qpn);
+            }
+        }
+        if has_moved {
+            let ports = self.devices.iter_mut().flat_map(|device| &mut device.port);
+            ports.for_each(|port| port.divert(&self.domains.moved));
+            self.nodes.announce_change(0);
         }
         self.nodes.reap(|node| self.domains.holds_qp_of(node));
     }
@@ -159,6 +171,7 @@ pub fn start(dir: &Path) -> Result<()> {
         nodes: nodes::Nodes::new()?,
         domains: xrc::Domains::default(),
         groups: multicast::Groups::default(),
+        pipes: pipes::Pipes::new()?,
         cm: cm::ConnectionManager::new(dir).context("cannot start the connection manager")?,
     };
     sysfs::write_tree(dir, &fabric.devices)

@@ -5,14 +5,17 @@
 
 use super::nodes::Counters;
 use anyhow::bail;
-use libc::{BPF_ABS, BPF_B, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, sock_filter};
+use libc::{
+    BPF_ABS, BPF_ALU, BPF_AND, BPF_B, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W, sock_filter,
+};
 use rustix::fd::{AsFd, OwnedFd};
 use rustix::io::{Errno, Result};
 use rustix::net::{RecvFlags, recv, sockopt};
 use softhca_control::command::Gid;
-use softhca_control::segment::Counter;
+use softhca_control::segment::{Counter, Qpn};
 use softhca_wire::socket::{self, Place};
 use softhca_wire::{PORT, Route, icrc, udp};
+use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
@@ -50,6 +53,8 @@ pub struct Port {
     /// In the group's order, with the node that has each. None is ever closed, as that would move
     /// the last into its place.
     sockets: Vec<(Rc<OwnedFd>, Option<u8>)>,
+    /// XRC receive QPs that their creators have let go of, with the nodes that answer for them.
+    diverted: Vec<(Qpn, u8)>,
     checker: icrc::Checker,
 }
 
@@ -72,7 +77,8 @@ impl Port {
         };
         sockopt::set_socket_reuseport(&first, true)?;
         socket::read_whole_headers(&first);
-        Ok(Port { place, sockets: vec![(Rc::new(first), None)], checker: icrc::Checker::default() })
+        let (diverted, checker) = Default::default();
+        Ok(Port { place, sockets: vec![(Rc::new(first), None)], diverted, checker })
     }
 
     pub fn own_socket(&self) -> &OwnedFd {
@@ -80,20 +86,32 @@ impl Port {
     }
 
     fn steer(&self) -> Result<()> {
+        // The word of the BTH that ends in the QP number, and that number's top byte.
+        const QPN_WORD: u32 = 4;
         const NODE_BYTE: u32 = 5;
         let step = |code: u32, jf, k| sock_filter { code: code as u16, jt: 0, jf, k };
-        let mut program = vec![step(BPF_LD | BPF_B | BPF_ABS, 0, NODE_BYTE)];
-        for (index, node) in
-            (0..).zip(&self.sockets).filter_map(|(index, socket)| Some((index, socket.1?)))
-        {
-            program.extend([
-                step(BPF_JMP | BPF_JEQ | BPF_K, 1, node.into()),
-                step(BPF_RET | BPF_K, 0, index),
-            ]);
-        }
+        let rule = |value, node| {
+            let index = self.sockets.iter().position(|socket| socket.1 == Some(node))? as u32;
+            Some([step(BPF_JMP | BPF_JEQ | BPF_K, 1, value), step(BPF_RET | BPF_K, 0, index)])
+        };
+        let mut program = vec![
+            step(BPF_LD | BPF_W | BPF_ABS, 0, QPN_WORD),
+            step(BPF_ALU | BPF_AND | BPF_K, 0, Qpn::MULTICAST.0),
+        ];
+        program.extend(self.diverted.iter().filter_map(|&(qpn, node)| rule(qpn.0, node)).flatten());
+        program.push(step(BPF_LD | BPF_B | BPF_ABS, 0, NODE_BYTE));
+        let nodes = self.sockets.iter().filter_map(|socket| socket.1);
+        program.extend(nodes.filter_map(|node| rule(node.into(), node)).flatten());
         program.push(step(BPF_RET | BPF_K, 0, 0));
         let filter = libc::sock_fprog { len: program.len() as u16, filter: program.as_mut_ptr() };
         socket::set(self.own_socket(), libc::SOL_SOCKET, libc::SO_ATTACH_REUSEPORT_CBPF, &filter)
+    }
+
+    /// Steers the packets of these QPs to these nodes, for as many as fit in a filter.
+    pub fn divert(&mut self, qps: &BTreeMap<Qpn, u8>) {
+        const MOST: usize = 512;
+        self.diverted = qps.iter().map(|(&qpn, &node)| (qpn, node)).take(MOST).collect();
+        let _ = self.steer();
     }
 
     pub fn socket_for(&mut self, node: u8) -> Result<Rc<OwnedFd>> {

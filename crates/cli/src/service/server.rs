@@ -22,8 +22,9 @@ const SEE_OFF: Duration = Duration::from_millis(10);
 const LISTENER: u64 = 0;
 const INTERFACES: u64 = 1;
 const CM: u64 = 2;
+const PIPES: u64 = 3;
 /// The first of the tokens of the devices' ports.
-const PORTS: u64 = 3;
+const PORTS: u64 = 4;
 /// Added to a connection's token for its pidfd.
 const DIED: u64 = 1 << 63;
 
@@ -139,6 +140,7 @@ pub fn serve(listener: &OwnedFd, fabric: Fabric) -> Result<()> {
     };
     server.watch(listener, LISTENER)?;
     server.watch(&server.fabric.cm, CM)?;
+    server.watch(&server.fabric.pipes.epoll, PIPES)?;
     server.fabric.watcher.iter().try_for_each(|watcher| server.watch(watcher, INTERFACES))?;
     for (token, device) in ports.clone().zip(&server.fabric.devices) {
         device.port.iter().try_for_each(|port| server.watch(port.own_socket(), token))?;
@@ -174,6 +176,7 @@ pub fn serve(listener: &OwnedFd, fabric: Fabric) -> Result<()> {
             match event.data.u64() {
                 INTERFACES => server.fabric.follow_interfaces(),
                 CM => server.fabric.cm.serve(&server.fabric.devices),
+                PIPES => server.fabric.pipes.release_unread(),
                 token if ports.contains(&token) => server.fabric.receive((token - PORTS) as usize),
                 LISTENER => {
                     busy_at = Instant::now();

@@ -7,11 +7,11 @@ use softhca_control::segment::Qpn;
 use std::collections::BTreeMap;
 use zerocopy::FromZeros;
 
-/// A node id for each reference that the node holds.
+/// A node id for each reference that the node holds, oldest first.
 type Holders = Vec<u8>;
 
 fn release(holders: &mut Holders, node: u8) -> Result<()> {
-    holders.swap_remove(holders.iter().position(|&holder| holder == node).ok_or(Errno::INVAL)?);
+    holders.remove(holders.iter().rposition(|&holder| holder == node).ok_or(Errno::INVAL)?);
     Ok(())
 }
 
@@ -31,6 +31,8 @@ pub struct ReceiveQp {
 pub struct Domains {
     domains: BTreeMap<u32, Domain>,
     qps: BTreeMap<Qpn, ReceiveQp>,
+    /// The QPs whose packets go to another node than their number names.
+    pub moved: BTreeMap<Qpn, u8>,
     last_id: u32,
 }
 
@@ -76,35 +78,38 @@ impl Domains {
         }
         let qp = self.qp(qpn)?;
         if qp.domain != domain {
-            return Err(Errno::INVAL);
+            return Err(Errno::ACCESS);
         }
         qp.holders.push(node);
         Ok(())
     }
 
-    /// Returns how many references are left.
-    pub fn release_qp(&mut self, node: u8, qpn: Qpn) -> Result<u32> {
-        let qp = self.qp(qpn)?;
-        release(&mut qp.holders, node)?;
-        Ok(qp.holders.len() as u32)
+    pub fn release_qp(&mut self, node: u8, qpn: Qpn) -> Result<()> {
+        release(&mut self.qp(qpn)?.holders, node)
     }
 
-    pub fn leave(&mut self, node: u8) {
+    /// Returns the QPs that the node held.
+    pub fn leave(&mut self, node: u8) -> Vec<Qpn> {
+        let held = self.qps.iter().filter(|(_, qp)| qp.holders.contains(&node));
+        let held = held.map(|(&qpn, _)| qpn).collect();
         let domains = self.domains.values_mut().map(|domain| &mut domain.holders);
         for holders in domains.chain(self.qps.values_mut().map(|qp| &mut qp.holders)) {
             holders.retain(|&holder| holder != node);
         }
         self.domains.retain(|_, domain| !domain.holders.is_empty());
+        held
     }
 
-    /// Removes the QPs that nobody holds.
-    pub fn reap(&mut self) -> Vec<Qpn> {
-        let mut ended = Vec::new();
-        self.qps.retain(|&qpn, qp| {
-            ended.extend(qp.holders.is_empty().then_some(qpn));
-            !qp.holders.is_empty()
-        });
-        ended
+    /// Removes a QP that nobody holds. Says whether `moved` has changed.
+    pub fn settle(&mut self, qpn: Qpn) -> bool {
+        let responder = self.qps.get(&qpn).and_then(|qp| qp.holders.first().copied());
+        if responder.is_none() {
+            self.qps.remove(&qpn);
+        }
+        match responder.filter(|&node| node != qpn.node()) {
+            Some(heir) => self.moved.insert(qpn, heir) != Some(heir),
+            None => self.moved.remove(&qpn).is_some(),
+        }
     }
 
     pub fn holds_qp_of(&self, node: u8) -> bool {
