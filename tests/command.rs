@@ -237,3 +237,144 @@ fn another_fabric_of_the_same_host_can_be_chosen_by_hand() {
     let print = sandbox.run("env").args([&setting, "printenv", "SOFTHCA_DIR"]);
     assert_eq!(print.succeeds().stdout, dir);
 }
+
+/// The values of the variables, as `softhca LINE -- printenv` shows them.
+fn chosen(sandbox: &Sandbox, line: &str, variables: &str) -> String {
+    let output = shell(sandbox, &format!("{line} printenv {variables}")).succeeds();
+    assert_eq!(output.stderr, "", "{line}");
+    output.stdout.trim_end().replace('\n', " ")
+}
+
+#[test]
+fn an_empty_variable_is_an_unset_one() {
+    let sandbox = Sandbox::new();
+    let names = "FABRIC ADOPT NETDEV ADDR WIRE LOG LOG_FILE CHECK FAULT CAPTURE COMMAND";
+    let expected = shell(&sandbox, "softhca env").succeeds().stdout;
+    for blank in ["", "' '"] {
+        let all: String = names.split(' ').map(|name| format!("SOFTHCA_{name}={blank} ")).collect();
+        assert_eq!(shell(&sandbox, &format!("{all} softhca env")).succeeds().stdout, expected);
+        for line in ["softhca status", "softhca port up", "ibv_devinfo"] {
+            let output = shell(&sandbox, &format!("softhca run -- env {all} {line}")).succeeds();
+            assert_eq!(output.stderr, "");
+        }
+    }
+    // The preload then stands aside.
+    let [unset, empty] = ["-u SOFTHCA_DIR", "SOFTHCA_DIR="].map(|setting| {
+        let test = format!("softhca run -- env {setting} test -e /dev/infiniband/rdma_cm");
+        shell(&sandbox, &test).output().status
+    });
+    assert_eq!(unset, empty);
+}
+
+#[test]
+fn letter_case_spaces_and_repeats_do_no_harm() {
+    let Some(sandbox) = Sandbox::isolated(&[]) else { return };
+    for (typed, clean) in [
+        ("softhca run --adopt=Never", "--adopt=never"),
+        ("SOFTHCA_ADOPT='NEVER ' softhca run", "--adopt=never"),
+        ("SOFTHCA_FABRIC=' red' softhca run", "--fabric=red"),
+        ("SOFTHCA_LOG='Info ' SOFTHCA_CHECK=' WARN' softhca run", ""),
+        ("softhca run --fault 'Delay = 5 % : 2MS, wr=1:Ibv_Wc_Fatal_Err'", "--wire"),
+        ("softhca run --addr '127.0.0.2, 127.0.0.3 ,'", "--addr 127.0.0.2 --addr 127.0.0.3"),
+        ("softhca run --addr 127.0.0.2,127.0.0.2 --addr ::FFFF:127.0.0.2", "--addr 127.0.0.2"),
+        ("SOFTHCA_NETDEV='lo, lo' softhca run", "--netdev lo"),
+    ] {
+        let names = "SOFTHCA_DIR SOFTHCA_ADOPT SOFTHCA_WIRE SOFTHCA_ADDR SOFTHCA_NETDEV";
+        let [typed, clean] = [format!("{typed} --"), format!("softhca run {clean} --")]
+            .map(|line| chosen(&sandbox, &line, names));
+        assert_eq!(typed, clean);
+    }
+    let settings = ["SOFTHCA_ADOPT=Never ", "SOFTHCA_LOG= Error", "SOFTHCA_CHECK=On"];
+    sandbox.run("env").args(settings).arg("ibv_devinfo").succeeds();
+    let two_lines = sandbox.run("true").run_flags(&["--netdev", "lo\naddr 127.0.0.2"]);
+    two_lines.output().exits_with(USAGE_ERROR).stderr_has("commas");
+}
+
+#[test]
+fn an_optional_value_may_follow_a_space() {
+    let sandbox = Sandbox::new();
+    for (line, expected) in [
+        ("softhca run --check fatal --", "fatal"),
+        ("softhca run --check Fatal --log info", "Fatal"),
+        ("softhca run --check fatal --wire always", "fatal 1"),
+        ("softhca run --wire false -- ", "off"),
+        ("softhca run --check", "warn"),
+        ("eval \"$(softhca env --check fatal)\";", "fatal"),
+    ] {
+        assert_eq!(chosen(&sandbox, line, "SOFTHCA_CHECK SOFTHCA_WIRE"), expected, "{line}");
+    }
+    // Programs and their arguments stay what they are.
+    shell(&sandbox, "softhca run --wire false").output().exits_with(1);
+    for line in ["softhca run echo --check fatal", "softhca run --check -- echo --check fatal"] {
+        assert_eq!(shell(&sandbox, line).succeeds().stdout, "--check fatal\n");
+    }
+    let misspelt = shell(&sandbox, "softhca run --check fatl -- true").output();
+    misspelt.exits_with(USAGE_ERROR).stderr_has("off, warn, fatal");
+}
+
+#[test]
+fn the_wire_is_off_by_any_word_for_that() {
+    let sandbox = Sandbox::new();
+    for (words, expected) in [("never Never 0 no OFF false none", ""), ("1 Yes on always", "1")] {
+        for word in words.split(' ') {
+            let line = format!("SOFTHCA_WIRE={word} softhca run --");
+            assert_eq!(chosen(&sandbox, &line, "SOFTHCA_WIRE"), expected, "{word}");
+        }
+    }
+    assert_eq!(chosen(&sandbox, "SOFTHCA_WIRE=1 softhca run --wire=never", "SOFTHCA_WIRE"), "");
+    let unknown = sandbox.run("printenv").arg("SOFTHCA_WIRE").env("SOFTHCA_WIRE", "nevr");
+    assert_eq!(unknown.succeeds().stderr_has("nevr").stdout, "1\n");
+}
+
+#[test]
+fn variables_that_are_set_after_env_work() {
+    let Some(sandbox) = Sandbox::isolated(&[]) else { return };
+    for (setting, uses_packets) in [
+        ("WIRE=never", false),
+        ("WIRE=Yes", true),
+        ("FAULT=duplicate=1", true),
+        ("CAPTURE=late.pcapng", true),
+    ] {
+        let script = format!(
+            r#"eval "$(softhca env --fabric {})"; export SOFTHCA_{setting}
+            ibv_rc_pingpong -g 0 -n 10 >&2 &
+            until ibv_rc_pingpong -g 0 -n 10 127.0.0.1 >&2; do sleep 0.05; done
+            wait $! && softhca status --json"#,
+            setting.replace('=', "-")
+        );
+        let output = shell(&sandbox, &script).succeeds();
+        let counts: Vec<_> = output.stdout.split(r#""packets_received":"#).skip(1).collect();
+        assert!(!counts.is_empty(), "{output}");
+        assert_eq!(counts.iter().any(|count| !count.starts_with('0')), uses_packets, "{output}");
+        assert!(!output.stderr.contains("softhca:"), "{output}");
+    }
+    let capture = fs::read(sandbox.dir().join("late.pcapng")).unwrap();
+    assert!(capture.starts_with(b"\n\r\r\n") && capture.len() > 20 * 4096);
+}
+
+#[test]
+fn variables_that_are_set_too_late_say_so() {
+    let sandbox = Sandbox::new();
+    for setting in ["FABRIC=red", "NETDEV=lo", "ADDR=127.0.0.2", "RUNTIME_DIR=elsewhere"] {
+        let script = format!(r#"eval "$(softhca env)"; SOFTHCA_{setting} ibv_devinfo"#);
+        shell(&sandbox, &script).succeeds().stderr_has(setting).stderr_has("softhca env");
+    }
+}
+
+#[test]
+fn a_long_runtime_folder_gives_a_device_or_an_error() {
+    let sandbox = Sandbox::new();
+    let works = |len: usize| {
+        let name = "g".repeat(len - sandbox.dir().as_os_str().len() - 1);
+        let devinfo = sandbox.run("ibv_devinfo");
+        let output = devinfo.env("SOFTHCA_RUNTIME_DIR", sandbox.dir().join(name)).output();
+        let works = output.status.success();
+        if !works {
+            output.exits_with(OWN_FAILURE).stderr_has("too long").stderr_has("SOFTHCA_RUNTIME_DIR");
+        }
+        works
+    };
+    // The search tries both sides of the limit.
+    let lengths: Vec<_> = (150..250).collect();
+    assert!((40..60).contains(&lengths.partition_point(|&len| works(len))));
+}

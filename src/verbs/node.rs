@@ -18,7 +18,6 @@ use parking_lot::Mutex;
 use rustix::fd::{AsFd, OwnedFd};
 use softhca_control::client::Client;
 use softhca_control::command::{HoldPipe, Join};
-use softhca_control::fabric::{ADOPT_VARIABLE, COMMAND_VARIABLE, WIRE_VARIABLE};
 use softhca_control::limits::MAX_PROCESSES;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
@@ -67,20 +66,8 @@ struct Membership {
 static MEMBERSHIP: PerProcess<Mutex<Option<Membership>>> = PerProcess::new();
 static FIRST_FABRIC: OnceLock<PathBuf> = OnceLock::new();
 
-fn adoption_wanted() -> Result<bool> {
-    match std::env::var(ADOPT_VARIABLE).unwrap_or_default().as_str() {
-        "" | "auto" => Ok(true),
-        "never" => Ok(false),
-        other => {
-            complain(format_args!("{ADOPT_VARIABLE} must be auto or never, not {other:?}"));
-            Err(Errno::INVAL)
-        }
-    }
-}
-
 fn connect(fabric: &Path) -> Result<Service> {
-    let command =
-        std::env::var_os(COMMAND_VARIABLE).map_or("/usr/bin/softhca".into(), PathBuf::from);
+    let command = softhca_control::fabric::command();
     let client = Client::connect(fabric, &command).map_err(|error| {
         complain(format_args!("cannot join the fabric: {error}"));
         Errno::from_io_error(&error).unwrap_or(Errno::NODEV)
@@ -92,7 +79,7 @@ impl Node {
     fn join(fabric: &Path) -> Result<Arc<Node>> {
         // glibc ends the process if it cannot allocate for a new thread.
         softhca_control::headroom::check()?;
-        let adopt = adoption_wanted()?;
+        let adopt = crate::debug::wants_adoption()?;
         let service = connect(fabric)?;
         FIRST_FABRIC.get_or_init(|| fabric.into());
         let (info, mut fds) = service.call_with_fds(&Join {}, &[]).inspect_err(|&errno| {
@@ -105,7 +92,7 @@ impl Node {
         let keys = Arc::new(Keys::new(segment.clone())?);
         let heap = Heap::new(segment.heap_area(), Some(segment.clone()));
         let (objects, is_networked) = (Arc::<Objects>::default(), info.networked != 0);
-        let wire = std::env::var_os(WIRE_VARIABLE).is_some_and(|value| value == "1");
+        let wire = crate::debug::wants_packets();
         lock::enable_bias();
         crate::shm::marks::enable_leases(&segment);
         Ok(Arc::new(Node {

@@ -44,7 +44,7 @@ pub struct Debugging {
 
 /// Keeps the text, which programs parse for themselves. An empty one stands for the default.
 fn valid<T: FromStr<Err = String>>(text: &str) -> Result<String, String> {
-    if text.is_empty() { Ok(String::new()) } else { text.parse::<T>().map(|_| text.into()) }
+    if text.trim().is_empty() { Ok(String::new()) } else { text.parse::<T>().map(|_| text.into()) }
 }
 
 /// A file's name, in a form that still holds after the program has changed its folder.

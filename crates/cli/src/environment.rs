@@ -1,13 +1,14 @@
 //! Readies a fabric, and works out the variables that lead stock libibverbs to it.
 
 use crate::libraries::{self, Libraries};
-use crate::options::{FABRIC_VARIABLE, Options};
+use crate::options::Options;
 use crate::service::DEVICES_FILE;
 use anyhow::{Context, Result, ensure};
-use clap::ValueEnum;
 use softhca_control::client::Client;
 use softhca_control::fabric::{self, ADOPT_VARIABLE, COMMAND_VARIABLE, DIR_VARIABLE, SYSFS};
-use softhca_control::fabric::{DRIVERS_VARIABLE, RUNTIME_DIR_VARIABLE, SYSFS_VARIABLE};
+use softhca_control::fabric::{
+    DRIVERS_VARIABLE, FABRIC_VARIABLE, RUNTIME_DIR_VARIABLE, SYSFS_VARIABLE,
+};
 use softhca_control::host::{self, Choices};
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
@@ -19,6 +20,7 @@ use std::{env, fs, io};
 
 const PRELOAD: &str = "libsofthca_preload.so";
 const DRIVER: &str = "libsofthca";
+const IBV_SYSFS_PATH_MAX: usize = 256;
 
 /// libibverbs adds its ABI number to a driver's name. Numbers that we do not know get a link too,
 /// so that the provider can say why it declines.
@@ -77,6 +79,18 @@ pub fn fabric_dir(options: &Options, runtime: &Path) -> PathBuf {
     runtime.join(format!("{}@{}{variant}", options.fabric, host::name()))
 }
 
+/// libibverbs passes over a device whose path does not fit its `ibv_device`.
+fn check_length(dir: &Path) -> Result<()> {
+    let longest = dir.join(SYSFS).join("class/infiniband_verbs/uverbs99");
+    let excess = (longest.as_os_str().len() + 1).saturating_sub(IBV_SYSFS_PATH_MAX);
+    ensure!(
+        excess == 0,
+        "the path {} is too long for libibverbs, by {excess}; set {RUNTIME_DIR_VARIABLE} to a shorter one",
+        dir.display()
+    );
+    Ok(())
+}
+
 /// Writes nothing if it can, so that a fabric that exists still works in a full folder.
 fn list_devices(dir: &Path, devices: &str) -> io::Result<()> {
     let list = dir.join(DEVICES_FILE);
@@ -93,6 +107,7 @@ fn list_devices(dir: &Path, devices: &str) -> io::Result<()> {
 /// Starts the fabric's service if need be. Returns the fabric's folder, this executable and a connection.
 pub fn connect(options: &Options, runtime: &Path) -> Result<(PathBuf, PathBuf, Client)> {
     let dir = fabric_dir(options, runtime);
+    check_length(&dir)?;
     fabric::make_private(&dir)?;
     list_devices(&dir, &options.devices())
         .with_context(|| format!("cannot write in {}", dir.display()))?;
@@ -114,12 +129,11 @@ pub fn prepare(options: &Options) -> Result<Vec<(&'static str, OsString)>> {
     };
 
     let (dir, command, _) = connect(options, &runtime)?;
-    let adopt = options.adopt.to_possible_value().context("--adopt has no name")?;
     let variables = [
         ("LD_PRELOAD", add_to_list("LD_PRELOAD", b": ", &preload)?),
         (DRIVERS_VARIABLE, add_to_list(DRIVERS_VARIABLE, b":;", &links.join(DRIVER))?),
         (SYSFS_VARIABLE, dir.join(SYSFS).into()),
-        (ADOPT_VARIABLE, adopt.get_name().into()),
+        (ADOPT_VARIABLE, options.adopt.name().into()),
         (COMMAND_VARIABLE, command.into()),
         (DIR_VARIABLE, dir.into()),
         (FABRIC_VARIABLE, options.fabric.clone().into()),
@@ -133,8 +147,7 @@ pub fn prepare(options: &Options) -> Result<Vec<(&'static str, OsString)>> {
 /// What `softhca run` chose on other hosts, as far as a launcher has brought it here.
 pub fn choices_elsewhere() -> impl Iterator<Item = Choices> {
     let here = host::name();
-    let all = env::vars_os().filter_map(|(name, text)| Choices::parse(&name, &text));
-    all.filter(move |choices| choices.host != here)
+    Choices::all().filter(move |choices| choices.host != here)
 }
 
 /// Adds the variable that makes `chosen` outrank what a launcher forwards, and empties those of

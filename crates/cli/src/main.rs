@@ -9,8 +9,9 @@ mod port;
 mod running;
 mod service;
 mod status;
+mod typed;
 
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{Parser, Subcommand};
 use debugging::Debugging;
 use options::Options;
 use std::collections::BTreeMap;
@@ -118,9 +119,7 @@ fn print_environment(options: &RunOptions) -> anyhow::Result<ExitCode> {
 }
 
 fn main() -> ExitCode {
-    // SAFETY: there is one thread.
-    unsafe { options::forget_forwarded_devices(&Arguments::command().get_matches()) };
-    let outcome = match Arguments::parse().action {
+    let outcome = match typed::parse::<Arguments>().action {
         Action::Run { options, command } => run(&options, &command),
         Action::Status(arguments) => status::print(&arguments).map(|()| ExitCode::SUCCESS),
         Action::Port(change) => port::apply(&change).map(|()| ExitCode::SUCCESS),

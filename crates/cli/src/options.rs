@@ -1,16 +1,11 @@
 //! The flags that choose a fabric and how programs use it.
 
-use crate::environment::choices_elsewhere;
-use clap::builder::FalseyValueParser;
-use clap::parser::ValueSource;
-use clap::{ArgMatches, Args, ValueEnum};
+use clap::Args;
+use softhca_control::fabric::{ADDR_VARIABLE, FABRIC_VARIABLE, NETDEV_VARIABLE};
 use softhca_control::fabric::{ADOPT_VARIABLE, WIRE_VARIABLE};
-use std::env;
+use softhca_control::setting::{self, Adopt};
+use std::collections::HashSet;
 use std::net::IpAddr;
-
-pub const FABRIC_VARIABLE: &str = "SOFTHCA_FABRIC";
-const NETDEV_VARIABLE: &str = "SOFTHCA_NETDEV";
-const ADDR_VARIABLE: &str = "SOFTHCA_ADDR";
 
 #[derive(Args)]
 pub struct Options {
@@ -18,32 +13,27 @@ pub struct Options {
     #[arg(long, env = FABRIC_VARIABLE, value_name = "NAME", default_value = "default", value_parser = fabric_name)]
     pub fabric: String,
 
-    /// Whether registered memory may be moved into shared pages, for speed
-    #[arg(long, env = ADOPT_VARIABLE, value_name = "WHEN", value_enum, default_value = "auto")]
+    /// Whether registered memory may be moved into shared pages, for speed: auto (wherever it is
+    /// safe) or never (copy through the kernel)
+    #[arg(long, env = ADOPT_VARIABLE, value_name = "WHEN", default_value = "auto")]
     pub adopt: Adopt,
 
     /// Make a device that speaks RoCEv2 on this interface (repeatable)
-    #[arg(long, env = NETDEV_VARIABLE, value_name = "IF", value_delimiter = ',')]
+    #[arg(long, env = NETDEV_VARIABLE, value_name = "IF", value_delimiter = ',', value_parser = interface)]
     netdev: Vec<String>,
 
     /// Make a device that speaks RoCEv2 on this one address (repeatable)
     #[arg(long, env = ADDR_VARIABLE, value_name = "IP", value_delimiter = ',', value_parser = address)]
     addr: Vec<String>,
 
-    /// Send packets even to programs on this host
-    #[arg(long, env = WIRE_VARIABLE, value_parser = FalseyValueParser::new())]
-    pub wire: bool,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
-pub enum Adopt {
-    /// Wherever it is safe
-    Auto,
-    /// Leave the program's pages alone, and copy through the kernel
-    Never,
+    /// Send packets even to programs on this host: on or off
+    #[arg(long, env = WIRE_VARIABLE, value_name = "WHEN", default_value = "off")]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "on")]
+    wire: String,
 }
 
 fn fabric_name(name: &str) -> Result<String, &'static str> {
+    let name = name.trim();
     let allowed = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
     if (1..=64).contains(&name.len()) && name.chars().all(allowed) && !name.starts_with('.') {
         Ok(name.into())
@@ -54,6 +44,7 @@ fn fabric_name(name: &str) -> Result<String, &'static str> {
 
 /// An empty value stands for none, as it does in the variable.
 fn address(text: &str) -> Result<String, &'static str> {
+    let text = text.trim();
     match text.parse::<IpAddr>().map(|ip| ip.to_canonical()) {
         Ok(ip) if !ip.is_unspecified() && !ip.is_multicast() => Ok(ip.to_string()),
         _ if text.is_empty() => Ok(String::new()),
@@ -61,45 +52,34 @@ fn address(text: &str) -> Result<String, &'static str> {
     }
 }
 
-/// A device flag replaces the devices that were chosen for another host, of either kind.
-///
-/// # Safety
-/// The process must have one thread.
-pub unsafe fn forget_forwarded_devices(mut matches: &ArgMatches) {
-    while let Some((_, inner)) = matches.subcommand() {
-        matches = inner;
+fn interface(text: &str) -> Result<String, &'static str> {
+    match text.trim() {
+        name if name.contains(char::is_whitespace) => Err("put commas between interfaces"),
+        name => Ok(name.into()),
     }
-    let mut devices = matches.ids().filter(|&id| id == "netdev" || id == "addr");
-    if devices.any(|id| matches.value_source(id.as_str()) == Some(ValueSource::CommandLine)) {
-        for name in [NETDEV_VARIABLE, ADDR_VARIABLE] {
-            let value = env::var_os(name).unwrap_or_default();
-            if choices_elsewhere().any(|theirs| theirs.include(name.as_ref(), &value)) {
-                // SAFETY: by the caller's promise.
-                unsafe { env::remove_var(name) };
-            }
-        }
-    }
+}
+
+/// The values that are not empty, once each.
+fn distinct(values: &[String]) -> Vec<&str> {
+    let mut seen = HashSet::from([""]);
+    values.iter().map(String::as_str).filter(|&value| seen.insert(value)).collect()
 }
 
 impl Options {
     /// A line for each networked device, as the service reads them.
     pub fn devices(&self) -> String {
         let lines = |kind, values: &[String]| -> String {
-            values
-                .iter()
-                .filter(|value| !value.is_empty())
-                .map(|value| format!("{kind} {value}\n"))
-                .collect()
+            distinct(values).iter().map(|value| format!("{kind} {value}\n")).collect()
         };
         lines("netdev", &self.netdev) + &lines("addr", &self.addr)
     }
 
     /// The variables that make a nested `softhca` choose the same devices.
     pub fn device_variables(&self) -> [(&'static str, String); 3] {
-        let wire = if self.wire { "1" } else { "" };
+        let wire = if setting::wire(&self.wire) { "1" } else { "" };
         [
-            (NETDEV_VARIABLE, self.netdev.join(",")),
-            (ADDR_VARIABLE, self.addr.join(",")),
+            (NETDEV_VARIABLE, distinct(&self.netdev).join(",")),
+            (ADDR_VARIABLE, distinct(&self.addr).join(",")),
             (WIRE_VARIABLE, wire.into()),
         ]
     }

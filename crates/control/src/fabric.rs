@@ -1,5 +1,6 @@
 //! Where a fabric keeps its socket, lock and sysfs tree, and the variables that point there.
 
+use crate::setting::variable;
 use std::fs::{self, DirBuilder};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
@@ -13,12 +14,20 @@ pub const COMMAND_VARIABLE: &str = "SOFTHCA_COMMAND";
 pub const SYSFS_VARIABLE: &str = "SYSFS_PATH";
 pub const DRIVERS_VARIABLE: &str = "RDMAV_DRIVERS";
 pub const RUNTIME_DIR_VARIABLE: &str = "SOFTHCA_RUNTIME_DIR";
+pub const FABRIC_VARIABLE: &str = "SOFTHCA_FABRIC";
+pub const NETDEV_VARIABLE: &str = "SOFTHCA_NETDEV";
+pub const ADDR_VARIABLE: &str = "SOFTHCA_ADDR";
 pub const ADOPT_VARIABLE: &str = "SOFTHCA_ADOPT";
 pub const WIRE_VARIABLE: &str = "SOFTHCA_WIRE";
 /// The sysfs tree, inside the fabric's folder.
 pub const SYSFS: &str = "sys";
 /// Device N is this followed by N.
 pub const DEVICE_PREFIX: &str = "softhca";
+
+/// The command with which a program restarts the service.
+pub fn command() -> PathBuf {
+    variable(COMMAND_VARIABLE).map_or("/usr/bin/softhca".into(), PathBuf::from)
+}
 
 fn uid() -> u32 {
     rustix::process::geteuid().as_raw()
@@ -48,7 +57,6 @@ pub fn make_private(dir: &Path) -> io::Result<()> {
 
 /// This user's folder of fabrics, created if it is missing.
 pub fn runtime_dir() -> io::Result<PathBuf> {
-    let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty());
     let make = |dir: PathBuf| make_private(&dir).map(|()| dir);
     if let Some(dir) = variable(RUNTIME_DIR_VARIABLE) {
         return make(std::path::absolute(dir)?);

@@ -52,6 +52,11 @@ impl Choices {
         Some(Choices { host, values: pairs.collect::<Option<_>>()? })
     }
 
+    /// Those of every host that this process's environment holds.
+    pub fn all() -> impl Iterator<Item = Choices> {
+        std::env::vars_os().filter_map(|(name, text)| Choices::parse(&name, &text))
+    }
+
     pub fn variable(&self) -> String {
         format!("{PREFIX}{}", self.host)
     }

@@ -15,6 +15,7 @@ pub mod limits;
 pub mod mapping;
 pub mod sealed;
 pub mod segment;
+pub mod setting;
 pub mod signals;
 pub mod socket;
 mod spawn;

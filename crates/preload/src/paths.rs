@@ -15,7 +15,7 @@ pub fn fabric() -> Option<&'static [u8]> {
     // SAFETY: getenv returns null or a C string that stays valid while we use it.
     unsafe {
         let dir = libc::getenv(c"SOFTHCA_DIR".as_ptr());
-        (!dir.is_null()).then(|| CStr::from_ptr(dir).to_bytes())
+        (!dir.is_null()).then(|| CStr::from_ptr(dir).to_bytes()).filter(|dir| !dir.is_empty())
     }
 }
 

@@ -41,10 +41,15 @@ pub fn begin(path: &Path) -> Result<()> {
     fs::ftruncate(&file, head.len() as u64)
 }
 
-/// Opens a file that has been begun, and keeps it from being emptied.
+/// Opens a file, and keeps it from being emptied. It is begun here if its variable was set by hand.
 pub fn join(path: &Path) -> Result<OwnedFd> {
     let file = softhca_control::debug::open_capture(path)?;
     check(&file)?;
+    let mut start = [0; 4];
+    io::pread(&file, &mut start, 0)?;
+    if u32::from_le_bytes(start) != HEAD[0][0] {
+        begin(path)?;
+    }
     // A file system without locks can still be written to.
     let _ = io::retry_on_intr(|| fs::flock(&file, FlockOperation::LockShared));
     Ok(file)

@@ -5,6 +5,7 @@ mod finding;
 pub mod probe;
 mod verbs;
 
+use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
@@ -13,8 +14,9 @@ use std::{env, io};
 
 use clap::ValueEnum;
 use softhca_control::fabric::{self, ADOPT_VARIABLE};
+use softhca_control::setting::Adopt;
 
-use crate::options::{Adopt, Options};
+use crate::options::Options;
 use crate::{environment, libraries};
 use finding::{Failure, Finding};
 use probe::Probe;
@@ -42,6 +44,7 @@ fn check_all(options: &Options) -> Option<()> {
         environment::prepare(options).map_err(|error| Failure::new(error, OTHER_RUNTIME_DIR));
     let variables = report("service", variables, |_| format!("serves fabric {}", options.fabric))?;
 
+    let variables = environment::with_record(variables.into_iter());
     let prober = Prober { variables, provider: libraries.provider.into() };
     let check = |name, probe| report(name, prober.ask(probe), String::clone);
     check("libibverbs", Probe::Libibverbs)?;
@@ -69,7 +72,7 @@ fn report<T>(name: &str, result: Result<T, Failure>, describe: impl Fn(&T) -> St
 
 /// Starts probes as `softhca run` would start a program.
 struct Prober {
-    variables: Vec<(&'static str, OsString)>,
+    variables: BTreeMap<OsString, OsString>,
     provider: OsString,
 }
 

@@ -70,7 +70,7 @@ impl Port {
                     std::thread::sleep(Duration::from_millis(50))
                 }
                 Err(Errno::ADDRINUSE) => bail!(
-                    "UDP port {PORT} on {name} is in use, by another softhca fabric or by Soft-RoCE (`rdma link` lists its devices)"
+                    "UDP port {PORT} on {name} is in use, by another of these devices, by another softhca fabric or by Soft-RoCE (`rdma link` lists its devices)"
                 ),
                 Err(errno) => bail!("cannot listen on UDP port {PORT} of {name}: {errno}"),
             }

@@ -31,7 +31,7 @@ impl Faults {
 
 fn share(text: &str) -> Result<f64, String> {
     let found = match text.strip_suffix('%') {
-        Some(percent) => percent.parse().map(|percent: f64| percent / 100.0),
+        Some(percent) => percent.trim().parse().map(|percent: f64| percent / 100.0),
         None => text.parse(),
     };
     (found.ok().filter(|share| (0.0..=1.0).contains(share)))
@@ -39,8 +39,10 @@ fn share(text: &str) -> Result<f64, String> {
 }
 
 fn time(text: &str) -> Result<Duration, String> {
+    let lower = text.to_ascii_lowercase();
     let in_unit = |(unit, seconds): (&str, f64)| {
-        Duration::try_from_secs_f64(text.strip_suffix(unit)?.parse::<f64>().ok()? * seconds).ok()
+        Duration::try_from_secs_f64(lower.strip_suffix(unit)?.trim().parse::<f64>().ok()? * seconds)
+            .ok()
     };
     let found = [("us", 1e-6), ("ms", 1e-3), ("s", 1.0)].into_iter().find_map(in_unit);
     (found.filter(|time| *time <= Duration::from_secs(60)))
@@ -53,7 +55,8 @@ fn ordinal(text: &str) -> Result<u64, String> {
 }
 
 fn status(text: &str) -> Result<u8, String> {
-    let name = text.strip_prefix("IBV_WC_").or(text.strip_prefix("ibv_wc_")).unwrap_or(text);
+    let upper = text.to_ascii_uppercase();
+    let name = upper.strip_prefix("IBV_WC_").unwrap_or(text);
     choose("a completion status", name, STATUSES.iter().copied())
 }
 
@@ -88,7 +91,7 @@ impl Faults {
             ("duplicate", [value]) => self.duplicate = share(value)?,
             ("reorder", [value]) => self.reorder = share(value)?,
             ("corrupt", [value]) => self.corrupt = share(value)?,
-            ("delay", [wait]) if wait.ends_with('s') => {
+            ("delay", [wait]) if wait.ends_with(['s', 'S']) => {
                 (self.delay, self.delay_time) = (1.0, time(wait)?)
             }
             ("delay", [value]) => (self.delay, self.delay_time) = (share(value)?, time("1ms")?),

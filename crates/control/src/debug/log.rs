@@ -1,6 +1,6 @@
 //! The lines that softhca prints from inside a program.
 
-use super::{LOG_FILE_VARIABLE, LOG_VARIABLE, choose, from_variable};
+use super::{LOG_FILE_VARIABLE, LOG_VARIABLE, choose, from_variable, variable};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fd::{AsFd, BorrowedFd, OwnedFd};
 use rustix::fs::{Mode, OFlags};
@@ -35,7 +35,7 @@ impl FromStr for Level {
 fn settings() -> &'static (Level, Option<PathBuf>) {
     static SETTINGS: OnceLock<(Level, Option<PathBuf>)> = OnceLock::new();
     SETTINGS.get_or_init(|| {
-        let file = std::env::var_os(LOG_FILE_VARIABLE).filter(|path| !path.is_empty());
+        let file = variable(LOG_FILE_VARIABLE);
         (from_variable(LOG_VARIABLE).unwrap_or_default(), file.map(PathBuf::from))
     })
 }

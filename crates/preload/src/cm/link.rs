@@ -5,12 +5,12 @@ use rustix::fd::{AsFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd};
 use rustix::io::{Errno, Result};
 use softhca_control::client::Client;
 use softhca_control::cm::{self, Description, Reply, Request};
-use softhca_control::fabric::{COMMAND_VARIABLE, DIR_VARIABLE};
-use softhca_control::{VERSION, descriptor, headroom, signals, socket};
+use softhca_control::fabric::{self, DIR_VARIABLE};
+use softhca_control::{VERSION, descriptor, headroom, setting, signals, socket};
 use std::cell::UnsafeCell;
+use std::io;
 use std::path::PathBuf;
 use std::sync::{Mutex, PoisonError};
-use std::{env, io};
 use zerocopy::{FromBytes, IntoBytes};
 
 pub struct Link {
@@ -49,10 +49,9 @@ pub unsafe fn start_afresh() {
 
 fn connect() -> io::Result<OwnedFd> {
     headroom::check()?;
-    let path = |variable| env::var_os(variable).map(PathBuf::from).ok_or(Errno::NODEV);
-    let dir = path(DIR_VARIABLE)?;
+    let dir = PathBuf::from(setting::variable(DIR_VARIABLE).ok_or(Errno::NODEV)?);
     // Starts the service if need be, checks its version, and keeps it from leaving meanwhile.
-    let _client = Client::connect(&dir, &path(COMMAND_VARIABLE)?)?;
+    let _client = Client::connect(&dir, &fabric::command())?;
     let socket = socket::connect(&dir.join(cm::FOLDER))?;
     socket::peer_pid(socket.as_fd())?;
     Ok(descriptor::put_away(socket)?)
