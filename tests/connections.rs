@@ -17,8 +17,10 @@ c_cases! {
         only_a_specific_address_has_a_device,
         both_ends_hear_of_a_disconnection,
         an_id_without_a_qp_establishes_by_hand,
-        a_request_waits_for_a_port_that_is_about_to_listen;
+        a_request_waits_for_a_port_that_is_about_to_listen,
+        a_send_completes_before_the_disconnection_though_its_thread_is_slow;
     elsewhere:
+        a_send_completes_before_the_disconnection_though_its_ack_is_unread,
         a_message_that_arrived_is_not_flushed_by_the_disconnection,
         every_local_address_works,
         multicast_reaches_members;
@@ -37,6 +39,8 @@ c_cases! {
         calls_out_of_turn_are_refused,
         malformed_commands_get_errors;
     elsewhere:
+        addresses_clash_as_in_linux,
+        ipv6_keeps_to_itself_with_bindv6only,
         foreign_addresses_are_refused;
 }
 
@@ -45,6 +49,9 @@ c_cases! {
     flags: "-lrdmacm";
     once:
         readable_exactly_while_events_wait,
+        each_event_is_an_edge_and_a_channel_is_never_writable,
+        more_events_than_a_pipe_holds_all_arrive_or_go,
+        a_waiter_that_leaves_as_it_wakes_silences_no_later_event,
         a_withdrawn_event_is_not_readable_without_vmsplice,
         events_migrate_with_their_id,
         synchronous_ids_wait_in_each_call,
@@ -59,6 +66,8 @@ c_cases! {
         a_dead_service_fails_old_channels_only,
         one_listener_holds_ten_thousand_connections,
         ten_thousand_cycles_leak_nothing;
+    elsewhere:
+        a_child_uses_a_channel;
 }
 
 /// Runs a case on a host with known addresses, and returns what it wrote to stderr.
@@ -77,6 +86,37 @@ fn every_local_address_works() {
 fn a_message_that_arrived_is_not_flushed_by_the_disconnection() {
     let case = "a_message_that_arrived_is_not_flushed_by_the_disconnection";
     run_case("cm_connections", FLAGS, case, &["--wire"]);
+}
+
+#[test]
+fn a_send_completes_before_the_disconnection_though_its_ack_is_unread() {
+    let case = "a_send_completes_before_the_disconnection_though_its_ack_is_unread";
+    run_case("cm_connections", FLAGS, case, &["--wire"]);
+}
+
+#[test]
+fn addresses_clash_as_in_linux() {
+    run_on_a_host("cm_failures", "addresses_clash_as_in_linux", &[]);
+}
+
+#[test]
+fn ipv6_keeps_to_itself_with_bindv6only() {
+    let Some(host) = Sandbox::isolated(&[]) else { return };
+    host.configure("echo 1 > /proc/sys/net/ipv6/bindv6only");
+    let program = host.run(host.compile("cm_failures", FLAGS));
+    program.arg("ipv6_keeps_to_itself_with_bindv6only").succeeds();
+}
+
+#[test]
+fn check_reports_an_inherited_channel() {
+    let sandbox = Sandbox::new();
+    let right = sandbox.run(sandbox.compile("cm_channels", FLAGS)).arg("a_child_uses_a_channel");
+    let wrong = right.clone().env("BUG", "1");
+    assert_eq!(right.run_flags(&["--check=fatal"]).succeeds().stderr, "");
+    assert_eq!(wrong.clone().succeeds().stderr, "");
+    let warned = wrong.clone().run_flags(&["--check"]).succeeds();
+    assert_eq!(warned.stderr_has("check: ").stderr_has("EACCES").stderr.lines().count(), 1);
+    assert!(!wrong.run_flags(&["--check=fatal"]).output().stderr_has("EACCES").status.success());
 }
 
 #[test]

@@ -15,9 +15,6 @@ use softhca_control::setting::{self, Adopt};
 use std::fmt::Display;
 use std::sync::LazyLock;
 
-/// The exit status of a program that `--check=fatal` ends.
-const CHECK_FAILED: i32 = 70;
-
 /// With what was wrong in the variables, if anything.
 static SETTINGS: LazyLock<(Check, Faults, Option<String>)> = LazyLock::new(|| {
     mention_late_variables();
@@ -81,13 +78,7 @@ pub fn tell(level: Level, message: impl Display) {
 
 /// Reports a use that hardware would not forgive, if `--check` is on.
 pub fn hazard(message: impl Display) {
-    if is_checking() {
-        tell(Level::Off, format_args!("check: {message}"));
-    }
-    if SETTINGS.0 == Check::Fatal {
-        // SAFETY: it has no preconditions. The program's exit handlers could wait for our locks.
-        unsafe { libc::_exit(CHECK_FAILED) };
-    }
+    SETTINGS.0.report(message);
 }
 
 /// "1 byte" or "2 bytes".

@@ -12,7 +12,7 @@ use std::ffi::{c_int, c_void};
 
 /// These make no sense for reading, and so tell our descriptors from any of the program's.
 const COMMAND_FLAGS: OFlags = OFlags::RDONLY.union(OFlags::APPEND).union(OFlags::SYNC);
-static HOOKS: Hooks = Hooks { version: softhca_control::VERSION, command, madvise };
+static HOOKS: Hooks = Hooks { version: softhca_control::VERSION, command, madvise, catch_up };
 
 /// Returns false if another copy of this library has the preload.
 pub fn install() -> bool {
@@ -76,6 +76,10 @@ unsafe extern "C" fn command(fd: c_int, request: *const c_void, len: usize) -> i
         Ok(len as isize)
     });
     answered.unwrap_or(-1)
+}
+
+extern "C" fn catch_up(qpn: u32) {
+    let _ = std::panic::catch_unwind(|| crate::verbs::node::Node::catch_up(crate::shm::Qpn(qpn)));
 }
 
 unsafe extern "C" fn madvise(addr: *mut c_void, len: usize, advice: c_int, next: Madvise) -> c_int {

@@ -189,6 +189,16 @@ impl Node {
         }
     }
 
+    /// Lets no disconnection overtake the completion of a message that came before it.
+    pub fn catch_up(qpn: crate::shm::Qpn) {
+        let node = MEMBERSHIP.get().lock().as_ref().map(|member| member.node.clone());
+        if let Some(node) = node.filter(|node| !node.service_lost.load(Relaxed)) {
+            node.links.catch_up();
+            node.waiting.serve_urgent();
+            node.links.object_of(qpn).inspect(|qp| qp.wait_for_doorbell());
+        }
+    }
+
     /// Sends the packets that are being held back, as the process exits.
     pub fn before_exit() {
         let node = MEMBERSHIP

@@ -50,6 +50,9 @@ pub trait Attend: Send + Sync {
         Status::Idle
     }
 
+    /// Returns when the thread that is carrying out its requests, if any, has done so.
+    fn wait_for_doorbell(&self) {}
+
     /// For `--check`: outstanding work that names `key`.
     fn work_on(&self, _key: u32) -> Option<String> {
         None

@@ -10,6 +10,11 @@
 
 #define LOOPBACK "127.0.0.1"
 
+/* Tests in a namespace have these, beside loopback. */
+#define OWN_IPV4 "192.0.2.1"
+#define OWN_IPV6 "2001:db8::1"
+#define LINK_LOCAL "fe80::1%eth0"
+
 /* For librdmacm's calls, which return -1 and set errno. */
 #define CHECK_FAILS(call, error)        \
 	do {                            \

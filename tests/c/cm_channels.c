@@ -3,6 +3,7 @@
 #include <linux/filter.h>
 #include <linux/seccomp.h>
 #include <pthread.h>
+#include <setjmp.h>
 #include <signal.h>
 #include <sys/epoll.h>
 #include <sys/prctl.h>
@@ -46,6 +47,54 @@ TEST(readable_exactly_while_events_wait)
 		CHECK_OK(rdma_destroy_id(ids[2]));
 		CHECK(!is_readable(channel->fd, 0));
 	}
+}
+
+/* Waits on the epoll descriptor as an outer event loop would. */
+static int next_edge(int epoll, int timeout_ms)
+{
+	struct epoll_event event;
+
+	return is_readable(epoll, timeout_ms) && epoll_wait(epoll, &event, 1, 0) ? event.events : 0;
+}
+
+TEST(each_event_is_an_edge_and_a_channel_is_never_writable)
+{
+	struct epoll_event watch = { .events = EPOLLIN | EPOLLOUT | EPOLLET };
+	struct rdma_event_channel *channel = new_channel();
+	int epoll = epoll_create1(0);
+	struct rdma_cm_id *ids[4];
+
+	CHECK_OK(epoll_ctl(epoll, EPOLL_CTL_ADD, channel->fd, &watch));
+	FOR_EACH(id, ids) {
+		CHECK_EQ(next_edge(epoll, 0), 0);
+		*id = id_with_event(channel);
+		CHECK_EQ(next_edge(epoll, DEADLINE_MS), EPOLLIN);
+	}
+	/* Taking one is no news. */
+	EXPECT_EVENT(ids[0], ADDR_RESOLVED, 0);
+	CHECK_EQ(next_edge(epoll, 0), 0);
+	FOR_EACH(id, ids)
+		CHECK_OK(rdma_destroy_id(*id));
+	CHECK(!is_readable(channel->fd, 0));
+}
+
+TEST(more_events_than_a_pipe_holds_all_arrive_or_go)
+{
+	struct rdma_event_channel *channel = new_channel();
+	int count = fcntl(channel->fd, F_SETPIPE_SZ, 1) + 10;
+	struct rdma_cm_id *listener = listen_on(LOOPBACK, RDMA_PS_TCP, 3), *id;
+
+	for (int i = 0; i < count; i++)
+		id = id_with_event(channel);
+	for (int i = 0; i < count; i++)
+		EXPECT_EVENT(id, ADDR_RESOLVED, 0);
+	CHECK(!is_readable(channel->fd, 0));
+
+	for (int i = 0; i < 3; i++)
+		request(resolved_id(LOOPBACK, port_of(listener)));
+	channel = listener->channel;
+	CHECK_OK(rdma_destroy_id(listener));
+	CHECK(!is_readable(channel->fd, 0));
 }
 
 /* Some containers deny this call. */
@@ -180,6 +229,59 @@ TEST(each_event_wakes_one_waiter)
 	FOR_EACH(thread, threads)
 		CHECK(join(*thread));
 	CHECK(!is_readable(channel->fd, 0));
+}
+
+static sigjmp_buf way_out;
+
+static void jump_out(int signal)
+{
+	siglongjmp(way_out, 1);
+}
+
+static void *cause_an_event(void *channel)
+{
+	sleep_ms(QUIET_MS);
+	return id_with_event(channel);
+}
+
+/* As a time-out or a cancellation may. O_ASYNC sends the signal just as the waiter wakes. */
+TEST(a_waiter_that_leaves_as_it_wakes_silences_no_later_event)
+{
+	struct f_owner_ex owner = { F_OWNER_TID, gettid() };
+	struct rdma_event_channel *channel = new_channel();
+	static pthread_t thread;
+
+	signal(SIGIO, jump_out);
+	CHECK_OK(fcntl(channel->fd, F_SETOWN_EX, &owner));
+	for (volatile int round = 0; round < 5; round++) {
+		struct rdma_cm_id *later;
+
+		CHECK_OK(fcntl(channel->fd, F_SETFL, O_ASYNC));
+		if (!sigsetjmp(way_out, 1)) {
+			CHECK_OK(pthread_create(&thread, NULL, cause_an_event, channel));
+			for (;;)
+				wait_in_thread(channel);
+		}
+		CHECK_OK(fcntl(channel->fd, F_SETFL, 0));
+		join(thread);
+		later = id_with_event(channel);
+		while (EXPECT_EVENT(later, ADDR_RESOLVED, 0).cm.id != later)
+			;
+	}
+}
+
+/* Makes calls on a channel of its own, and with BUG set on its parent's. */
+TEST(a_child_uses_a_channel)
+{
+	struct rdma_cm_id *id = new_id(new_channel(), RDMA_PS_TCP);
+	struct peer *peer = peer_fork();
+
+	if (!peer->is_child && !getenv("BUG")) {
+		rdma_destroy_event_channel(id->channel);
+		id = new_id(new_channel(), RDMA_PS_TCP);
+	}
+	new_id(id->channel, RDMA_PS_TCP);
+	new_id(id->channel, RDMA_PS_TCP);
 }
 
 /* With a call that takes none of librdmacm's own locks, which a child would find held. */

@@ -88,9 +88,9 @@ TEST(a_used_port_is_refused)
 
 	FOR_EACH(id, ids)
 		*id = new_id(new_channel(), RDMA_PS_TCP);
-	CHECK_FAILS(rdma_bind_addr(ids[0], address(LOOPBACK, port)), EADDRINUSE);
-	CHECK_FAILS(rdma_bind_addr(ids[0], address("0.0.0.0", port)), EADDRINUSE);
-	CHECK_FAILS(rdma_bind_addr(ids[0], address("::", port)), EADDRINUSE);
+	CHECK_FAILS(rdma_bind_addr(ids[0], address(LOOPBACK, port)), EADDRNOTAVAIL);
+	CHECK_FAILS(rdma_bind_addr(ids[0], address("0.0.0.0", port)), EADDRNOTAVAIL);
+	CHECK_FAILS(rdma_bind_addr(ids[0], address("::", port)), EADDRNOTAVAIL);
 	CHECK_OK(rdma_bind_addr(new_id(new_channel(), RDMA_PS_UDP), address(LOOPBACK, port)));
 	set_flag(ids[0], RDMA_OPTION_ID_AFONLY);
 	CHECK_OK(rdma_bind_addr(ids[0], address("::", port)));
@@ -101,10 +101,91 @@ TEST(a_used_port_is_refused)
 		set_flag(ids[i], RDMA_OPTION_ID_REUSEADDR);
 		CHECK_OK(rdma_bind_addr(ids[i], address(LOOPBACK, port)));
 	}
-	CHECK_FAILS(rdma_bind_addr(ids[3], address(LOOPBACK, port)), EADDRINUSE);
-	CHECK_FAILS(rdma_listen(ids[1], 1), EADDRINUSE);
+	CHECK_FAILS(rdma_bind_addr(ids[3], address(LOOPBACK, port)), EADDRNOTAVAIL);
+	CHECK_FAILS(rdma_listen(ids[1], 1), EADDRNOTAVAIL);
 	CHECK_OK(rdma_destroy_id(ids[2]));
 	CHECK_OK(rdma_listen(ids[1], 1));
+}
+
+enum { REUSE = 1, ONE_FAMILY = 2, BOTH_FAMILIES = 4, LISTEN = 8, RESOLVE = 16, LATE = 32 };
+
+static void set_options(struct rdma_cm_id *id, int how)
+{
+	if (how & REUSE)
+		set_flag(id, RDMA_OPTION_ID_REUSEADDR);
+	if (how & (ONE_FAMILY | BOTH_FAMILIES))
+		CHECK_OK(rdma_set_option(id, RDMA_OPTION_ID, RDMA_OPTION_ID_AFONLY,
+					 &(int){ how & ONE_FAMILY }, sizeof(int)));
+}
+
+/* Returns 0, or the errno of the first step that fails. */
+static int occupy(struct rdma_event_channel *channel, const char *ip, int how)
+{
+	struct rdma_cm_id *id = new_id(channel, RDMA_PS_TCP);
+
+	set_options(id, how & LATE ? 0 : how);
+	if (rdma_bind_addr(id, address(ip, 7000)))
+		return errno;
+	set_options(id, how & LATE ? how : 0);
+	if (how & RESOLVE)
+		resolve(id, OWN_IPV4, 9);
+	return how & LISTEN && rdma_listen(id, 1) ? errno : 0;
+}
+
+/* The answers are those of Linux's cma_check_port(). */
+TEST(addresses_clash_as_in_linux)
+{
+	static const struct {
+		const char *first;
+		int first_how;
+		const char *second;
+		int second_how, error;
+	} rows[] = {
+		{ OWN_IPV4, 0, OWN_IPV4, 0, EADDRINUSE },
+		{ OWN_IPV6, 0, OWN_IPV6, 0, EADDRINUSE },
+		{ OWN_IPV4, 0, OWN_IPV6, 0, 0 },
+		{ OWN_IPV6, 0, LINK_LOCAL, 0, 0 },
+		{ "0.0.0.0", 0, "0.0.0.0", 0, EADDRNOTAVAIL },
+		{ "0.0.0.0", 0, OWN_IPV4, 0, EADDRNOTAVAIL },
+		{ OWN_IPV4, 0, "0.0.0.0", 0, EADDRNOTAVAIL },
+		{ OWN_IPV4, 0, LOOPBACK, 0, EADDRNOTAVAIL },
+		{ "127.0.0.9", 0, LOOPBACK, 0, EADDRNOTAVAIL },
+		{ "::1", 0, OWN_IPV6, 0, EADDRNOTAVAIL },
+		{ "::", 0, OWN_IPV4, 0, EADDRNOTAVAIL },
+		{ "0.0.0.0", 0, OWN_IPV6, 0, EADDRNOTAVAIL },
+		{ "0.0.0.0", 0, OWN_IPV6, ONE_FAMILY, 0 },
+		{ "::", ONE_FAMILY, "0.0.0.0", 0, 0 },
+		{ "::", ONE_FAMILY | LATE, "0.0.0.0", 0, 0 },
+		{ "::", ONE_FAMILY, "0.0.0.0", BOTH_FAMILIES, EADDRNOTAVAIL },
+		{ "::", ONE_FAMILY, "::", ONE_FAMILY, EADDRNOTAVAIL },
+		{ OWN_IPV4, REUSE, OWN_IPV4, REUSE, 0 },
+		{ OWN_IPV4, REUSE | LATE, OWN_IPV4, REUSE, 0 },
+		{ OWN_IPV4, REUSE, OWN_IPV4, 0, EADDRINUSE },
+		{ OWN_IPV4, 0, OWN_IPV4, REUSE, EADDRINUSE },
+		{ OWN_IPV4, REUSE | LISTEN, OWN_IPV4, REUSE, EADDRINUSE },
+		{ OWN_IPV4, REUSE, OWN_IPV4, REUSE | LISTEN, EADDRINUSE },
+		{ "0.0.0.0", REUSE, OWN_IPV4, REUSE | LISTEN, EADDRNOTAVAIL },
+		{ "0.0.0.0", RESOLVE, OWN_IPV4, 0, EADDRINUSE },
+		{ "0.0.0.0", RESOLVE, OWN_IPV6, 0, 0 },
+	};
+
+	FOR_EACH(row, rows) {
+		struct rdma_event_channel *channel = new_channel();
+
+		note("%s (%d), then %s (%d)", row->first, row->first_how, row->second,
+		     row->second_how);
+		CHECK_OK(occupy(channel, row->first, row->first_how));
+		CHECK_EQ(occupy(channel, row->second, row->second_how), row->error);
+		rdma_destroy_event_channel(channel);
+	}
+}
+
+TEST(ipv6_keeps_to_itself_with_bindv6only)
+{
+	struct rdma_event_channel *channel = new_channel();
+
+	CHECK_OK(occupy(channel, "::", LISTEN));
+	CHECK_OK(occupy(channel, "0.0.0.0", LISTEN));
 }
 
 TEST(foreign_addresses_are_refused)

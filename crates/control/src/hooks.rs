@@ -9,6 +9,9 @@ pub struct Hooks {
     pub command: unsafe extern "C" fn(fd: c_int, request: *const c_void, len: usize) -> isize,
     /// Wraps `madvise`, whose next definition comes last. It may be called from inside malloc.
     pub madvise: unsafe extern "C" fn(*mut c_void, usize, c_int, Madvise) -> c_int,
+    /// Finishes what a NIC would have by now: packets that have arrived, acknowledgements that are
+    /// owed, and the completions that another thread is writing for QP `qpn`, unless that is 0.
+    pub catch_up: extern "C" fn(qpn: u32),
 }
 
 pub type Madvise = unsafe extern "C-unwind" fn(*mut c_void, usize, c_int) -> c_int;

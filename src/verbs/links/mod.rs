@@ -6,7 +6,7 @@
 
 mod watch;
 
-use super::table::Objects;
+use super::table::{Attend, Objects};
 use crate::queue::wqe::{Opcode, QpType};
 use crate::roce::engine::Arrival;
 use crate::roce::link::Link;
@@ -310,11 +310,15 @@ impl Links {
     }
 
     fn deliver(&self, qpn: Qpn, arrival: &Arrival) -> Option<()> {
+        self.object_of(qpn)?.take_packets(qpn, arrival)
+    }
+
+    pub fn object_of(&self, qpn: Qpn) -> Option<Arc<dyn Attend>> {
         let object = match self.own_record(qpn) {
             Some(record) if record.kind != QpType::XrcReceive as u8 => record.object,
             _ => *self.objects.1.lock().get(&qpn)?.first()?,
         };
-        self.objects.get(object)?.take_packets(qpn, arrival)
+        self.objects.get(object)
     }
 
     fn own_record(&self, qpn: Qpn) -> Option<SlotRecord> {

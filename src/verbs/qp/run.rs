@@ -271,6 +271,10 @@ impl Attend for Qp {
         status
     }
 
+    fn wait_for_doorbell(&self) {
+        drop(self.lock_while_listening());
+    }
+
     fn work_on(&self, key: u32) -> Option<String> {
         self.find_work(key)
     }

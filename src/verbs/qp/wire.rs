@@ -126,7 +126,7 @@ impl Qp {
 
     /// Whoever closes a QP keeps its lock while a stopped peer is inside, and packets for other QPs
     /// must not wait for that.
-    fn lock_while_listening(&self) -> Option<Guard<'_, Core>> {
+    pub(super) fn lock_while_listening(&self) -> Option<Guard<'_, Core>> {
         let listens = || !matches!(self.state(), State::Reset | State::Init | State::Error);
         let mut backoff = Backoff::default();
         while listens() {

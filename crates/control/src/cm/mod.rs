@@ -1,8 +1,8 @@
 //! How the preload talks to the service's connection manager.
 //!
 //! An event channel is a pipe, named by its inode. The program holds the reading end, and the
-//! channel lives as long as that does. Events wait in the service, which keeps one byte in the pipe
-//! while there are any, so that `poll`, O_NONBLOCK and signals work as they do on the real device.
+//! channel lives as long as that does. Events wait in the service, which keeps a byte in the pipe
+//! for each, so that `poll`, O_NONBLOCK and signals work as they do on the real device.
 //!
 //! Commands travel on a socket of their own. A request is `VERSION`, a `Request`, and for
 //! `Request::WRITE` the bytes that librdmacm wrote. A reply is an errno and, if that is 0, a `Reply`.
@@ -38,6 +38,7 @@ plain! {
     struct Description {
         id: u32,
         valid: u32,
+        qpn: u64,
         route: Route,
         /// For INIT, RTR and RTS. The mask is 0 where they are not known yet.
         attributes: [QpAttributes; 3],
@@ -48,14 +49,14 @@ impl Request {
     /// Makes a channel of the pipe whose writing end comes with the request. The file of
     /// `--capture` may come before it.
     pub const OPEN: u64 = 0;
-    /// A command. The sender of GET_EVENT has taken the channel's byte.
+    /// A command. The sender of GET_EVENT has taken a byte from the pipe.
     pub const WRITE: u64 = 1;
-    /// The sender has taken the channel's byte, and wants no event.
+    /// The sender has taken a byte, and wants no event.
     pub const SILENCED: u64 = 2;
 }
 
 impl Reply {
-    /// The command took away the last event of the id's (old) channel, but the byte is still there.
+    /// The pipe of the id's (old) channel still has a byte whose event is gone.
     pub const STALE: u32 = 1;
     /// The destination is on another host, and the fabric has no network port.
     pub const NEEDS_NETWORK: u32 = 2;

@@ -10,6 +10,7 @@ pub use names::{Verb, errno_name, status_name};
 use crate::setting::{choose, switch, variable};
 use rustix::fd::OwnedFd;
 use rustix::fs::{Mode, OFlags};
+use std::fmt::Display;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
@@ -36,6 +37,22 @@ pub enum Check {
     Off,
     Warn,
     Fatal,
+}
+
+impl Check {
+    /// The exit status of a program that `Fatal` ends.
+    const FAILED: i32 = 70;
+
+    /// Reports a use that hardware would not forgive, unless checking is off.
+    pub fn report(self, message: impl Display) {
+        if self != Check::Off {
+            log::print(format_args!("[{}] check: {message}", std::process::id()));
+        }
+        if self == Check::Fatal {
+            // SAFETY: it has no preconditions. The program's exit handlers could wait for our locks.
+            unsafe { libc::_exit(Check::FAILED) };
+        }
+    }
 }
 
 impl FromStr for Check {

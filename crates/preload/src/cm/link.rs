@@ -8,7 +8,9 @@ use softhca_control::cm::{self, Description, Reply, Request};
 use softhca_control::fabric::{self, DIR_VARIABLE};
 use softhca_control::{VERSION, descriptor, headroom, setting, signals, socket};
 use std::cell::UnsafeCell;
+use std::collections::BTreeSet;
 use std::io;
+use std::mem::ManuallyDrop;
 use std::path::PathBuf;
 use std::sync::{Mutex, PoisonError};
 use zerocopy::{FromBytes, IntoBytes};
@@ -18,9 +20,13 @@ pub struct Link {
     socket: Option<(RawFd, u64)>,
     /// From the last reply, with its channel.
     pub last: Option<(u64, Description)>,
+    /// With `--check`, the channels that this process has opened or been told about. A child
+    /// does not free them, as a thread may have been changing them.
+    pub channels: ManuallyDrop<BTreeSet<u64>>,
 }
 
-const UNCONNECTED: Link = Link { socket: None, last: None };
+const UNCONNECTED: Link =
+    Link { socket: None, last: None, channels: ManuallyDrop::new(BTreeSet::new()) };
 
 struct Shared(UnsafeCell<Mutex<Link>>);
 // SAFETY: the mutex is only replaced while the process has one thread.

@@ -1,10 +1,12 @@
 //! Stands in for /dev/infiniband/rdma_cm. The service does the work; this side follows the
 //! commands' pointers and does the waiting. `softhca_control::cm` describes the arrangement.
 
+mod check;
 pub mod link;
 
 use crate::{errno, fail, next};
 use libc::{c_int, c_void};
+use link::Link;
 use rustix::fd::{AsFd, BorrowedFd, IntoRawFd, OwnedFd};
 use rustix::fs::{Mode, OFlags};
 use rustix::io::{Errno, FdFlags, Result};
@@ -13,6 +15,7 @@ use softhca_control::cm::abi::{self, Query, Resolve, SetOption, Written};
 use softhca_control::cm::{Reply, Request};
 use softhca_control::{debug, headroom, signals};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use zerocopy::FromBytes;
 
 pub const DEVICE: &[u8] = b"/dev/infiniband/rdma_cm";
 
@@ -47,6 +50,7 @@ fn open_channel(flags: c_int) -> Result<OwnedFd> {
         Err(Errno::NODEV) => link.call(request, &[], &fds),
         result => result,
     })?;
+    check::opened(rustix::fs::fstat(&reader)?.st_ino);
     USED.store(true, Relaxed);
     Ok(reader)
 }
@@ -70,19 +74,21 @@ pub fn channel(fd: c_int) -> Option<u64> {
     (found.st_mode == CHANNEL_MODE).then_some(found.st_ino)
 }
 
-/// Takes the channel's byte. As on the real device, this obeys O_NONBLOCK and SA_RESTART and is a
-/// cancellation point, so no caller may own anything meanwhile.
+/// Waits until the pipe has a byte. As on the real device, this obeys O_NONBLOCK and SA_RESTART and
+/// is a cancellation point, so no caller may own anything meanwhile. That includes the byte, which
+/// would be lost if a signal handler never returned: it stays in the pipe, as the read faults.
 fn wait_for_event(fd: c_int) -> Result<()> {
-    let mut byte = 0u8;
-    // SAFETY: there is room for one byte.
+    static READ_ONLY: u8 = 1;
+    let saved = *errno();
+    // SAFETY: the kernel cannot write there, and says so.
     let got = unsafe {
-        let read = next!(read: fn(c_int, *mut u8, usize) -> isize).ok_or(Errno::NOSYS)?;
-        read(fd, &mut byte, 1)
+        let read = next!(read: fn(c_int, *const u8, usize) -> isize).ok_or(Errno::NOSYS)?;
+        read(fd, &READ_ONLY, 1)
     };
-    match got {
-        1 => Ok(()),
-        0 => Err(Errno::NODEV),
-        _ => Err(Errno::from_raw_os_error(*errno())),
+    match (got, *errno()) {
+        (-1, libc::EFAULT) => fail(saved, Ok(())),
+        (-1, code) => Err(Errno::from_raw_os_error(code)),
+        _ => Err(Errno::NODEV),
     }
 }
 
@@ -97,19 +103,13 @@ fn wait_for_signal() -> Errno {
     Errno::INTR
 }
 
-fn call(request: Request, written: &[u8]) -> Result<Reply> {
-    link::with(|link| link.call(request, written, &[]))
-}
-
 fn get_event(fd: c_int, request: Request, bytes: &[u8]) -> Result<Reply> {
     loop {
-        // First what can fail, or the byte would be lost.
-        link::with(|link| link.socket())?;
         let is_open = channel(fd) == Some(request.channel);
         let error = match if is_open { wait_for_event(fd) } else { Err(Errno::BADF) } {
-            Ok(()) => match call(request, bytes) {
+            Ok(()) => match link::with(|link| take_and_call(link, fd, request, bytes)) {
                 Ok(reply) => return Ok(reply),
-                // The event went away with its id.
+                // Another thread has the event, or it went away with its id.
                 Err(Errno::AGAIN) => None,
                 Err(error) => Some(error),
             },
@@ -125,27 +125,44 @@ fn get_event(fd: c_int, request: Request, bytes: &[u8]) -> Result<Reply> {
     }
 }
 
-/// Takes the channel's byte without waiting, whatever the flags of `fd`.
-fn try_to_take(fd: c_int) -> bool {
+/// Takes a byte if there is one, without waiting, whatever the flags of `fd`.
+fn try_to_take(fd: c_int) -> Result<bool> {
     let mut byte = [0u8];
     let room = libc::iovec { iov_base: byte.as_mut_ptr().cast(), iov_len: 1 };
     // SAFETY: there is room for one byte.
     let taken = unsafe { libc::syscall(libc::SYS_vmsplice, fd, &room, 1, libc::SPLICE_F_NONBLOCK) };
     if taken != -1 || *errno() == libc::EAGAIN {
-        return taken == 1;
+        return Ok(taken == 1);
     }
     // Some containers deny that call. This way needs a free descriptor.
     let (path, flags) = (format!("/proc/thread-self/fd/{fd}"), OFlags::NONBLOCK | OFlags::CLOEXEC);
-    rustix::fs::open(path, flags, Mode::empty()).and_then(|pipe| rustix::io::read(pipe, &mut byte))
-        == Ok(1)
+    let pipe = rustix::fs::open(path, flags, Mode::empty())?;
+    Ok(rustix::io::read(pipe, &mut byte) == Ok(1))
 }
 
-/// Takes back a byte whose event is gone, unless another thread has taken it.
-fn silence(fd: c_int, channel: u64) {
+/// Takes a byte and tells the service, with no signal in between. Gives EAGAIN if there is none.
+fn take_and_call(link: &mut Link, fd: c_int, request: Request, bytes: &[u8]) -> Result<Reply> {
+    // First what can fail, or the byte would be lost.
+    link.socket()?;
+    // Another thread may have closed the channel while we waited for the link.
+    if channel(fd) != Some(request.channel) || !try_to_take(fd)? {
+        return Err(Errno::AGAIN);
+    }
+    link.call(request, bytes, &[])
+}
+
+/// Takes back the bytes whose events are gone.
+fn silence(link: &mut Link, fd: c_int, channel: u64) {
     let request = Request { action: Request::SILENCED, channel, operand: 0 };
-    // Another thread may have closed it while we waited for the link.
-    let is_taken = || self::channel(fd) == Some(channel) && try_to_take(fd);
-    link::with(|link| is_taken().then(|| link.call(request, &[], &[])));
+    while take_and_call(link, fd, request, &[]).is_ok_and(|reply| reply.flags & Reply::STALE != 0) {
+    }
+}
+
+/// On hardware, a message that the peer received before it disconnected has completed by the time
+/// that the program hears of the disconnection.
+fn catch_up(qpn: u32) {
+    let _undisturbed = (signals::defer_cancellation(), signals::block());
+    crate::PROVIDER.get().inspect(|provider| (provider.catch_up)(qpn));
 }
 
 fn advise_network(written: &Written) {
@@ -178,6 +195,7 @@ unsafe fn option_value(option: SetOption) -> Result<u64> {
 /// # Safety
 /// The pointers in the command are null or valid.
 unsafe fn execute(fd: c_int, channel: u64, bytes: &[u8]) -> Result<()> {
+    check::used(channel);
     let written = Written::parse(bytes)?;
     let respond = |response: &[u8]| {
         if let Some(to) = written.response {
@@ -200,6 +218,8 @@ unsafe fn execute(fd: c_int, channel: u64, bytes: &[u8]) -> Result<()> {
     match written.command {
         // SAFETY: by the caller's promise.
         abi::SET_OPTION => request.operand = unsafe { option_value(written.read()?)? },
+        // Our acknowledgements leave before the request to disconnect.
+        abi::DISCONNECT | abi::DESTROY_ID => catch_up(0),
         abi::MIGRATE_ID => {
             let old = written.read::<Query>()?.value as c_int;
             request.operand = self::channel(old).ok_or(Errno::INVAL)?;
@@ -209,12 +229,21 @@ unsafe fn execute(fd: c_int, channel: u64, bytes: &[u8]) -> Result<()> {
     }
     let reply = match written.command {
         abi::GET_EVENT => get_event(fd, request, bytes)?,
-        _ => call(request, bytes)?,
+        _ => link::with(|link| {
+            let reply = link.call(request, bytes, &[])?;
+            if reply.flags & Reply::STALE != 0 {
+                silence(link, source.0, source.1);
+            }
+            Ok(reply)
+        })?,
     };
-    respond(reply.response.get(..reply.response_len as usize).ok_or(Errno::PROTO)?);
-    if reply.flags & Reply::STALE != 0 {
-        silence(source.0, source.1);
+    let event = abi::Event::read_from_bytes(&reply.response[..]).ok();
+    if written.command == abi::GET_EVENT
+        && event.is_some_and(|event| event.event == abi::EventType::Disconnected as u32)
+    {
+        catch_up(reply.description.qpn as u32);
     }
+    respond(reply.response.get(..reply.response_len as usize).ok_or(Errno::PROTO)?);
     if reply.flags & Reply::NEEDS_NETWORK != 0 {
         advise_network(&written);
     }

@@ -31,11 +31,20 @@ pub fn listener_name(space: u16, address: SocketAddr) -> String {
 }
 
 impl Manager {
-    fn claim(&mut self, handle: Handle, address: SocketAddr, reuse: bool) -> Result<u16> {
+    /// The ids that hold a port, with their addresses and options as they are now.
+    pub fn claims(&self, space: u16, port: u16) -> impl Iterator<Item = (Handle, Claim)> {
+        self.ports.holders(space, port).filter_map(|handle| {
+            let id = &self.ids[handle];
+            Some((handle, Claim::new(id, id.source?, self.host.ipv6_only)))
+        })
+    }
+
+    fn check_port(&self, handle: Handle, address: SocketAddr, reuse: bool) -> Result<()> {
         let id = &self.ids[handle];
-        let one_family = id.one_family || address.ip().to_canonical().is_ipv4();
-        let claim = Claim { id: handle, ip: address.ip(), reuse, one_family };
-        self.ports.claim(id.space, address.port(), claim, self.exchange.random())
+        let mut ours = Claim::new(id, address, self.host.ipv6_only);
+        ours.reuse &= reuse;
+        let mut others = self.claims(id.space, address.port()).filter(|other| other.0 != handle);
+        others.try_for_each(|(_, theirs)| ours.share_with(&theirs))
     }
 
     pub fn bind(&mut self, handle: Handle, mut address: SocketAddr) -> Result<()> {
@@ -45,7 +54,12 @@ impl Manager {
         require(local.is_some() || wildcard, Errno::ADDRNOTAVAIL)?;
         let privileged = (1..FIRST_UNPRIVILEGED_PORT).contains(&address.port());
         require(!privileged || rustix::process::geteuid().is_root(), Errno::ACCESS)?;
-        address.set_port(self.claim(handle, address, self.ids[handle].reuse_address)?);
+        let space = self.ids[handle].space;
+        if address.port() == 0 {
+            address.set_port(self.ports.free(space, self.exchange.random())?);
+        }
+        self.check_port(handle, address, true)?;
+        self.ports.hold(space, address.port(), handle);
         // As in Linux, loopback names no device, unless it is in a GID table. libfabric would
         // otherwise give its peers that address.
         let local = local.filter(|local| local.gid == gid_of(address.ip()));
@@ -64,7 +78,10 @@ impl Manager {
             return Err(Errno::INVAL);
         };
         // A listener shares its address with nobody.
-        self.claim(handle, address, false)?;
+        if self.ids[handle].reuse_address {
+            self.check_port(handle, address, false)?;
+            self.ids[handle].reuse_address = false;
+        }
         let backlog = if backlog == 0 { MAX_BACKLOG } else { backlog.min(MAX_BACKLOG) };
         self.ids[handle].stage = Stage::Listening(backlog);
         self.listener_changes.push((listener_name(self.ids[handle].space, address), true));

@@ -1,4 +1,4 @@
-//! Event channels: the events that wait in each, and when its pipe needs a byte.
+//! Event channels: the events that wait in each, and how many bytes its pipe needs.
 
 use super::ids::Handle;
 use rustix::io::{Errno, Result};
@@ -42,15 +42,18 @@ impl Event {
 pub struct Channel {
     pub ids: BTreeSet<Handle>,
     events: VecDeque<Event>,
-    /// From when we decide to put a byte in the pipe until we hear that it was taken.
-    rung: bool,
+    /// Bytes that we have put in the pipe, until we hear that they were taken.
+    rung: usize,
+    /// Bytes still to put there. A new event gets one even if the pipe has one to spare, as that
+    /// is what makes an edge for epoll.
+    owed: usize,
 }
 
 #[derive(Default)]
 pub struct Channels {
     open: HashMap<u64, Channel>,
-    /// The channels whose pipes need a byte.
-    pub to_ring: Vec<u64>,
+    /// The channels whose pipes may need bytes.
+    to_ring: Vec<u64>,
 }
 
 impl Channels {
@@ -74,26 +77,31 @@ impl Channels {
         self.open.get_mut(&channel).ok_or(Errno::NODEV)
     }
 
-    fn ring(&mut self, name: u64) {
-        if let Ok(channel) = self.get(name)
-            && !channel.events.is_empty()
-            && !std::mem::replace(&mut channel.rung, true)
-        {
-            self.to_ring.push(name);
+    /// Has `write` put bytes in the pipes. It returns how many fitted, and the rest wait until the
+    /// program has taken one.
+    pub fn ring(&mut self, write: impl Fn(u64, usize) -> usize) {
+        for name in self.to_ring.drain(..) {
+            if let Some(channel) = self.open.get_mut(&name).filter(|channel| channel.owed > 0) {
+                let written = write(name, channel.owed);
+                (channel.rung, channel.owed) = (channel.rung + written, channel.owed - written);
+            }
         }
     }
 
     pub fn push(&mut self, name: u64, event: Event) {
         if let Ok(channel) = self.get(name) {
             channel.events.push_back(event);
-            self.ring(name);
+            channel.owed += 1;
+            self.to_ring.push(name);
         }
     }
 
-    /// The program has taken the byte.
+    /// The program has taken a byte.
     pub fn silenced(&mut self, name: u64) -> Result<()> {
-        self.get(name)?.rung = false;
-        self.ring(name);
+        let channel = self.get(name)?;
+        channel.rung = channel.rung.saturating_sub(1);
+        channel.owed = channel.events.len().saturating_sub(channel.rung);
+        self.to_ring.push(name);
         Ok(())
     }
 
@@ -107,11 +115,12 @@ impl Channels {
         let Ok(channel) = self.get(name) else { return VecDeque::new() };
         let (taken, kept) = channel.events.drain(..).partition(wanted);
         channel.events = kept;
+        channel.owed = channel.events.len().saturating_sub(channel.rung);
         taken
     }
 
-    /// Whether the pipe says that there are events when there are none.
+    /// Whether the pipe has bytes whose events are gone.
     pub fn is_stale(&mut self, name: u64) -> bool {
-        self.get(name).is_ok_and(|channel| channel.rung && channel.events.is_empty())
+        self.get(name).is_ok_and(|channel| channel.rung + channel.owed > channel.events.len())
     }
 }

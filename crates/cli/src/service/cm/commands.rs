@@ -200,7 +200,7 @@ fn set_option(id: &mut Id, option: abi::SetOption, value: u64) -> Result<()> {
             id.reuse_address = true;
         }
         (ONE_FAMILY, 4) if matches!(stage, Stage::Idle(_) | Stage::Bound(_)) => {
-            id.one_family = value != 0;
+            id.one_family = Some(value != 0);
         }
         (ACK_TIMEOUT, 1) if value < 32 && matches!(id.qp_type, IBV_QPT_RC | IBV_QPT_XRC_SEND) => {
             id.terms.ack_timeout = Some(value as u8);

@@ -127,7 +127,8 @@ impl Manager {
             self.request(handle, ours)?
         };
         let name = self.exchange.open(handle, path, message.with_addresses(space, from, to));
-        self.ids[handle].stage = Stage::Connecting(name);
+        let id = &mut self.ids[handle];
+        (id.stage, id.qpn) = (Stage::Connecting(name), ours.qpn);
         Ok(())
     }
 
@@ -154,7 +155,7 @@ impl Manager {
         };
         self.exchange.answer(name, message)?;
         let id = &mut self.ids[handle];
-        (id.uid, id.qkey) = (accept.uid, qkey);
+        (id.uid, id.qkey, id.qpn) = (accept.uid, qkey, ours.qpn);
         id.terms.responder_resources = ours.responder_resources;
         id.terms.initiator_depth = ours.initiator_depth;
         Ok(())

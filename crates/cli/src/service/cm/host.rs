@@ -61,6 +61,8 @@ pub fn kernel_route(from: Option<SocketAddr>, mut to: SocketAddr) -> Result<IpAd
 pub struct Host {
     pub ports: Vec<Port>,
     pub router: Router,
+    /// `net.ipv6.bindv6only`.
+    pub ipv6_only: bool,
 }
 
 impl Host {

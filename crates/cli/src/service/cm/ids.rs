@@ -71,9 +71,12 @@ pub struct Id {
     pub local: Option<Local>,
     pub path: Option<Path>,
     pub terms: Terms,
+    /// As given when connecting or accepting.
+    pub qpn: u32,
     pub qkey: u32,
     pub reuse_address: bool,
-    pub one_family: bool,
+    /// `None` until the program sets it.
+    pub one_family: Option<bool>,
     pub groups: Vec<Handle>,
     pub events_waiting: u32,
     pub events_reported: u32,
@@ -92,9 +95,10 @@ impl Id {
             local: None,
             path: None,
             terms: Terms::default(),
+            qpn: 0,
             qkey: DEFAULT_QKEY,
             reuse_address: false,
-            one_family: false,
+            one_family: None,
             groups: Vec::new(),
             events_waiting: 0,
             events_reported: 0,
@@ -194,7 +198,13 @@ impl Id {
     pub fn describe(&self, handle: Handle, host: &Host) -> Description {
         let attributes = [self.for_init(), self.for_rtr(host), self.for_rts()];
         let attributes = attributes.map(|known| known.unwrap_or(QpAttributes::new_zeroed()));
-        Description { id: handle as u32, valid: 1, route: self.route(host), attributes }
+        Description {
+            id: handle as u32,
+            valid: 1,
+            qpn: self.qpn.into(),
+            route: self.route(host),
+            attributes,
+        }
     }
 }
 

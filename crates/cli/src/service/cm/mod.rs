@@ -74,7 +74,8 @@ impl ConnectionManager {
         fabric::make_private(&dir)?;
         let listeners = dir.join("listeners");
         fabric::make_private(&listeners)?;
-        let host = Host { ports: Vec::new(), router: host::kernel_route };
+        let ipv6_only = fs::read("/proc/sys/net/ipv6/bindv6only").is_ok_and(|text| text == b"1\n");
+        let host = Host { ports: Vec::new(), router: host::kernel_route, ipv6_only };
         let made = ConnectionManager {
             epoll: epoll::create(epoll::CreateFlags::CLOEXEC)?,
             events: Vec::new(),
@@ -135,13 +136,19 @@ impl ConnectionManager {
     fn execute(&mut self, message: socket::Message) -> Result<Reply> {
         let parts = Request::read_from_prefix(message.body).ok();
         let (request, written) = parts.filter(|_| message.word == VERSION).ok_or(Errno::PROTO)?;
+        let mut reply = Reply::new_zeroed();
         match request.action {
             Request::WRITE => return self.manager.execute(request, written),
             Request::OPEN => self.open_channel(message.fds)?,
-            Request::SILENCED => self.manager.channels.silenced(request.channel)?,
+            Request::SILENCED => {
+                self.manager.channels.silenced(request.channel)?;
+                if self.manager.channels.is_stale(request.channel) {
+                    reply.flags |= Reply::STALE;
+                }
+            }
             _ => return Err(Errno::PROTO),
         }
-        Ok(Reply::new_zeroed())
+        Ok(reply)
     }
 
     fn answer(&mut self, fd: RawFd, devices: &[Device]) -> Result<()> {
@@ -174,11 +181,11 @@ impl ConnectionManager {
         });
         // Only now, as a channel that closes has its last messages to send.
         self.captures.keep_for(|channel| self.pipes.contains_key(channel));
-        for channel in self.manager.channels.to_ring.drain(..) {
-            if let Some(pipe) = self.pipes.get(&channel) {
-                let _ = rustix::io::write(pipe, &[0]);
-            }
-        }
+        self.manager.channels.ring(|channel, count| {
+            let put =
+                |pipe| (0..count).take_while(|_| rustix::io::write(pipe, &[0]).is_ok()).count();
+            self.pipes.get(&channel).map_or(0, put)
+        });
         for (name, listening) in self.manager.listener_changes.drain(..) {
             let file = self.listeners.join(name);
             let _ = if listening { fs::write(file, "") } else { fs::remove_file(file) };

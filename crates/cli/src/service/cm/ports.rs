@@ -1,74 +1,88 @@
 //! Which ids hold which ports. Each port space is separate, and none is shared with TCP or UDP.
 
-use super::ids::Handle;
+use super::ids::{Handle, Id};
 use rustix::io::{Errno, Result};
 use std::collections::HashMap;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::ops::RangeInclusive;
 
 const EPHEMERAL: RangeInclusive<u16> = 32768..=60999;
 
+/// An id's address, with the options that let others have the same port.
 #[derive(Clone, Copy)]
 pub struct Claim {
-    pub id: Handle,
-    pub ip: IpAddr,
+    address: SocketAddr,
     pub reuse: bool,
-    /// False for an IPv6 wildcard that also takes IPv4.
-    pub one_family: bool,
+    one_family: bool,
 }
 
 impl Claim {
-    fn covers(&self, ip: IpAddr) -> bool {
-        let (ours, ip) = (self.ip.to_canonical(), ip.to_canonical());
-        ours == ip || ours.is_unspecified() && (ours.is_ipv4() == ip.is_ipv4() || !self.one_family)
+    pub fn new(id: &Id, address: SocketAddr, ipv6_only: bool) -> Claim {
+        let one_family = id.one_family.unwrap_or(address.is_ipv4() || ipv6_only);
+        Claim { address, reuse: id.reuse_address, one_family }
     }
 
-    fn excludes(&self, other: &Claim) -> bool {
-        self.id != other.id
-            && !(self.reuse && other.reuse)
-            && (self.covers(other.ip) || other.covers(self.ip))
+    /// Whether it takes requests for `ip`.
+    pub fn covers(&self, ip: IpAddr) -> bool {
+        let (ours, ip) = (self.address.ip().to_canonical(), ip.to_canonical());
+        let takes_family = ours.is_ipv4() == ip.is_ipv4() || ours.is_ipv6() && !self.one_family;
+        ours == ip || ours.is_unspecified() && takes_family
+    }
+
+    /// Linux counts loopback with the wildcards, as neither names a device.
+    fn is_any(&self) -> bool {
+        self.address.ip().to_canonical().is_unspecified() || self.address.ip().is_loopback()
+    }
+
+    fn scope(&self) -> u32 {
+        match self.address {
+            SocketAddr::V6(address) if address.ip().is_unicast_link_local() => address.scope_id(),
+            _ => 0,
+        }
+    }
+
+    /// Whether the two can have one port, by the rules of Linux's `cma_check_port`.
+    pub fn share_with(&self, other: &Claim) -> Result<()> {
+        let families_differ = self.address.is_ipv4() != other.address.is_ipv4();
+        if self.reuse && other.reuse || self.one_family && other.one_family && families_differ {
+            Ok(())
+        } else if self.is_any() || other.is_any() {
+            Err(Errno::ADDRNOTAVAIL)
+        } else if (self.address.ip(), self.scope()) == (other.address.ip(), other.scope()) {
+            Err(Errno::ADDRINUSE)
+        } else {
+            Ok(())
+        }
     }
 }
 
 #[derive(Default)]
-pub struct Ports(HashMap<(u16, u16), Vec<Claim>>);
+pub struct Ports(HashMap<(u16, u16), Vec<Handle>>);
 
 impl Ports {
-    /// Takes `port`, or if that is 0 a free one, looking from a place that `random` picks. A second
-    /// claim by the same id replaces its first.
-    pub fn claim(&mut self, space: u16, port: u16, claim: Claim, random: u32) -> Result<u16> {
-        let port = match port {
-            0 => {
-                let start = EPHEMERAL.start() + (random as usize % EPHEMERAL.len()) as u16;
-                let mut ports = (start..=*EPHEMERAL.end()).chain(*EPHEMERAL.start()..start);
-                ports
-                    .find(|&port| !self.0.contains_key(&(space, port)))
-                    .ok_or(Errno::ADDRNOTAVAIL)?
-            }
-            port => port,
-        };
-        let claims = self.0.entry((space, port)).or_default();
-        if claims.iter().any(|other| other.excludes(&claim)) {
-            return Err(Errno::ADDRINUSE);
-        }
-        claims.retain(|other| other.id != claim.id);
-        claims.push(claim);
-        Ok(port)
+    /// A port that nobody holds, looking from a place that `random` picks.
+    pub fn free(&self, space: u16, random: u32) -> Result<u16> {
+        let start = EPHEMERAL.start() + (random as usize % EPHEMERAL.len()) as u16;
+        let mut ports = (start..=*EPHEMERAL.end()).chain(*EPHEMERAL.start()..start);
+        ports.find(|&port| !self.0.contains_key(&(space, port))).ok_or(Errno::ADDRNOTAVAIL)
+    }
+
+    pub fn hold(&mut self, space: u16, port: u16, id: Handle) {
+        self.0.entry((space, port)).or_default().push(id);
     }
 
     pub fn release(&mut self, space: u16, port: u16, id: Handle) {
-        if let Some(claims) = self.0.get_mut(&(space, port)) {
-            claims.retain(|claim| claim.id != id);
-            if claims.is_empty() {
+        if let Some(holders) = self.0.get_mut(&(space, port)) {
+            holders.retain(|&holder| holder != id);
+            if holders.is_empty() {
                 self.0.remove(&(space, port));
             }
         }
     }
 
-    /// The ids whose addresses take requests for `ip`.
-    pub fn holders(&self, space: u16, port: u16, ip: IpAddr) -> impl Iterator<Item = Handle> {
-        let claims = self.0.get(&(space, port)).into_iter().flatten();
-        claims.filter(move |claim| claim.covers(ip)).map(|claim| claim.id)
+    /// The newest first.
+    pub fn holders(&self, space: u16, port: u16) -> impl Iterator<Item = Handle> {
+        self.0.get(&(space, port)).into_iter().flatten().rev().copied()
     }
 
     #[cfg(test)]

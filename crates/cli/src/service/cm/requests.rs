@@ -81,7 +81,8 @@ impl Manager {
     fn listener(&self, space: u16, address: SocketAddr) -> Result<(Handle, u32), Refusal> {
         let is_recent = |since| self.exchange.now < since + NEW;
         let mut expected = self.unused.values().any(|&since| is_recent(since));
-        for handle in self.ports.holders(space, address.port(), address.ip()) {
+        let claims = self.claims(space, address.port());
+        for (handle, _) in claims.filter(|(_, claim)| claim.covers(address.ip())) {
             match self.ids[handle].stage {
                 Stage::Listening(room) => return Ok((handle, room)),
                 Stage::Bound(since) => expected |= is_recent(since),

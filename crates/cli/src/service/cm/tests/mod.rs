@@ -41,7 +41,7 @@ impl Side {
         let guid = [index as u8 + 1; 8];
         let port = Port { guid, gids, mtu: 3, networked: true, active: true, removed: false };
         let router = |_, _| Ok(Ipv4Addr::UNSPECIFIED.into());
-        let mut manager = Manager::new(Host { ports: vec![port], router }, now);
+        let mut manager = Manager::new(Host { ports: vec![port], router, ipv6_only: false }, now);
         CHANNELS.into_iter().for_each(|channel| manager.channels.open(channel));
         Side(manager)
     }
