@@ -14,8 +14,6 @@ fn main() {
     link(&format!("-Wl,-soname,{SONAME}"));
     // libibverbs keeps pointers into us, and so do the fork handlers.
     link("-Wl,-z,nodelete");
-    // We import nothing from libibverbs, but it must be initialised before our constructor runs.
-    link("-Wl,--push-state,--no-as-needed,-l:libibverbs.so.1,--pop-state");
     // Only lld takes our version script beside rustc's own. It is the default on x86-64.
     if variable("CARGO_CFG_TARGET_ARCH") != "x86_64" {
         link("-fuse-ld=lld");

@@ -124,7 +124,7 @@ fn the_header_declares_exactly_what_the_map_lists() {
 fn the_library_is_linked_to_suit_every_libibverbs() {
     let dynamic = inspect(&["readelf", "--dynamic", "--version-info"], "libsofthca.so");
     assert!(dynamic.contains("Library soname: [libsofthca.so.1]"), "{dynamic}");
-    assert!(dynamic.contains("Shared library: [libibverbs.so.1]"), "{dynamic}");
+    assert!(!dynamic.contains("Shared library: [libibverbs"), "{dynamic}");
     assert!(dynamic.contains("NODELETE"), "{dynamic}");
     assert!(!dynamic.contains("IBVERBS_PRIVATE"), "{dynamic}");
     assert!(!dynamic.contains("PATH)"), "{dynamic}");

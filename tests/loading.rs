@@ -1,12 +1,24 @@
 //! One binary serves every private layout of libibverbs, however a program loads it, and declines
 //! those that it does not know. scripts/get-rdma-core fetches the releases.
 
+#[path = "loading/copies.rs"]
+mod copies;
 mod harness;
 
 use std::os::unix::fs::symlink;
 use std::path::PathBuf;
 
 use harness::{Cmd, Sandbox, cache_dir, run_pair, skip};
+
+/// Where a release is installed. `None`, after a call to [`skip`], if it is not.
+fn prefix_of(number: u32) -> Option<PathBuf> {
+    let prefix = cache_dir().with_file_name("rdma-core").join(number.to_string());
+    if !prefix.join("complete").exists() {
+        skip(&format!("no rdma-core {number}; run scripts/get-rdma-core, which needs micromamba"));
+        return None;
+    }
+    Some(prefix)
+}
 
 /// A sandbox whose commands use one release of rdma-core.
 struct Release {
@@ -22,13 +34,7 @@ impl Release {
         let Some(number) = number else {
             return Some(Self { sandbox, prefixes: None });
         };
-        let whole = cache_dir().with_file_name("rdma-core").join(number.to_string());
-        if !whole.join("complete").exists() {
-            skip(&format!(
-                "no rdma-core {number}; run scripts/get-rdma-core, which needs micromamba"
-            ));
-            return None;
-        }
+        let whole = prefix_of(number)?;
         let staged = sandbox.make_dir("rdma-core");
         let copy =
             r#"cd "$1" && cp -d --parents bin/ibv_* lib/libibverbs.so* lib/libnl-*.so* "$2""#;

@@ -1,11 +1,12 @@
-//! Registers with libibverbs, claims our devices, and opens and closes contexts.
+//! Registers with each libibverbs, claims our devices, and opens and closes contexts.
 
-use super::library::{self, Library, NEWEST_RELEASE, OLDEST_RELEASE};
+use super::library::{self, Library, Loaded, NEWEST_RELEASE, OLDEST_RELEASE};
 use super::object::{ContextTail, Device};
 use super::{guard, hooks, ops};
 use crate::sys::event_pipe::{self, EventPipe};
 use crate::sys::{Errno, Result, complain, last_errno, require, reserve};
 use crate::verbs::context::{Context, completion_vectors};
+use parking_lot::Mutex;
 use rustix::fd::{AsRawFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
 use rustix::io::DupFlags;
 use softhca_abi::{ibv_context, ibv_device};
@@ -15,10 +16,11 @@ use std::mem::ManuallyDrop;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::ptr::null;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Acquire;
-use std::sync::{Arc, OnceLock};
 
-const NAME: &CStr = c"softhca";
+/// Its address tells this copy of the provider from any other.
+static NAME: [u8; 8] = *b"softhca\0";
 
 /// The start of libibverbs' `verbs_sysfs_dev`.
 #[repr(C)]
@@ -51,11 +53,8 @@ struct DriverOps {
     uninit_device: unsafe extern "C" fn(*mut c_void),
 }
 
-// SAFETY: it never changes, and points only at constants.
-unsafe impl Sync for DriverOps {}
-
-static DRIVER: DriverOps = DriverOps {
-    name: NAME.as_ptr(),
+const OPS: DriverOps = DriverOps {
+    name: NAME.as_ptr().cast(),
     abi_versions: [1, 1],
     _tables: [0; 2],
     match_device,
@@ -65,15 +64,25 @@ static DRIVER: DriverOps = DriverOps {
     uninit_device: libc::free,
 };
 
-static LIBRARY: OnceLock<Library> = OnceLock::new();
+/// What one libibverbs is given. Its devices point here, so each context leads to its own library.
+#[repr(C)]
+struct Driver {
+    ops: DriverOps,
+    library: Library,
+}
 
-pub fn library() -> Result<&'static Library> {
-    LIBRARY.get().ok_or(Errno::NOSYS)
+/// The libibverbs that made a device.
+///
+/// # Safety
+/// `device` must be one of ours.
+pub unsafe fn library(device: *const ibv_device) -> &'static Library {
+    // SAFETY: the caller's promise, and a driver is never freed.
+    unsafe { &(*(*device.cast::<VerbsDevice>()).ops.cast::<Driver>()).library }
 }
 
 #[used]
 #[unsafe(link_section = ".init_array")]
-static CONSTRUCTOR: extern "C" fn() = register;
+static CONSTRUCTOR: extern "C" fn() = start;
 
 #[used]
 #[unsafe(link_section = ".fini_array")]
@@ -83,23 +92,53 @@ extern "C" fn before_exit() {
     let _ = std::panic::catch_unwind(crate::verbs::node::Node::before_exit);
 }
 
-extern "C" fn register() {
+extern "C" fn start() {
     let _ = std::panic::catch_unwind(|| {
-        let Some(handle) = library::handle() else { return };
         // If another copy of this file has been loaded, that one serves the devices.
         if !hooks::install() {
             return;
         }
-        let Some(found) = Library::identify(handle) else {
-            let (oldest, newest) = (OLDEST_RELEASE, NEWEST_RELEASE);
-            return complain(format_args!(
-                "this libibverbs has a provider layout that softhca does not know; it supports rdma-core {oldest} to {newest}"
-            ));
-        };
         crate::memory::fork::watch();
-        // SAFETY: the table is static and has the layout that `identify` vouched for.
-        unsafe { (LIBRARY.get_or_init(|| found).register_driver)((&raw const DRIVER).cast()) };
+        register();
+        // A program that is linked with us may load its libibverbs later.
+        let file = library::file_of(NAME.as_ptr().cast()).unwrap_or_default();
+        let as_driver =
+            file.file_name().is_some_and(|name| name.to_string_lossy().contains("-rdmav"));
+        if as_driver && KNOWN.lock().is_empty() {
+            complain(
+                "cannot find the libibverbs that loaded the provider, so it has no device; its file must have \"ibverbs\" in its name",
+            );
+        }
     });
+}
+
+/// The copies of libibverbs that we have registered with, or declined.
+static KNOWN: Mutex<Vec<Loaded>> = Mutex::new(Vec::new());
+
+/// Registers with each libibverbs that is new. Only the first to load us runs our constructor, so
+/// the preload also calls this whenever one starts to list the devices.
+pub extern "C" fn register() {
+    let _uncancellable = softhca_control::signals::defer_cancellation();
+    let _ = std::panic::catch_unwind(|| Loaded::all().into_iter().for_each(register_with));
+}
+
+fn register_with(loaded: Loaded) {
+    // The loader is never called under our lock, which the constructor takes under the loader's.
+    let (library, file) = (Library::identify(&loaded), library::file_of(loaded.address));
+    let mut known = KNOWN.lock();
+    if known.iter().any(|other| other.address == loaded.address) {
+        return;
+    }
+    known.push(loaded);
+    let Some(library) = library else {
+        return complain(format_args!(
+            "{} has a provider layout that softhca does not know; it supports rdma-core {OLDEST_RELEASE} to {NEWEST_RELEASE}",
+            file.unwrap_or_default().display()
+        ));
+    };
+    let driver = Box::into_raw(Box::new(Driver { ops: OPS, library }));
+    // SAFETY: the table is never freed, and has the layout that `identify` vouched for.
+    unsafe { (library.register_driver)(driver.cast()) };
 }
 
 /// The N of a device called softhcaN.
@@ -132,8 +171,8 @@ pub unsafe fn serves(device: *mut ibv_device) -> bool {
     // SAFETY: every provider's device starts as a `VerbsDevice`, and its ops with their name.
     unsafe {
         let ops = if device.is_null() { null() } else { (*device.cast::<VerbsDevice>()).ops };
-        let ours = std::ptr::eq(ops, &DRIVER);
-        if !ours && !ops.is_null() && CStr::from_ptr((*ops).name) == NAME {
+        let ours = !ops.is_null() && (*ops).name == OPS.name;
+        if !ours && !ops.is_null() && CStr::from_ptr((*ops).name).to_bytes_with_nul() == NAME {
             EXPLAINED.call_once(|| {
                 complain("two copies of libsofthca are loaded, and the other one has the device")
             });
@@ -148,7 +187,7 @@ unsafe extern "C" fn alloc_context(
     _: *mut c_void,
 ) -> *mut u8 {
     // SAFETY: C's pointers, and the descriptor is now ours.
-    let (device, node) = unsafe { (&mut *device, OwnedFd::from_raw_fd(cmd_fd)) };
+    let node = unsafe { OwnedFd::from_raw_fd(cmd_fd) };
     if guard::run(|| reserve::require_memory().and_then(|()| crate::debug::start())).is_err() {
         return std::ptr::null_mut();
     }
@@ -188,16 +227,17 @@ pub unsafe fn reopen(public: *mut ibv_context) -> Result<Box<Device>> {
     }
 }
 
-unsafe fn open(device: &mut ibv_device, node: OwnedFd) -> Result<*mut u8> {
+unsafe fn open(device: *mut ibv_device, node: OwnedFd) -> Result<*mut u8> {
     drop(node);
-    let (library, commands) = (library()?, hooks::open_commands()?);
+    let commands = hooks::open_commands()?;
     let (events, _writer) = event_pipe::create()?;
     // SAFETY: the pipe is open.
-    let context = unsafe { join(device, events.as_raw_fd()) }?;
+    let context = unsafe { join(&*device, events.as_raw_fd()) }?;
 
     // SAFETY: the block has room for this release's `verbs_context`, which ends in the `ibv_context`
     // and has its own size just before that. libibverbs takes over both descriptors.
     unsafe {
+        let library = library(device);
         let size = library.context_offset + size_of::<ContextTail>();
         let block = (library.alloc_context)(device, commands.into_raw_fd(), size, 0, 0);
         require(!block.is_null(), last_errno()).inspect_err(|_| context.close())?;
@@ -219,7 +259,7 @@ pub unsafe extern "C" fn free_context(public: *mut ibv_context) {
     let _uncancellable = softhca_control::signals::defer_cancellation();
     // SAFETY: C's pointers. The block and the device were allocated in `open`.
     let _ = guard::run(|| unsafe {
-        let library = library()?;
+        let library = library((*public).device);
         // A forked child only closes its copies of the descriptors.
         let device = (*public.cast::<ContextTail>()).device.load(Acquire);
         // libibverbs closes these two numbers, which may have become the program's.

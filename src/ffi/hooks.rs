@@ -12,7 +12,13 @@ use std::ffi::{c_int, c_void};
 
 /// These make no sense for reading, and so tell our descriptors from any of the program's.
 const COMMAND_FLAGS: OFlags = OFlags::RDONLY.union(OFlags::APPEND).union(OFlags::SYNC);
-static HOOKS: Hooks = Hooks { version: softhca_control::VERSION, command, madvise, catch_up };
+static HOOKS: Hooks = Hooks {
+    version: softhca_control::VERSION,
+    command,
+    listing: super::driver::register,
+    madvise,
+    catch_up,
+};
 
 /// Returns false if another copy of this library has the preload.
 pub fn install() -> bool {

@@ -1,12 +1,15 @@
-//! Finds out which libibverbs has loaded us, and looks up its private entry points.
+//! Finds each libibverbs in the process, and looks up its private entry points.
 //!
-//! Their symbol versions change with the ABI number, so nothing is imported at link time.
+//! Their symbol versions change with the ABI number, and a Python wheel carries a copy under another
+//! name, so nothing is imported at link time.
 
+use crate::sys::require;
 use softhca_abi::{ibv_comp_channel, ibv_context, ibv_cq, ibv_device, ibv_qp, ibv_qp_ex};
 use softhca_control::limits::RELEASES;
 use std::ffi::{CStr, CString, OsStr, c_int, c_void};
 use std::mem::offset_of;
 use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
 
 pub const OLDEST_RELEASE: u32 = *RELEASES.start();
 pub const NEWEST_RELEASE: u32 = *RELEASES.end();
@@ -22,6 +25,7 @@ const LAYOUTS: [(u32, u32, Option<&CStr>, usize); 6] = [
     (36, 34, Some(c"ibv_query_qp_data_in_order"), 320),
 ];
 
+#[derive(Clone, Copy)]
 pub struct Library {
     /// The first release with this layout.
     pub release: u32,
@@ -59,36 +63,89 @@ fn probe_qp_ex_size(
     })
 }
 
-/// The release in the library's real name, such as 44 in libibverbs.so.1.14.44.0.
-fn release_in_name(symbol: *mut c_void) -> Option<u32> {
+/// The name by which the file that holds `address` was loaded.
+pub fn file_of(address: *const c_void) -> Option<PathBuf> {
     // SAFETY: `dladdr` fills in plain data, with a name that lives as long as the library.
-    let path = unsafe {
+    let name = unsafe {
         let mut info: libc::Dl_info = std::mem::zeroed();
-        (libc::dladdr(symbol, &mut info) != 0 && !info.dli_fname.is_null())
+        (libc::dladdr(address, &mut info) != 0 && !info.dli_fname.is_null())
             .then(|| CStr::from_ptr(info.dli_fname))?
     };
-    let path = std::fs::canonicalize(OsStr::from_bytes(path.to_bytes())).ok()?;
-    path.file_name()?.to_str()?.strip_prefix("libibverbs.so.1.")?.split('.').nth(1)?.parse().ok()
+    Some(OsStr::from_bytes(name.to_bytes()).into())
 }
 
-/// The loaded libibverbs, whether or not its symbols are global.
-pub fn handle() -> Option<*mut c_void> {
-    // SAFETY: RTLD_NOLOAD loads nothing and runs nothing.
-    let handle =
-        unsafe { libc::dlopen(c"libibverbs.so.1".as_ptr(), libc::RTLD_NOW | libc::RTLD_NOLOAD) };
-    (!handle.is_null()).then_some(handle)
+/// The release in the library's real name, such as 44 in libibverbs-1de1263b.so.1.14.44.0.
+fn release_in_name(symbol: *mut c_void) -> Option<u32> {
+    let path = std::fs::canonicalize(file_of(symbol)?).ok()?;
+    path.file_name()?.to_str()?.split_once(".so.1.")?.1.split('.').nth(1)?.parse().ok()
+}
+
+/// A libibverbs, which stays in the process as long as this does.
+pub struct Loaded {
+    handle: *mut c_void,
+    /// An address in it, which tells it from other copies.
+    pub address: *const c_void,
+}
+
+// SAFETY: the loader's handles belong to no thread.
+unsafe impl Send for Loaded {}
+
+impl Loaded {
+    /// Every copy, whether or not its symbols are global. One may be listed twice.
+    pub fn all() -> Vec<Loaded> {
+        unsafe extern "C" fn note(
+            object: *mut libc::dl_phdr_info,
+            _: usize,
+            names: *mut c_void,
+        ) -> c_int {
+            // SAFETY: the loader passes a C string, and the vector below.
+            let (name, names) = unsafe {
+                (CStr::from_ptr((*object).dlpi_name), &mut *names.cast::<Vec<CString>>())
+            };
+            let file = Path::new(OsStr::from_bytes(name.to_bytes())).file_name();
+            if file.is_some_and(|file| file.to_string_lossy().contains("ibverbs")) {
+                names.push(name.into());
+            }
+            0
+        }
+        // They are opened afterwards, since `dlopen` takes the loader's locks in the other order.
+        let mut names = Vec::<CString>::new();
+        // SAFETY: `note` expects this vector.
+        unsafe { libc::dl_iterate_phdr(Some(note), (&raw mut names).cast()) };
+        names.iter().filter_map(|name| Loaded::open(name)).collect()
+    }
+
+    fn open(name: &CStr) -> Option<Loaded> {
+        // SAFETY: RTLD_NOLOAD loads nothing. `dlerror` clears the error that a miss leaves.
+        let (handle, _) = unsafe {
+            (libc::dlopen(name.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD), libc::dlerror())
+        };
+        require(!handle.is_null(), ()).ok()?;
+        let mut loaded = Loaded { handle, address: std::ptr::null() };
+        loaded.address = loaded.symbol(c"verbs_set_ops")?;
+        Some(loaded)
+    }
+
+    fn symbol(&self, name: &CStr) -> Option<*mut c_void> {
+        // SAFETY: the handle is open. `dlerror` clears the error that a miss leaves.
+        let (found, _) = unsafe { (libc::dlsym(self.handle, name.as_ptr()), libc::dlerror()) };
+        (!found.is_null()).then_some(found)
+    }
+}
+
+impl Drop for Loaded {
+    fn drop(&mut self) {
+        // SAFETY: the handle is open, and ours.
+        unsafe { libc::dlclose(self.handle) };
+    }
 }
 
 impl Library {
     /// `None` for a layout that we do not know. A guess would corrupt the program's memory.
     #[expect(clippy::missing_transmute_annotations, reason = "the fields give the types")]
-    pub fn identify(handle: *mut c_void) -> Option<Library> {
+    pub fn identify(loaded: &Loaded) -> Option<Library> {
         use std::mem::transmute;
-        let symbol = |name: &CStr| {
-            // SAFETY: the handle is open. `dlerror` clears the error that a miss leaves.
-            let (found, _) = unsafe { (libc::dlsym(handle, name.as_ptr()), libc::dlerror()) };
-            (!found.is_null()).then_some(found)
-        };
+        let symbol = |name: &CStr| loaded.symbol(name);
         let (release, register, context_offset) =
             LAYOUTS.into_iter().find_map(|(release, abi, sign, offset)| {
                 let register = symbol(&CString::new(format!("verbs_register_driver_{abi}")).ok()?)?;

@@ -95,7 +95,6 @@ fn hand_over(
         QpHandle::XrcReceive(qp) => (qp.qpn.0, std::ptr::null_mut()),
     };
     let qp_base = ibv_qp { context: device.public, handle: qp_num, qp_num, ..qp_base };
-    let size = driver::library()?.qp_ex_size;
     let public = device.adopt(
         VerbsQp { public: ibv_qp_ex { qp_base, ..builders::table() }, private: [0; 2], batch },
         handle,
@@ -103,6 +102,7 @@ fn hand_over(
     // SAFETY: `size` is at most that of our `ibv_qp_ex`. In an older release this overwrites
     // builders that it does not have.
     unsafe {
+        let size = driver::library((*device.public).device).qp_ex_size;
         public.byte_add(size).cast::<[u32; 4]>().write([
             if extended { VERBS_QP_EX } else { 0 },
             0,

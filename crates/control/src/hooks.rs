@@ -7,6 +7,8 @@ pub struct Hooks {
     pub version: u32,
     /// Offered each `write` that failed with EBADF. Returns what `write` should, setting errno.
     pub command: unsafe extern "C" fn(fd: c_int, request: *const c_void, len: usize) -> isize,
+    /// Called when a libibverbs starts to list the devices.
+    pub listing: extern "C" fn(),
     /// Wraps `madvise`, whose next definition comes last. It may be called from inside malloc.
     pub madvise: unsafe extern "C" fn(*mut c_void, usize, c_int, Madvise) -> c_int,
     /// Finishes what a NIC would have by now: packets that have arrived, acknowledgements that are

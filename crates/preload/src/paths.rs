@@ -55,6 +55,9 @@ fn redirect(path: &[u8], buffer: &mut Buffer) -> Option<Path> {
     if let Some(dir) = path.strip_suffix(b"/sys/class/infiniband_verbs")
         && Some(dir) == fabric()
     {
+        if let Some(provider) = crate::PROVIDER.get() {
+            (provider.listing)();
+        }
         return is_planted(dir).then_some(c"".as_ptr());
     }
     if path == cm::DEVICE {

@@ -197,7 +197,8 @@ pub unsafe extern "C" fn softhcadv_create_cq_ex(
 ) -> *mut ibv_cq_ex {
     // SAFETY: C's pointers.
     pointer(Verb::softhcadv_create_cq_ex, || unsafe {
-        let (ours, attr, library) = (ours(context)?, input(attr)?, driver::library()?);
+        let (ours, attr) = (ours(context)?, input(attr)?);
+        let library = driver::library((*context).device);
         let notify = dv_attr.as_ref().map_or(Ok(None), |dv_attr| notify_region(ours, dv_attr))?;
         cq::create(context, attr, notify)
             .inspect(|cq| (library.init_cq)(cq.cast(), context, attr.channel, attr.cq_context))
