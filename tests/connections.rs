@@ -17,13 +17,21 @@ c_cases! {
         only_a_specific_address_has_a_device,
         both_ends_hear_of_a_disconnection,
         an_id_without_a_qp_establishes_by_hand,
-        a_request_waits_for_a_port_that_is_about_to_listen,
-        a_send_completes_before_the_disconnection_though_its_thread_is_slow;
+        a_request_waits_for_a_port_that_is_about_to_listen;
     elsewhere:
-        a_send_completes_before_the_disconnection_though_its_ack_is_unread,
         a_message_that_arrived_is_not_flushed_by_the_disconnection,
         every_local_address_works,
         multicast_reaches_members;
+}
+
+c_cases! {
+    cm_last_message;
+    flags: "-lrdmacm";
+    once:
+        a_send_completes_before_the_disconnection_though_its_thread_is_slow;
+    elsewhere:
+        a_send_completes_before_the_disconnection_though_its_ack_is_unread,
+        a_message_is_acknowledged_before_its_receiver_disconnects;
 }
 
 c_cases! {
@@ -91,7 +99,13 @@ fn a_message_that_arrived_is_not_flushed_by_the_disconnection() {
 #[test]
 fn a_send_completes_before_the_disconnection_though_its_ack_is_unread() {
     let case = "a_send_completes_before_the_disconnection_though_its_ack_is_unread";
-    run_case("cm_connections", FLAGS, case, &["--wire"]);
+    run_case("cm_last_message", FLAGS, case, &["--wire"]);
+}
+
+#[test]
+fn a_message_is_acknowledged_before_its_receiver_disconnects() {
+    let case = "a_message_is_acknowledged_before_its_receiver_disconnects";
+    run_case("cm_last_message", FLAGS, case, &["--wire"]);
 }
 
 #[test]
