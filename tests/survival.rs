@@ -34,6 +34,59 @@ c_cases! {
         a_peer_that_execs_has_left;
 }
 
+cases_run_by! {
+    with_its_own_libc_hooks:
+    descriptor_races:
+        a_child_keeps_none_of_them_whatever_another_thread_was_doing,
+        a_child_can_use_the_reserve_whatever_another_thread_was_doing,
+        the_fork_handlers_do_not_allocate,
+        a_socket_is_not_trusted_while_it_is_being_checked,
+        a_poller_that_fills_a_neighbours_receive_is_still_waited_for,
+        a_wait_for_an_event_leaves_a_reused_number_alone,
+        withdrawing_an_event_leaves_a_reused_number_alone;
+}
+
+/// A memory checker would replace the hooks.
+fn with_its_own_libc_hooks(program: &str, case: &str) {
+    let Some(sandbox) = Sandbox::isolated(&["--adopt=never", "--wire", "--addr=127.0.0.1"]) else {
+        return;
+    };
+    sandbox.run(sandbox.compile(program, &["-lrdmacm"])).arg(case).succeeds();
+}
+
+c_cases! {
+    libc_calls;
+    once: realpath_allocates, both_generations_of_stat_work;
+}
+
+c_cases! {
+    last_thread;
+    once:
+        the_main_thread_is_last,
+        a_thread_that_never_used_the_device_is_last,
+        the_device_is_opened_after_the_main_thread_has_ended,
+        nothing_polls_while_the_main_thread_lives,
+        the_device_has_been_lost_and_opened_again;
+}
+
+cases_run_by! {
+    with_leave_to_lock:
+    locked_memory: locking_first_costs_little, locking_last_costs_little;
+}
+
+/// Root may lock any amount, which nobody else usually may.
+fn with_leave_to_lock(program: &str, case: &str) {
+    let sandbox = Sandbox::new();
+    let command = sandbox.run(sandbox.compile(program, &[])).arg(case).keep_user();
+    command.env("SOFTHCA_RUNTIME_DIR", sandbox.dir().join("own")).output().success_or_skip();
+}
+
+in_each_mode!(the_device_works_under_the_usual_memlock_limit, |flags| {
+    let sandbox = Sandbox::with_flags(flags);
+    let command = sandbox.run(sandbox.compile("locked_memory", &[]));
+    command.arg("the_device_works_under_the_usual_limit").succeeds();
+});
+
 c_cases! {
     scribbling;
     [mapped, copied, packets]: a_healthy_process_survives;
@@ -41,7 +94,10 @@ c_cases! {
 
 cases_run_by! {
     beside_other_hooks:
-    other_hooks: every_call_reaches_the_next_hook, a_hook_on_madvise_can_deregister;
+    other_hooks:
+        every_call_reaches_the_next_hook,
+        a_hook_on_madvise_can_deregister,
+        a_hook_inside_any_allocation_can_deregister;
 }
 
 fn beside_other_hooks(program: &str, case: &str) {
@@ -50,6 +106,22 @@ fn beside_other_hooks(program: &str, case: &str) {
     let after_ours = r#"LD_PRELOAD="$LD_PRELOAD:$0" exec "$@""#;
     let command = sandbox.run("sh").args(["-c", after_ours]).arg(interposer);
     command.arg(sandbox.compile(program, &["-fPIC"])).arg(case).succeeds();
+}
+
+/// UCX replaces malloc by patching the first relocation of each symbol, and misses any other.
+#[test]
+fn each_imported_function_has_one_relocation() {
+    let sandbox = Sandbox::new();
+    for library in ["libsofthca.so", "libsofthca_preload.so"] {
+        let listing = sandbox.command("readelf").arg("-rW").arg(sandbox.bin_dir().join(library));
+        let listing = listing.succeeds().stdout_has("free@").stdout;
+        let mut seen = std::collections::HashSet::new();
+        // The compiler's start files name this one twice.
+        let imports = listing
+            .split(' ')
+            .filter(|word| word.contains('@') && !word.starts_with("__cxa_finalize"));
+        assert_eq!(imports.filter(|&name| !seen.insert(name)).collect::<Vec<_>>(), [""; 0]);
+    }
 }
 
 #[test]

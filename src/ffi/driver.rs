@@ -61,7 +61,7 @@ const OPS: DriverOps = DriverOps {
     alloc_context,
     import_context: null(),
     alloc_device,
-    uninit_device: libc::free,
+    uninit_device,
 };
 
 /// What one libibverbs is given. Its devices point here, so each context leads to its own library.
@@ -162,6 +162,13 @@ extern "C" fn alloc_device(_: *const SysfsDevice) -> *mut VerbsDevice {
     unsafe { libc::calloc(1, size_of::<VerbsDevice>()).cast() }
 }
 
+/// Not `free` itself, which would then have two relocations. UCX replaces malloc by patching only
+/// the first for each symbol, and our blocks would go back to the wrong allocator.
+unsafe extern "C" fn uninit_device(device: *mut c_void) {
+    // SAFETY: it came from `alloc_device`. The barrier keeps this from becoming an alias.
+    unsafe { libc::free(std::hint::black_box(device)) }
+}
+
 /// Whether this copy of the library serves a device.
 ///
 /// # Safety
@@ -260,6 +267,7 @@ pub unsafe extern "C" fn free_context(public: *mut ibv_context) {
     // SAFETY: C's pointers. The block and the device were allocated in `open`.
     let _ = guard::run(|| unsafe {
         let library = library((*public).device);
+        super::reentry::finish_postponed();
         // A forked child only closes its copies of the descriptors.
         let device = (*public.cast::<ContextTail>()).device.load(Acquire);
         // libibverbs closes these two numbers, which may have become the program's.

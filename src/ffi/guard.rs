@@ -1,5 +1,6 @@
 //! Turns results into C's conventions, and a panic into EIO. Also checks C's pointers for null.
 
+use super::reentry::finish_postponed;
 use crate::debug::calls;
 use crate::debug::reason::because;
 use crate::sys::{Errno, Result, reserve};
@@ -39,7 +40,16 @@ pub fn call<T>(verb: Verb, body: impl FnOnce() -> Result<T>) -> std::result::Res
     // Cancellation cannot unwind through us. On the data path, the few slow steps where it
     // would act hold it back themselves.
     let _uncancellable = (!is_data_path(verb)).then(defer_cancellation);
-    let body = AssertUnwindSafe(|| calls::begin(verb).and_then(|()| body()));
+    if !is_data_path(verb) && reserve::is_in_allocator() {
+        return Err(set_errno(Errno::DEADLK));
+    }
+    let settle = || (!is_data_path(verb)).then(finish_postponed);
+    let body = AssertUnwindSafe(|| {
+        settle();
+        let result = calls::begin(verb).and_then(|()| body());
+        settle();
+        result
+    });
     catch_unwind(body).unwrap_or(Err(Errno::IO)).map_err(|errno| refuse(verb, errno))
 }
 

@@ -1,13 +1,13 @@
-//! What the preload calls us for: commands that libibverbs means for the kernel, and `madvise`.
+//! What the preload calls us for: commands that libibverbs means for the kernel, and hooks.
 
 use super::guard;
-use crate::memory::advice;
-use crate::sys::{Errno, Result, global_symbol, last_errno, require};
+use crate::memory::{advice, locking};
+use crate::sys::{Errno, Result, global_symbol, last_errno, last_thread, require};
 use crate::verbs::node::Node;
 use rustix::fd::{BorrowedFd, IntoRawFd, OwnedFd};
 use rustix::fs::{Mode, OFlags};
 use softhca_control::descriptor::off_stdio;
-use softhca_control::hooks::{self, HasAdvised, Hooks, Madvise, Register};
+use softhca_control::hooks::{self, HasAdvised, Hooks, Madvise, MainLives, Mlockall, Register};
 use std::ffi::{c_int, c_void};
 
 /// These make no sense for reading, and so tell our descriptors from any of the program's.
@@ -18,6 +18,8 @@ static HOOKS: Hooks = Hooks {
     listing: super::driver::register,
     madvise,
     catch_up,
+    mlockall,
+    main_ended: last_thread::review,
 };
 
 /// Returns false if another copy of this library has the preload.
@@ -35,7 +37,14 @@ pub fn install() -> bool {
         )
     };
     match register(&HOOKS) {
-        hooks::ACCEPTED => advice::HAS_ADVISED.set(has_advised).is_ok(),
+        hooks::ACCEPTED => {
+            if let Some(lives) = global_symbol(hooks::MAIN_LIVES) {
+                // SAFETY: as above.
+                let lives = unsafe { std::mem::transmute::<*mut c_void, MainLives>(lives) };
+                last_thread::MAIN_LIVES.get_or_init(|| lives);
+            }
+            advice::HAS_ADVISED.set(has_advised).is_ok()
+        }
         hooks::TAKEN => false,
         _ => {
             crate::sys::complain("libsofthca and libsofthca_preload are of different releases");
@@ -88,9 +97,18 @@ extern "C" fn catch_up(qpn: u32) {
     let _ = std::panic::catch_unwind(|| crate::verbs::node::Node::catch_up(crate::shm::Qpn(qpn)));
 }
 
+fn outcome(status: c_int) -> Result<()> {
+    if status == 0 { Ok(()) } else { Err(last_errno()) }
+}
+
 unsafe extern "C" fn madvise(addr: *mut c_void, len: usize, advice: c_int, next: Madvise) -> c_int {
     // SAFETY: it is the program's own call.
-    let pass_on =
-        || if unsafe { next(addr, len, advice) } == 0 { Ok(()) } else { Err(last_errno()) };
+    let pass_on = || outcome(unsafe { next(addr, len, advice) });
     guard::run(|| advice::madvise(addr.addr(), len, advice, pass_on)).map_or(-1, |()| 0)
+}
+
+unsafe extern "C" fn mlockall(flags: c_int, next: Mlockall) -> c_int {
+    // SAFETY: the call takes a plain number.
+    let pass_on = |flags| outcome(unsafe { next(flags) });
+    guard::run(|| locking::mlockall(flags, pass_on)).map_or(-1, |()| 0)
 }

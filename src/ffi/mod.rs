@@ -17,4 +17,5 @@ mod object;
 mod ops;
 mod post;
 mod qp;
+mod reentry;
 mod srq;

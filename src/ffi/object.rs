@@ -194,7 +194,7 @@ pub unsafe fn get_with_device<'a, T: Behind>(
     unsafe { Ok((get(public)?, &*(*public.cast::<Object<T>>()).owner)) }
 }
 
-unsafe fn destroy_at<T: Behind>(address: usize, forced: bool) -> Result<()> {
+pub unsafe fn destroy_at<T: Behind>(address: usize, forced: bool) -> Result<()> {
     let object = std::ptr::with_exposed_provenance_mut::<Object<T>>(address);
     // SAFETY: it came from `adopt::<T>`, and nobody uses it after it has closed.
     unsafe {

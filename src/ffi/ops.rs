@@ -49,7 +49,7 @@ slots! {
     dealloc_mw = destroy::<crate::verbs::mr::Mw>,
     dealloc_pd = destroy::<domain::PdHandle>,
     dealloc_td = destroy::<domain::TdHandle>,
-    dereg_mr = destroy::<crate::verbs::mr::Mr>,
+    dereg_mr = super::reentry::dereg_mr,
     destroy_ah = destroy::<crate::verbs::address::Ah>,
     destroy_comp_cntr @ 65,
     destroy_counters,

@@ -7,6 +7,7 @@ use super::adopt::OWN_THREAD;
 use super::advice::{self, Flags};
 use super::give_back;
 use super::page_file::{PageFile, SWAPPING};
+use crate::sys::fork::FORK_SAFE;
 use crate::sys::lock::StaticLock;
 use crate::sys::maps::{self, Area};
 use crate::sys::{Result, global_symbol, page_size};
@@ -71,6 +72,11 @@ unsafe fn take_snapshots(mut visit: impl FnMut(Area, Mapping)) {
 
 extern "C" fn prepare() {
     std::mem::forget(FORKING.lock());
+    copy_pages_aside();
+    std::mem::forget(FORK_SAFE.lock());
+}
+
+fn copy_pages_aside() {
     let _swapping = SWAPPING.lock();
     let Some(file) = PageFile::in_use() else { return };
     let mut pending = Pending { first: std::ptr::null_mut(), _signals: signals::block() };
@@ -92,6 +98,7 @@ extern "C" fn prepare() {
 }
 
 extern "C" fn in_parent() {
+    FORK_SAFE.release();
     // SAFETY: libc runs `prepare` first.
     unsafe { take_snapshots(|_, _| {}) };
     FORKING.release();
@@ -113,7 +120,7 @@ extern "C" fn in_child() {
     }
     PageFile::forget();
     advice::forget_all();
-    for lock in [&FORKING, &SWAPPING, &OWN_THREAD] {
+    for lock in [&FORK_SAFE, &FORKING, &SWAPPING, &OWN_THREAD] {
         lock.release();
     }
     crate::sys::fork::start_afresh();

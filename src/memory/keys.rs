@@ -3,6 +3,7 @@
 //! The table exists twice: in the segment for peers, and in private memory for the node itself,
 //! which so never takes an address to write to from memory that others can damage.
 
+use super::locking;
 use super::pages::Backed;
 use crate::debug::reason::demand;
 use crate::shm::Qpn;
@@ -104,11 +105,14 @@ pub(super) struct State {
 impl Keys {
     pub fn new(segment: Arc<Segment>) -> Result<Keys> {
         segment.header().gate.key_salt.store(random(), Relaxed);
-        let private = View::whole(Mapping::anonymous(size_of_val(&*segment.keys))?.hidden()?)?;
+        let private =
+            View::<KeyEntry>::whole(Mapping::anonymous(size_of_val(&*segment.keys))?.hidden()?)?;
+        let (cards, table) = (segment.region_cards()?, private.as_ptr_range());
+        locking::set_key_table(table.start.addr()..table.end.addr());
         Ok(Keys {
             salt: Salt::of(&segment),
             secret: random(),
-            cards: segment.region_cards()?,
+            cards,
             segment,
             private,
             state: Mutex::default(),
@@ -177,9 +181,22 @@ impl Keys {
         Ok(())
     }
 
+    /// The first step of `withdraw`, for a caller that may hold the lock.
+    pub fn disable(&self, key: u32) {
+        if self.find(key).is_some() {
+            self.clear(self.salt.index(key));
+        }
+    }
+
     /// Frees a key that names nothing.
     pub fn release(&self, key: u32) {
         self.state.lock().freed.push_back(key);
+    }
+}
+
+impl Drop for Keys {
+    fn drop(&mut self) {
+        locking::forget_key_table(self.private.as_ptr().addr());
     }
 }
 

@@ -8,6 +8,7 @@ pub mod explain;
 pub mod fork;
 mod give_back;
 pub mod keys;
+pub mod locking;
 mod page_file;
 pub mod pages;
 pub mod reach;

@@ -80,7 +80,19 @@ impl PageFile {
         area.shared && area.file == self.id && area.offset >= self.first_offset
     }
 
-    /// Maps pages for the program. Forked children do not inherit them, but core dumps have them.
+    /// Maps new pages for the program, which `mlockall` covers like any others of its own.
+    pub fn map_new(self, offset: u64, len: usize) -> Result<Mapping> {
+        require(self.is_open(), Errno::BADF)?;
+        // SAFETY: the kernel picks the address, and this advice changes no data.
+        unsafe {
+            let flags = MapFlags::SHARED;
+            let start = mm::mmap(std::ptr::null_mut(), len, READ_WRITE, flags, self.fd(), offset)?;
+            let mapping = Mapping::own(start.cast(), len);
+            mm::madvise(start, len, Advice::LinuxDontFork).map(|()| mapping)
+        }
+    }
+
+    /// Maps pages to replace unlocked ones. Forked children inherit neither kind, but core dumps have them.
     pub fn map(self, offset: u64, len: usize) -> Result<Mapping> {
         require(self.is_open(), Errno::BADF)?;
         let mapping = Mapping::shared(self.fd(), offset, len)?;

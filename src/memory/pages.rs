@@ -141,7 +141,7 @@ impl Pages {
         let block = self.heap.allocate(size_of::<BackingEntry>())?;
         // The gap keeps two allocations from becoming one mapping.
         let offset = self.take_offset((len + page_size()) as u64)?;
-        let mapping = self.file.map(offset, len)?;
+        let mapping = self.file.map_new(offset, len)?;
         let record = BackingRecord::in_segment(mapping.start().addr(), len, offset);
         std::mem::forget::<Mapping>(mapping);
         self.file.add_user();

@@ -1,5 +1,6 @@
 //! Private memory for queues, from the program's allocator if it gave one.
 
+use super::reserve::in_allocator;
 use super::{Errno, Result};
 use std::sync::Arc;
 
@@ -48,7 +49,7 @@ impl Buffer {
             return start.cast::<u64>().is_aligned().then_some(buffer).ok_or(Errno::INVAL);
         }
         // SAFETY: calloc has no preconditions.
-        let block = unsafe { libc::calloc(size + ALIGNMENT, 1) };
+        let block = in_allocator(|| unsafe { libc::calloc(size + ALIGNMENT, 1) });
         let start = block.cast::<u8>().map_addr(|address| address.next_multiple_of(ALIGNMENT));
         (!block.is_null())
             .then(|| Buffer { start, origin: Origin::Calloc(block) })
@@ -65,7 +66,7 @@ impl Drop for Buffer {
     fn drop(&mut self) {
         match &self.origin {
             // SAFETY: it came from calloc and is freed once.
-            Origin::Calloc(block) => unsafe { libc::free(*block) },
+            Origin::Calloc(block) => in_allocator(|| unsafe { libc::free(*block) }),
             Origin::Program(allocator, purpose) => allocator.free(self.start, *purpose),
         }
     }

@@ -1,9 +1,7 @@
 //! Descriptors that we keep in a process that may close them at any time, and reuse their numbers.
 
-use super::fork::PerProcess;
+use super::fork::ForkSafe;
 use super::{Errno, Result, now, require};
-use parking_lot::Mutex;
-use rustc_hash::FxHashMap;
 use rustix::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
 use rustix::io::DupFlags;
 use softhca_control::descriptor::put_away;
@@ -19,7 +17,7 @@ const MARK: libc::c_long = 32;
 /// Never open.
 const INVALID: RawFd = RawFd::MAX;
 
-static ALL: PerProcess<Mutex<FxHashMap<RawFd, Arc<Claim>>>> = PerProcess::new();
+static ALL: ForkSafe<Vec<Arc<Claim>>> = ForkSafe::new(Vec::new());
 
 struct Claim {
     fd: RawFd,
@@ -52,6 +50,27 @@ impl Claim {
     }
 }
 
+/// Adds a claim to the table, in place of any earlier one to its number.
+fn enlist(claim: &Arc<Claim>) {
+    // The table grows, and its old room is freed, outside the lock.
+    let mut room = Vec::new();
+    while let Some(len) = ALL.with(|all| {
+        if all.len() == all.capacity() {
+            if room.capacity() <= all.len() {
+                return Some(all.len());
+            }
+            room.append(all);
+            std::mem::swap(all, &mut room);
+        }
+        let earlier = all.iter().filter(|earlier| earlier.fd == claim.fd);
+        earlier.for_each(|earlier| earlier.lost.store(true, Relaxed));
+        all.push(claim.clone());
+        None
+    }) {
+        room = Vec::with_capacity(2 * len + 16);
+    }
+}
+
 /// Once the program has closed it, every use gives EBADF. Forked children do not keep it.
 pub struct Descriptor(Arc<Claim>);
 
@@ -61,9 +80,7 @@ impl Descriptor {
         let marked = fcntl(fd, F_SETSIG, MARK) == 0;
         let claim =
             Arc::new(Claim { fd, marked, lost: AtomicBool::new(false), trusted_until: 0.into() });
-        if let Some(earlier) = ALL.get().lock().insert(fd, claim.clone()) {
-            earlier.lost.store(true, Relaxed);
-        }
+        enlist(&claim);
         Ok(Descriptor(claim))
     }
 
@@ -101,9 +118,7 @@ pub fn replace(old: BorrowedFd, new: BorrowedFd) -> Result<()> {
 
 /// For a new child, in which their owners are never dropped.
 pub(super) fn close_inherited() {
-    if let Some(all) = ALL.peek().and_then(Mutex::try_lock) {
-        all.values().for_each(|claim| claim.close());
-    }
+    ALL.with(|all| all.drain(..).map(ManuallyDrop::new).for_each(|claim| claim.close()));
 }
 
 impl AsFd for Descriptor {
@@ -115,10 +130,12 @@ impl AsFd for Descriptor {
 
 impl Drop for Descriptor {
     fn drop(&mut self) {
-        let mut all = ALL.get().lock();
-        if all.get(&self.0.fd).is_some_and(|claim| Arc::ptr_eq(claim, &self.0)) {
-            all.remove(&self.0.fd);
-        }
-        self.0.close();
+        ALL.with(|all| {
+            // The table's reference is not the last, so this frees nothing.
+            if let Some(at) = all.iter().position(|claim| Arc::ptr_eq(claim, &self.0)) {
+                all.swap_remove(at);
+                self.0.close();
+            }
+        });
     }
 }

@@ -1,5 +1,7 @@
 //! Lets a forked child drop what it inherited and start afresh.
 
+use super::lock::StaticLock;
+use std::cell::UnsafeCell;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::atomic::{AtomicPtr, AtomicU32};
 
@@ -10,6 +12,28 @@ static GENERATION: AtomicU32 = AtomicU32::new(0);
 pub fn generation() -> u32 {
     // Relaxed: it only changes while the process has one thread.
     GENERATION.load(Relaxed)
+}
+
+/// Guards every `ForkSafe`. The fork handlers hold it across a fork.
+pub static FORK_SAFE: StaticLock = StaticLock::new();
+
+/// A static that a forked child finds whole and unlocked.
+pub struct ForkSafe<T>(UnsafeCell<T>);
+
+// SAFETY: the value is only reached under the lock.
+unsafe impl<T: Send> Sync for ForkSafe<T> {}
+
+impl<T> ForkSafe<T> {
+    pub const fn new(value: T) -> Self {
+        ForkSafe(UnsafeCell::new(value))
+    }
+
+    /// `work` must neither allocate nor free: a thread that forks may hold the allocator's locks.
+    pub fn with<R>(&self, work: impl FnOnce(&mut T) -> R) -> R {
+        let _held = FORK_SAFE.lock();
+        // SAFETY: the lock is held.
+        work(unsafe { &mut *self.0.get() })
+    }
 }
 
 /// Runs in a new child. Inherited objects are leaked, because their locks may be held.

@@ -7,6 +7,7 @@ pub mod buffer;
 pub mod descriptor;
 pub mod event_pipe;
 pub mod fork;
+pub mod last_thread;
 pub mod life;
 pub mod lock;
 pub mod maps;
@@ -73,6 +74,13 @@ pub fn global_symbol(name: &CStr) -> Option<*mut c_void> {
         libc::dlerror();
         (!found.is_null()).then_some(found)
     }
+}
+
+/// A new key for a value in each thread. `ended` runs for those that are set when their thread ends.
+pub fn thread_key(ended: Option<unsafe extern "C" fn(*mut c_void)>) -> Option<libc::pthread_key_t> {
+    let mut key = 0;
+    // SAFETY: it fills in `key`, and this library is never unloaded.
+    (unsafe { libc::pthread_key_create(&mut key, ended) } == 0).then_some(key)
 }
 
 /// Starts to fetch a cache line that we will soon read.

@@ -7,7 +7,7 @@ use crate::local::mailbox;
 use crate::memory::adopt::OWN_THREAD;
 use crate::sys::descriptor::is_open;
 use crate::sys::lock::{Backoff, NEVER_HOME};
-use crate::sys::{Errno, Result, life, now, ready_tokens};
+use crate::sys::{Errno, Result, last_thread, life, now, ready_tokens};
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fd::BorrowedFd;
@@ -43,12 +43,14 @@ impl Progress {
             |fd, token, flags| epoll::add(node.links.fd(), fd, EventData::new_u64(token), flags);
         watch(node.segment.wake_fd(), WAKE, EventFlags::IN)?;
         watch(node.peers.service.socket(), SERVICE, EventFlags::RDHUP)?;
+        last_thread::follow_caller()?;
         let flags = Arc::<Flags>::default();
         let its = flags.clone();
         // The thread inherits the mask, and so never takes one of the program's signals.
         let blocked = signals::block();
         let thread = Builder::new().name("softhca".into()).stack_size(1 << 20);
         let thread = thread.spawn(move || {
+            let _own = last_thread::own_thread();
             life::while_alive(&node.segment.header().gate.life, || {
                 // Release and acquire: the node is alive before anybody uses it.
                 its.started.store(true, Release);

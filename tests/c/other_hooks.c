@@ -55,6 +55,7 @@ TEST(every_call_reaches_the_next_hook)
 	check_advice_is_seen(pages);
 	CHECK(has_vm_flag(pages + PAGE, "dc"));
 
+	CHECK_SEEN(mlockall, 0);
 	CHECK_SEEN(write, -1, "", 0);
 	CHECK_SEEN(socket, AF_UNIX, SOCK_DGRAM, 0);
 	CHECK_SEEN(open, "/dev/infiniband/uverbs0", O_RDONLY);
@@ -94,4 +95,47 @@ TEST(a_hook_on_madvise_can_deregister)
 				CHECK_FILLED(pages, SIZE, 0);
 		}
 	}
+}
+
+__thread int allocations_left = -1;
+
+static void evict_later(void)
+{
+	if (allocations_left >= 0 && !allocations_left--)
+		evict(NULL);
+}
+
+/* Between them, these allocate and free under most of the device's locks. */
+static void use_many_verbs(struct endpoint *ep, void *pages)
+{
+	struct endpoint other = *ep;
+
+	CHECK_OK(ibv_dereg_mr(MUST(register_memory(ep, pages, SIZE))));
+	CHECK_OK(ibv_dealloc_mw(MUST(ibv_alloc_mw(ep->pd, IBV_MW_TYPE_1))));
+	CHECK_OK(ibv_destroy_cq(create_cq(ep, 16)));
+	other.qp = create_qp(ep);
+	bring_up(&other);
+	CHECK_OK(ibv_destroy_qp(other.qp));
+	post_op(ep, IBV_WR_RDMA_WRITE, 1, 0, KIB);
+	EXPECT_SUCCESS(ep->send_cq, 1);
+}
+
+TEST(a_hook_inside_any_allocation_can_deregister)
+{
+	struct endpoint *ep = with_remote(OPTIONS());
+	uint8_t *pages = map_pattern(2 * SIZE, 1);
+
+	interposer_in_allocator = evict_later;
+	for (int step = 0; !cached; step++) {
+		struct ibv_pd *pd = MUST(ibv_alloc_pd(ep->context));
+
+		note("allocation %d", step);
+		cached = MUST(ibv_reg_mr(pd, pages, SIZE, ACCESS_ALL));
+		allocations_left = step;
+		use_many_verbs(ep, pages + SIZE);
+		allocations_left = -1;
+		CHECK_EQ(ibv_dealloc_pd(pd), cached ? EBUSY : 0);
+		CHECK(cached ? step > 10 : !is_adopted(pages));
+	}
+	CHECK_PATTERN(pages, 2 * SIZE, 1);
 }

@@ -14,9 +14,14 @@ pub struct Hooks {
     /// Finishes what a NIC would have by now: packets that have arrived, acknowledgements that are
     /// owed, and the completions that another thread is writing for QP `qpn`, unless that is 0.
     pub catch_up: extern "C" fn(qpn: u32),
+    /// Wraps `mlockall` in the same way.
+    pub mlockall: unsafe extern "C" fn(c_int, Mlockall) -> c_int,
+    /// Runs on the main thread if that ends before the process does.
+    pub main_ended: extern "C" fn(),
 }
 
 pub type Madvise = unsafe extern "C-unwind" fn(*mut c_void, usize, c_int) -> c_int;
+pub type Mlockall = unsafe extern "C-unwind" fn(c_int) -> c_int;
 
 pub const ACCEPTED: c_int = 0;
 /// Another copy of the provider came first.
@@ -29,6 +34,10 @@ pub const REGISTER: &CStr = c"softhca_preload_register";
 /// Whether the program has ever given advice that stays with a mapping as a flag.
 pub type HasAdvised = extern "C" fn() -> bool;
 pub const HAS_ADVISED: &CStr = c"softhca_preload_has_advised";
+
+/// Whether `main_ended` is still to come.
+pub type MainLives = extern "C" fn() -> bool;
+pub const MAIN_LIVES: &CStr = c"softhca_preload_main_lives";
 
 /// Installs fork handlers that run inside all of the program's: before a fork, in the parent, in the child.
 pub type AtFork = extern "C" fn(extern "C" fn(), extern "C" fn(), extern "C" fn());

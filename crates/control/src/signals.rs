@@ -5,6 +5,8 @@ use std::mem::zeroed;
 use std::ptr::null_mut;
 
 /// Blocks every signal until dropped. Threads and children started meanwhile inherit the mask.
+/// A clone gives the old mask to the thread that drops it.
+#[derive(Clone)]
 pub struct Blocked(libc::sigset_t);
 
 pub fn block() -> Blocked {

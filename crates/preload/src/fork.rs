@@ -36,6 +36,7 @@ extern "C" fn parent() {
 
 extern "C" fn child() {
     PREPARED.take().inspect(|provider| (provider.child)());
+    crate::main_thread::follow();
     // SAFETY: this is a new child.
     unsafe { link::start_afresh() };
 }

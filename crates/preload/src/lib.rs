@@ -7,6 +7,7 @@
 mod cm;
 mod fork;
 mod forwarded;
+mod main_thread;
 mod next;
 mod paths;
 mod stat;
@@ -83,6 +84,18 @@ unsafe extern "C" fn madvise(addr: *mut c_void, len: usize, advice: c_int) -> c_
         match (next!(madvise: fn(*mut c_void, usize, c_int) -> c_int), PROVIDER.get()) {
             (Some(real), Some(provider)) => (provider.madvise)(addr, len, advice, real),
             (Some(real), None) => real(addr, len, advice),
+            (None, _) => fail(libc::ENOSYS, -1),
+        }
+    }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn mlockall(flags: c_int) -> c_int {
+    // SAFETY: the call takes a plain number.
+    unsafe {
+        match (next!(mlockall: fn(c_int) -> c_int), PROVIDER.get()) {
+            (Some(real), Some(provider)) => (provider.mlockall)(flags, real),
+            (Some(real), None) => real(flags),
             (None, _) => fail(libc::ENOSYS, -1),
         }
     }

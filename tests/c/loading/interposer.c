@@ -9,6 +9,7 @@
 #include "interposer.h"
 
 void (*interposer_before)(const struct hooked_call *), (*interposer_after)(const struct hooked_call *);
+void (*interposer_in_allocator)(void);
 int interposer_early_calls;
 
 /* Six words cover the arguments of every function here, and one its result. */
@@ -29,6 +30,7 @@ int interposer_early_calls;
 	}
 
 HOOK(madvise)
+HOOK(mlockall)
 HOOK(write)
 HOOK(socket)
 HOOK(open)
@@ -36,6 +38,22 @@ HOOK(access)
 HOOK(opendir)
 HOOK(readlink)
 HOOK(realpath)
+
+/* An allocator unmaps memory from inside these. `dlsym` cannot be used there. */
+#define ALLOCATOR_HOOK(function)                                             \
+	long __libc_##function(long, long);                                  \
+	long hook_##function(long, long) __asm__(#function);                 \
+	long hook_##function(long a, long b)                                 \
+	{                                                                    \
+		if (interposer_in_allocator)                                 \
+			interposer_in_allocator();                           \
+		return __libc_##function(a, b);                              \
+	}
+
+ALLOCATOR_HOOK(malloc)
+ALLOCATOR_HOOK(calloc)
+ALLOCATOR_HOOK(realloc)
+ALLOCATOR_HOOK(free)
 
 static void count(const struct hooked_call *call)
 {

@@ -11,6 +11,9 @@ struct hooked_call {
 extern void (*interposer_before)(const struct hooked_call *) __attribute__((weak));
 extern void (*interposer_after)(const struct hooked_call *) __attribute__((weak));
 
+/* Called inside malloc and its kin. */
+extern void (*interposer_in_allocator)(void) __attribute__((weak));
+
 /* How many of the calls in its own constructor came back to it. */
 extern int interposer_early_calls __attribute__((weak));
 
