@@ -79,7 +79,7 @@ in_both_places! {
     read_bw = "ib_read_bw -p PORT -R -F -n 200", "", "HOST" => "65536";
     libfabric_msg = "fi_pingpong -p verbs -e msg -c -I 5", "-B PORT", "-P PORT HOST" => "1m";
     libfabric_dgram = "fi_pingpong -p verbs -e dgram -c -I 5", "-B PORT", "-P PORT HOST" => "1k";
-    libfabric_rxm = "fi_pingpong -p verbs;ofi_rxm -e rdm -c -I 5", "-B PORT", "-P PORT HOST" => "1m";
+    libfabric_rxm = "env FI_OFI_RXM_CM_PROGRESS_INTERVAL=1000000 fi_pingpong -p verbs;ofi_rxm -e rdm -c -I 5", "-B PORT", "-P PORT HOST" => "1m";
     ucx_rc = "ucx_perftest -p PORT -x rc_verbs -d softhca0:1", "", "-t am_lat -n 50 -w 5 HOST" => "Final:";
     ucx_ud = "ucx_perftest -p PORT -x ud_verbs -d softhca0:1", "", "-t am_lat -n 50 -w 5 HOST" => "Final:";
     ucx_tags;
