@@ -91,9 +91,7 @@ impl Owner {
 
     /// What the progress thread does when it has been woken.
     fn attend(&mut self) {
-        if rustix::io::read(self.segment.wake_fd(), &mut [0; 8]).is_ok()
-            && self.segment.header().take_attention().count() > 0
-        {
+        if self.segment.header().take_attention().count() > 0 {
             self.lanes.renew_arming();
             self.absorb();
         }

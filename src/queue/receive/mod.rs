@@ -221,7 +221,7 @@ impl Ring {
         if let Some(word) = self.returns().get(ticket.place()) {
             word.store(POSTED | u64::from(ticket.number()), Relaxed);
             // Release: pairs with `take_returns`.
-            self.words[ANY_RETURNED].store(1, Release);
+            self.words[ANY_RETURNED].fetch_or(1, Release);
         }
     }
 
