@@ -35,7 +35,7 @@ impl Threads {
     /// Whether all that is left is ours, the watcher, and the main thread's zombie.
     fn are_all_ours(&self) -> bool {
         // The link goes with the main thread. A folder has two links of its own.
-        rustix::fs::readlinkat_raw(rustix::fs::CWD, c"/proc/self/exe", &mut [0u8])
+        rustix::fs::readlinkat_raw(rustix::fs::CWD, c"/proc/self/cwd", &mut [0u8])
             == Err(Errno::NOENT)
             && rustix::fs::stat(c"/proc/self/task")
                 .is_ok_and(|tasks| tasks.st_nlink as usize == 2 + self.ours + 2)

@@ -4,6 +4,7 @@
 #include <semaphore.h>
 #include <signal.h>
 #include <stdatomic.h>
+#include <sys/eventfd.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
 #include <sys/uio.h>
@@ -236,6 +237,8 @@ TEST(a_socket_is_not_trusted_while_it_is_being_checked)
 	}
 }
 
+#define WARM_UP 16
+
 static struct endpoint neighbour;
 static struct ibv_srq *srq;
 static bool was_deregistered;
@@ -260,16 +263,21 @@ static uint64_t send_soon(struct endpoint *ep, const struct request *request)
 	return 0;
 }
 
-static void close_them_meanwhile(void)
+/* With one that is never ready, or the device's thread would first wait for the poller's locks. */
+static void replace_them_meanwhile(void)
 {
-	CHECK_OK(close_range(FIRST, TOP, 0));
+	int quiet = eventfd(0, EFD_NONBLOCK);
+
+	for (int fd = FIRST; fd < TOP; fd++)
+		CHECK_EQ(dup2(quiet, fd), fd);
 	remote_start(&neighbour, deregister, NULL);
 	was_deregistered = is_readable(neighbour.peer->socket, 10 * QUIET_MS);
 }
 
 TEST(a_poller_that_fills_a_neighbours_receive_is_still_waited_for)
 {
-	const struct options *options = OPTIONS(.type = IBV_QPT_XRC_SEND, .timeout = 12);
+	const struct options *options = OPTIONS(.type = IBV_QPT_XRC_SEND, .timeout = 18, .retry_cnt = 0,
+						.depth = 1024);
 	struct peer *sender = remote_spawn(options);
 	struct request send = { IBV_WR_SEND, .length = KIB };
 	struct endpoint *ep;
@@ -280,13 +288,13 @@ TEST(a_poller_that_fills_a_neighbours_receive_is_still_waited_for)
 	ep = endpoint_open(options);
 	ep = endpoint_in_domain(ep, MUST(open_domain(ep->context, "domain", O_CREAT)));
 	remote_connect(ep, sender);
-	remote_call(ep, send_soon, &send);
-	/* The device's own thread may take a message first. */
-	on_copy = close_them_meanwhile;
-	for (int sent = 1; on_copy; sent++) {
+	/* The device's own thread takes the first messages, and then leaves them to the poller. */
+	for (int sent = 0; sent <= WARM_UP || on_copy; sent++) {
 		CHECK_LE(sent, options->depth);
+		if (sent == WARM_UP)
+			on_copy = replace_them_meanwhile;
 		remote_start(ep, send_soon, &send);
-		while (on_copy && !is_readable(sender->socket, 0))
+		while (!is_readable(sender->socket, 0))
 			poll_wc(ep->recv_cq, &wc);
 		remote_result(ep);
 	}
@@ -294,11 +302,12 @@ TEST(a_poller_that_fills_a_neighbours_receive_is_still_waited_for)
 	CHECK_OK(remote_result(&neighbour));
 }
 
-/* Puts a pipe with one byte in it at `fd`. */
+/* Puts a pipe with one byte in it at `fd`. The channel lives on under another number. */
 static void plant_a_byte(int fd)
 {
 	int ends[2];
 
+	CHECK_GE(dup(fd), 0);
 	CHECK_OK(pipe(ends));
 	CHECK_EQ(write(ends[1], "x", 1), 1);
 	CHECK_EQ(dup2(ends[0], fd), fd);
