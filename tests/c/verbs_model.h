@@ -254,6 +254,9 @@ static enum ibv_wc_status carry_out(struct model_qp *qp, const struct ibv_send_w
 		return IBV_WC_LOC_PROT_ERR;
 	if (route.no_receive)
 		return IBV_WC_RNR_RETRY_EXC_ERR;
+	/* A message of one packet has taken its receive by the time that its key is checked. */
+	if (route.unreachable && wr->opcode == IBV_WR_RDMA_WRITE_WITH_IMM && length <= KIB)
+		complete_receive(qp->peer, (struct ibv_wc){ .status = IBV_WC_LOC_ACCESS_ERR });
 	if (route.too_long || route.unreachable)
 		return fail_responder(qp->peer, &route, send);
 
