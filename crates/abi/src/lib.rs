@@ -12,3 +12,10 @@ compile_error!("softhca needs 64-bit Linux");
 mod verbs;
 
 pub use verbs::*;
+
+impl ibv_gid {
+    pub fn bytes(&self) -> [u8; 16] {
+        // SAFETY: both of the union's forms are 16 plain bytes.
+        unsafe { self.raw }
+    }
+}

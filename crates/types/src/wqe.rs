@@ -1,0 +1,258 @@
+//! The send work request, which both posting APIs build and every engine reads.
+
+use crate::access::Access;
+use crate::address::Address;
+use crate::error::{Result, require};
+use crate::ids::{Key, Qpn};
+use crate::limits::MAX_MESSAGE;
+use crate::qp_type::Addressing;
+use crate::reason::counted;
+use crate::{demand, plain};
+use softhca_abi::*;
+use std::fmt;
+use zerocopy::FromBytes;
+
+/// Numbered as the bits of `send_ops_flags`, which is also as `ibv_wr_opcode` up to `SendInv`.
+#[derive(Clone, Copy, PartialEq, Eq, Debug, strum::FromRepr, strum::Display)]
+#[strum(serialize_all = "SCREAMING_SNAKE_CASE")]
+#[repr(u8)]
+pub enum Opcode {
+    #[strum(serialize = "RDMA_WRITE")]
+    Write = 0,
+    #[strum(serialize = "RDMA_WRITE_WITH_IMM")]
+    WriteImm = 1,
+    Send = 2,
+    #[strum(serialize = "SEND_WITH_IMM")]
+    SendImm = 3,
+    #[strum(serialize = "RDMA_READ")]
+    Read = 4,
+    #[strum(serialize = "ATOMIC_CMP_AND_SWP")]
+    CompareSwap = 5,
+    #[strum(serialize = "ATOMIC_FETCH_AND_ADD")]
+    FetchAdd = 6,
+    LocalInv = 7,
+    #[strum(serialize = "BIND_MW")]
+    Bind = 8,
+    #[strum(serialize = "SEND_WITH_INV")]
+    SendInv = 9,
+    Flush = 11,
+    AtomicWrite = 12,
+    WriteNotify = 0x16,
+}
+
+impl Opcode {
+    #[inline]
+    pub const fn bit(self) -> u32 {
+        1 << self as u8
+    }
+
+    #[inline]
+    pub fn completes_as(self) -> ibv_wc_opcode {
+        match self {
+            Opcode::Write | Opcode::WriteImm | Opcode::WriteNotify => IBV_WC_RDMA_WRITE,
+            Opcode::Send | Opcode::SendImm | Opcode::SendInv => IBV_WC_SEND,
+            Opcode::Read => IBV_WC_RDMA_READ,
+            Opcode::CompareSwap => IBV_WC_COMP_SWAP,
+            Opcode::FetchAdd => IBV_WC_FETCH_ADD,
+            Opcode::LocalInv => IBV_WC_LOCAL_INV,
+            Opcode::Bind => IBV_WC_BIND_MW,
+            Opcode::Flush => IBV_WC_FLUSH,
+            Opcode::AtomicWrite => IBV_WC_ATOMIC_WRITE,
+        }
+    }
+
+    #[inline]
+    pub fn is_send(self) -> bool {
+        self.completes_as() == IBV_WC_SEND
+    }
+
+    #[inline]
+    pub fn is_write(self) -> bool {
+        self.completes_as() == IBV_WC_RDMA_WRITE
+    }
+
+    #[inline]
+    pub fn is_atomic(self) -> bool {
+        matches!(self, Opcode::CompareSwap | Opcode::FetchAdd | Opcode::AtomicWrite)
+    }
+
+    /// Whether its local buffers are written.
+    #[inline]
+    pub fn fetches(self) -> bool {
+        matches!(self, Opcode::Read | Opcode::CompareSwap | Opcode::FetchAdd)
+    }
+
+    /// Whether it never leaves its own process.
+    #[inline]
+    pub fn is_local(self) -> bool {
+        matches!(self, Opcode::LocalInv | Opcode::Bind)
+    }
+
+    /// Whether the program supplies buffers for it.
+    #[inline]
+    pub fn has_buffers(self) -> bool {
+        !self.is_local() && self != Opcode::Flush
+    }
+}
+
+/// A work request without its data.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Wqe {
+    pub wr_id: u64,
+    pub remote_addr: u64,
+    /// Compare or add, then swap. For a flush: its length, then whether it covers the whole region.
+    pub operands: [u64; 2],
+    pub len: u64,
+    pub rkey: Key,
+    /// Immediate data, the key to invalidate, a flush's placement types or a notify word.
+    pub imm: u32,
+    /// A datagram's QP, or an XRC request's SRQ.
+    pub destination: Qpn,
+    pub qkey: u32,
+    pub sges: u16,
+    pub opcode: Opcode,
+    pub addressing: Addressing,
+    /// `ibv_send_flags`.
+    pub flags: u8,
+    pub is_inline: bool,
+    /// The status that `--fault` has it fail with, or 0.
+    pub fault: u8,
+}
+
+impl Wqe {
+    #[inline(always)]
+    pub fn new(opcode: Opcode, wr_id: u64, flags: u32) -> Wqe {
+        let (remote_addr, operands, len, rkey, imm, destination, qkey) = Default::default();
+        Wqe {
+            wr_id,
+            remote_addr,
+            operands,
+            len,
+            rkey,
+            imm,
+            destination,
+            qkey,
+            sges: 0,
+            opcode,
+            addressing: Addressing::Connection,
+            flags: flags as u8,
+            is_inline: false,
+            fault: 0,
+        }
+    }
+
+    /// Makes it describe `list`, and returns that. One of more than `most` elements will be refused,
+    /// and may not be there to be read, so it counts as empty.
+    #[inline(always)]
+    pub fn set_list<'a>(&mut self, list: &'a [Sge], most: u32) -> &'a [Sge] {
+        (self.sges, self.is_inline) = (list.len().try_into().unwrap_or(u16::MAX), false);
+        let list = if list.len() <= most as usize { list } else { &[] };
+        self.len = list.iter().map(|sge| u64::from(sge.length)).sum();
+        list
+    }
+
+    /// What an engine checks before it looks at any memory.
+    pub fn check(&self) -> Result<(), ibv_wc_status> {
+        const WRONG: ibv_wc_status = IBV_WC_LOC_LEN_ERR;
+        require(self.fault == 0, u32::from(self.fault))?;
+        demand!(
+            !self.opcode.is_atomic() || self.len == 8,
+            WRONG,
+            "an atomic takes exactly 8 bytes"
+        )?;
+        let most = MAX_MESSAGE.into();
+        demand!(self.len <= most, WRONG, "a message can have at most {most} bytes")
+    }
+
+    #[inline]
+    pub fn has(&self, flag: ibv_send_flags) -> bool {
+        u32::from(self.flags) & flag != 0
+    }
+}
+
+impl fmt::Display for Wqe {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{} (wr_id {:#x}", self.opcode, self.wr_id)?;
+        if self.opcode.has_buffers() {
+            write!(f, ", {}", counted(self.len, "byte"))?;
+        }
+        if !self.opcode.is_local() && !self.opcode.is_send() {
+            write!(f, " at {:#x}", self.remote_addr)?;
+        }
+        f.write_str(")")
+    }
+}
+
+plain! {
+    /// `ibv_sge`, at any alignment.
+    #[derive(Default)]
+    #[repr(packed)]
+    struct Sge { addr: u64, length: u32, lkey: Key }
+
+    /// The data of a bind request.
+    struct Binding {
+        iova: u64,
+        len: u64,
+        /// Any key that the window has had.
+        window: Key,
+        new_key: Key,
+        region_key: Key,
+        access: Access,
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct WorkRequest<'a> {
+    pub wqe: &'a Wqe,
+    /// Its scatter/gather list, its inline bytes or its `Binding`.
+    pub data: &'a [u8],
+    /// A datagram's.
+    pub address: Option<&'a Address>,
+}
+
+impl<'a> WorkRequest<'a> {
+    #[inline(always)]
+    pub fn list(self) -> &'a [Sge] {
+        let is_list = !self.wqe.is_inline && self.wqe.opcode.has_buffers();
+        <[Sge]>::ref_from_bytes(self.data).ok().filter(|_| is_list).unwrap_or_default()
+    }
+}
+
+/// The bytes of a message that one step moves.
+#[derive(Clone, Copy)]
+pub struct Part {
+    pub offset: u64,
+    pub len: u64,
+    /// Whether the message is complete after it.
+    pub is_last: bool,
+}
+
+impl Part {
+    #[inline(always)]
+    pub fn whole(len: u64) -> Part {
+        Part { offset: 0, len, is_last: true }
+    }
+
+    #[inline(always)]
+    pub fn end(self) -> u64 {
+        self.offset.saturating_add(self.len)
+    }
+}
+
+/// The word that a WRITE with notify carries.
+#[derive(Clone, Copy)]
+pub struct Notify(pub u32);
+
+impl Notify {
+    pub const OFFSET_BITS: u32 = 0xff_fffc;
+
+    pub fn new(offset: u32, value: u8) -> Notify {
+        Notify(u32::from(value) << 24 | offset & Notify::OFFSET_BITS)
+    }
+
+    /// The bytes that are stored.
+    pub fn value(self) -> [u8; 4] {
+        (self.0 >> 24).to_ne_bytes()
+    }
+}
