@@ -1,0 +1,16 @@
+//! The memory that the processes of a fabric share.
+//!
+//! Other processes may write any byte of it at any time. So it is only seen as atomics, records are
+//! copied out and checked before use, and every offset read from it is bounds-checked.
+
+pub mod error_detail;
+mod guard;
+mod header;
+mod heap;
+mod qp_context;
+mod segment;
+mod seqlock;
+mod shared;
+pub mod stats;
+
+pub use {guard::*, header::*, heap::*, qp_context::*, segment::*, seqlock::*, shared::*};

@@ -1,0 +1,243 @@
+//! What a process writes in its segment about its QPs and regions, for `softhca status`.
+//!
+//! The command reads the stats from the segment's file, so the process need not run. Nothing else
+//! depends on them, and one that is read while it changes is only wrong until the next look.
+//! So every access is relaxed.
+
+use crate::header::{MAX_KEYS, QP_CONTEXT_SIZE, key_area, qp_context_offset};
+use crate::qp_context::QpContext;
+use crate::shareable;
+use rustix::fd::BorrowedFd;
+use rustix::fs::{SeekFrom, seek};
+use softhca_os::atomic::{AtomicU32, AtomicU64};
+use softhca_types::plain;
+use std::fmt;
+use std::ops::Range;
+use std::sync::atomic::Ordering::Relaxed;
+use zerocopy::FromBytes;
+
+/// The first word of a receive ring's entry is this and its number, until a sender takes it.
+pub const POSTED: u64 = 1 << 32;
+
+plain! {
+    /// How to count the receives that wait. The offsets and the stride are in bytes.
+    struct RingFacts {
+        /// Where the number of the oldest is; 0 if there is no ring.
+        head: u64,
+        first_entry: u64,
+        stride: u32,
+        entries: u32,
+        depth: u32,
+        is_srq: u32,
+    }
+
+    struct QpFacts {
+        ring: RingFacts,
+        peer_gid: [u8; 16],
+        peer: u32,
+        send_depth: u32,
+        device: u32,
+        /// 0 if there is no QP.
+        kind: u8,
+        /// An `ibv_qp_state`.
+        state: u8,
+        /// Nonzero if the peer is outside the fabric.
+        is_remote: u16,
+    }
+
+    struct RegionFacts {
+        addr: u64,
+        len: u64,
+        /// How many of its bytes peers can map.
+        mapped: u64,
+        /// 0 if there is no region.
+        key: u32,
+        mode: AccessMode,
+    }
+}
+
+shareable! {
+    #[repr(align(64))]
+    pub struct QpStats {
+        /// Moved by the requests of every QP that has had the context, and by those before this
+        /// one.
+        bytes: AtomicU64,
+        earlier_bytes: AtomicU64,
+        /// Requests that have been posted and have not finished.
+        pending: AtomicU32,
+        sends_packets: AtomicU32,
+        facts: [AtomicU64; size_of::<QpFacts>() / 8],
+    }
+
+    pub struct RegionStats {
+        facts: [AtomicU64; size_of::<RegionFacts>() / 8],
+    }
+}
+
+fn store<const N: usize>(stats: &[AtomicU64; N], words: [u64; N]) {
+    stats.iter().zip(words).for_each(|(shared, word)| shared.store(word, Relaxed));
+}
+
+impl QpStats {
+    pub const fn empty() -> QpStats {
+        QpStats {
+            bytes: AtomicU64::new(0),
+            earlier_bytes: AtomicU64::new(0),
+            pending: AtomicU32::new(0),
+            sends_packets: AtomicU32::new(0),
+            facts: [const { AtomicU64::new(0) }; _],
+        }
+    }
+
+    pub fn set_facts(&self, facts: QpFacts) {
+        store(&self.facts, zerocopy::transmute!(facts));
+    }
+
+    pub fn facts(&self) -> QpFacts {
+        zerocopy::transmute!(self.facts.each_ref().map(|word| word.load(Relaxed)))
+    }
+
+    /// Leaves them ready for the context's next QP.
+    pub fn clear(&self) {
+        store(&self.facts, Default::default());
+        self.set_work(0, false);
+        self.earlier_bytes.store(self.bytes.load(Relaxed), Relaxed);
+    }
+
+    /// A plain add: the QP is locked.
+    #[inline(always)]
+    pub fn add_bytes(&self, len: u64) {
+        self.bytes.store(self.bytes.load(Relaxed).wrapping_add(len), Relaxed);
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.bytes.load(Relaxed).saturating_sub(self.earlier_bytes.load(Relaxed))
+    }
+
+    pub fn set_work(&self, pending: u32, sends_packets: bool) {
+        self.pending.store(pending, Relaxed);
+        self.sends_packets.store(sends_packets.into(), Relaxed);
+    }
+
+    pub fn work(&self) -> (u32, bool) {
+        (self.pending.load(Relaxed), self.sends_packets.load(Relaxed) != 0)
+    }
+}
+
+impl RegionStats {
+    pub fn set(&self, facts: RegionFacts) {
+        store(&self.facts, zerocopy::transmute!(facts));
+    }
+
+    pub fn clear(&self) {
+        store(&self.facts, Default::default());
+    }
+}
+
+/// Where the regions' stats are, in the order of the key table.
+pub fn region_stats(segment_size: u64) -> Range<u64> {
+    let keys = key_area(segment_size);
+    let len = ((keys.end - keys.start) / 2).min(MAX_KEYS * size_of::<RegionStats>() as u64);
+    let start = segment_size / 16 * 3;
+    start..start + len
+}
+
+/// The entries of a sparse table that have ever been written, with their indexes. Reading them
+/// through a mapping would fill the holes.
+fn written<T: FromBytes>(file: BorrowedFd, table: Range<u64>) -> impl Iterator<Item = (u64, T)> {
+    const MOST: u64 = 1 << 20;
+    let (size, mut next) = (size_of::<T>() as u64, table.start);
+    let run = move || {
+        let start = seek(file, SeekFrom::Data(next)).ok().filter(|&start| start < table.end)?;
+        next = seek(file, SeekFrom::Hole(start)).ok()?.min(table.end).min(start + MOST);
+        let mut bytes = vec![0; (next - start) as usize];
+        rustix::io::pread(file, &mut bytes, start).ok()?;
+        let entries =
+            bytes.chunks(size as usize).filter_map(|entry| T::read_from_bytes(entry).ok());
+        Some(((start - table.start) / size..).zip(entries).collect::<Vec<_>>())
+    };
+    std::iter::from_fn(run).flatten()
+}
+
+pub fn qp_contexts(file: BorrowedFd, segment_size: u64) -> impl Iterator<Item = (u16, QpContext)> {
+    let start = qp_context_offset(segment_size, 0);
+    written(file, start..start + start.min(QP_CONTEXT_SIZE << 16))
+        .map(|(at, context)| (at as u16, context))
+}
+
+pub fn regions(file: BorrowedFd, segment_size: u64) -> impl Iterator<Item = RegionFacts> {
+    written::<RegionFacts>(file, region_stats(segment_size))
+        .map(|(_, facts)| facts)
+        .filter(|facts| facts.key != 0)
+}
+
+/// All the bytes that a process's requests have moved.
+pub fn bytes_moved(file: BorrowedFd, segment_size: u64) -> u64 {
+    qp_contexts(file, segment_size)
+        .fold(0, |sum, (_, context)| sum.saturating_add(context.stats.bytes.load(Relaxed)))
+}
+
+/// Why peers can map a region, or why they must copy.
+#[derive(
+    Clone,
+    Copy,
+    PartialEq,
+    Eq,
+    FromBytes,
+    zerocopy::IntoBytes,
+    zerocopy::Immutable,
+    zerocopy::KnownLayout,
+)]
+#[repr(C)]
+pub struct AccessMode {
+    code: u16,
+    threads: u16,
+}
+
+macro_rules! access_modes {
+    ($($code:literal $name:ident: $text:literal,)*) => {
+        impl AccessMode {
+            $(pub const $name: AccessMode = AccessMode { code: $code, threads: 0 };)*
+        }
+
+        impl fmt::Display for AccessMode {
+            fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+                match self.code {
+                    _ if self.threads > 0 => write!(f, "the program had {} threads", self.threads),
+                    $($code => f.write_str($text),)*
+                    _ => f.write_str("unknown"),
+                }
+            }
+        }
+    };
+}
+
+access_modes! {
+    1 ALLOCATED: "the device allocated it",
+    2 ADOPTED: "its pages were adopted",
+    3 SHARED: "the program shares it",
+    4 ON_DEMAND: "it is registered on demand",
+    5 NULL: "the null region has no memory",
+    6 ADOPTION_OFF: "--adopt=never",
+    7 NO_PRELOAD: "the preload is missing",
+    8 CHECKER: "valgrind or a sanitizer is in use",
+    9 NO_WHOLE_PAGE: "it holds no whole page",
+    10 NOT_ANONYMOUS: "it is not anonymous memory",
+    11 PROTECTED: "it is not plain read-write memory",
+    12 STACK: "it is the caller's stack or thread data",
+    13 LOCKED: "its pages are locked",
+    14 PINNED_IO: "AIO, io_uring, VFIO, a GPU or a real RDMA device is in use",
+    15 ADVISED: "it is marked MADV_WIPEONFORK or MADV_MERGEABLE",
+    16 TOO_MANY: "too many regions are adopted",
+    17 CHURN: "the program had deregistered many regions within a second",
+    18 NAMELESS: "it is shared memory that peers cannot open",
+    19 MOVED: "its shared pages have been moved or unmapped",
+    20 PEER_STOPPED: "a peer was stopped inside a copy",
+    21 NO_RESOURCES: "the system refused a step of adoption",
+}
+
+impl AccessMode {
+    pub fn threads(count: usize) -> AccessMode {
+        AccessMode { code: 0, threads: count.try_into().unwrap_or(u16::MAX) }
+    }
+}
