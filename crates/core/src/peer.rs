@@ -1,0 +1,63 @@
+//! A process that we send to, which may be our own.
+
+use crate::memory::AddressSpace;
+use crate::queue::cqe_ring::CqeWriter;
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+use softhca_os::log::Log;
+use softhca_shm::SenderState;
+use softhca_shm::{CqInfo, Segment, Shared};
+use softhca_types::Result;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
+
+/// There is at most one for each process, which makes us the only writer of our CQE rings.
+pub struct Peer {
+    pub space: AddressSpace,
+    /// Our own id in the fabric, and our part of the peer's segment.
+    pub sender: u8,
+    pub sender_state: Shared<SenderState>,
+    /// Whether requests must go to it as packets. Relaxed: a copy that is denied finds out again.
+    pub needs_packets: AtomicBool,
+    pub(crate) has_reader_slots: bool,
+    pub(crate) log: Log,
+    /// By the offset of the CQ's shared state, with the CQ's serial.
+    writers: Mutex<FxHashMap<u64, (u64, Weak<CqeWriter>)>>,
+}
+
+impl Peer {
+    pub fn new(space: AddressSpace, own: &Segment, needs_packets: bool, log: Log) -> Arc<Peer> {
+        let (sender, sender_state) = (own.process, space.segment.sender_state(own.process));
+        let has_barriers = |one: &&Segment| one.header().process.barriers.load(Relaxed) != 0;
+        let has_reader_slots = [own, &space.segment].iter().all(has_barriers);
+        sender_state.pid.store(std::process::id(), Relaxed);
+        space.segment.header().senders.insert(sender);
+        let (needs_packets, writers) = (needs_packets.into(), Mutex::default());
+        Arc::new(Peer {
+            space,
+            sender,
+            sender_state,
+            needs_packets,
+            has_reader_slots,
+            log,
+            writers,
+        })
+    }
+
+    #[inline]
+    pub fn segment(&self) -> &Arc<Segment> {
+        &self.space.segment
+    }
+
+    pub(crate) fn writer(&self, cq: &CqInfo) -> Result<Arc<CqeWriter>> {
+        let mut writers = self.writers.lock();
+        let known = writers.get(&cq.shared_state).filter(|known| known.0 == cq.serial);
+        if let Some(writer) = known.and_then(|known| known.1.upgrade()) {
+            return Ok(writer);
+        }
+        let writer = Arc::new(CqeWriter::new(self.segment().clone(), cq, self.sender)?);
+        writers.insert(cq.shared_state, (cq.serial, Arc::downgrade(&writer)));
+        Ok(writer)
+    }
+}

@@ -1,0 +1,111 @@
+//! Takes a receive for a message, finds its buffers and completes it.
+
+use super::view::QpView;
+use crate::memory::{IoVec, RegionCache};
+use crate::queue::cqe_ring::CqeWriter;
+use crate::queue::receive::{Receive, ReceiveRing};
+use softhca_shm::AccessGuard;
+use softhca_types::{Access, Cqe, Key, Nak, Part, QpType, Result, because, demand, require};
+use std::sync::Arc;
+
+#[derive(Default)]
+pub(super) struct Receives {
+    /// That of the QP which all this is about.
+    pub generation: u32,
+    /// Mapped when the first message needs them.
+    queues: Option<(ReceiveRing, Arc<CqeWriter>)>,
+    receive: Receive,
+    /// Whether `receive` is taken, for this message or for one that was given up.
+    pub is_held: bool,
+    /// The key that the message has invalidated, if it could not be completed at once.
+    pub invalidated: Option<Key>,
+    /// Whether an unreliable sender has given up waiting for room in its CQE ring.
+    pub is_clogged: bool,
+}
+
+impl Receives {
+    pub fn of_generation(generation: u32) -> Receives {
+        Receives { generation, ..Receives::default() }
+    }
+
+    #[cold]
+    fn open_queues(&mut self, QpView { peer, record, .. }: &QpView) -> Result<(), Nak> {
+        require(record.ring.entries != 0, Nak::Rnr)?;
+        let ring = ReceiveRing::open(peer.segment(), record.ring);
+        self.queues = ring.and_then(|ring| Ok((ring, peer.writer(&record.cq)?))).ok();
+        require(self.queues.is_some(), Nak::Silent)
+    }
+
+    pub fn has_room(&self) -> bool {
+        self.queues.as_ref().is_some_and(|(_, writer)| writer.has_room())
+    }
+
+    /// Takes a receive, unless one is held.
+    #[inline(always)]
+    pub fn take(&mut self, _: &AccessGuard, inbox: &QpView) -> Result<(), Nak> {
+        if self.queues.is_none() {
+            self.open_queues(inbox)?;
+        }
+        if let (Some((ring, writer)), false) = (&self.queues, self.is_held) {
+            require(writer.has_room(), if self.is_clogged { Nak::Rnr } else { Nak::Busy })?;
+            let to = (inbox.peer.sender, inbox.number.index());
+            (self.is_clogged, self.invalidated) = (false, None);
+            self.is_held = ring.take(inbox.peer.segment(), to, &mut self.receive);
+        }
+        require(self.is_held, Nak::Rnr)
+    }
+
+    /// Takes a receive, checks that it can hold `len` bytes, and finds one part of them.
+    #[inline(always)]
+    pub fn locate<'a, const FAST: bool>(
+        &mut self,
+        guard: &'a AccessGuard,
+        inbox: &QpView,
+        regions: &'a mut RegionCache,
+        len: u64,
+        part: Part,
+    ) -> Result<IoVec<'a>, Nak> {
+        self.take(guard, inbox)?;
+        let (space, list) = (&inbox.peer.space, &self.receive.list[..]);
+        let grant = (inbox.record.receive_pd, Access::LOCAL_WRITE);
+        if !FAST {
+            let room: u64 = list.iter().map(|sge| u64::from(sge.length)).sum();
+            let is_datagram = QpType::from_repr(inbox.record.kind).is_some_and(QpType::is_datagram);
+            let grh = if is_datagram { ", 40 of them for its GRH" } else { "" };
+            demand!(
+                len <= room,
+                Nak::ReceiveTooShort,
+                "the receive holds {room} bytes, and the message needs at least {len}{grh}"
+            )?;
+        }
+        regions.locate_list::<FAST>(guard, space, list, grant, part).ok_or_else(|| match FAST {
+            true => Nak::ReceiveFault,
+            false => because!(
+                Nak::ReceiveFault,
+                "in the receive, {}",
+                space.why_list_refused(list, grant, len)
+            ),
+        })
+    }
+
+    /// Completes the receive that is held.
+    #[inline(always)]
+    pub fn complete(&mut self, _: &AccessGuard, inbox: &QpView, cqe: Cqe) -> Result<(), Nak> {
+        let (ring, writer) = self.queues.as_ref().filter(|_| self.is_held).ok_or(Nak::Silent)?;
+        let (wr_id, source) = (self.receive.ticket.0, inbox.record.source);
+        require(writer.push(Cqe { wr_id, source, ..cqe }), Nak::Busy)?;
+        ring.finish(&self.receive);
+        self.is_held = false;
+        Ok(())
+    }
+
+    /// The QP need not admit us: the ring is there for as long as it has the same generation.
+    pub fn give_back(&self, _: &AccessGuard, inbox: &QpView) {
+        let ring =
+            self.queues.as_ref().map(|queues| &queues.0).filter(|ring| ring.info.shared != 0);
+        if let Some(ring) = ring.filter(|_| inbox.is_same_generation()) {
+            ring.give_back(self.receive.ticket);
+            inbox.peer.segment().interrupt(inbox.record.object);
+        }
+    }
+}
