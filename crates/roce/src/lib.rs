@@ -1,0 +1,86 @@
+//! RoCEv2: its packets, and the two state machines of a connected QP. There is no I/O and no clock.
+
+#![forbid(unsafe_code)]
+
+pub mod icrc;
+mod packet;
+mod receiver;
+mod sender;
+#[cfg(test)]
+mod simulation;
+
+pub use {packet::*, receiver::*, sender::*};
+
+use softhca_abi::*;
+use softhca_types::{Counter, Opcode, Psn, QpPath, Qpn, Result, Transport, Wqe};
+
+/// What both halves of a connected QP put in their packets.
+#[derive(Clone, Copy)]
+pub struct Connection {
+    pub transport: Transport,
+    pub dest_qp: Qpn,
+    pub pkey: u16,
+    pub mtu: u64,
+}
+
+impl Connection {
+    pub fn of(&QpPath { kind, dest_qp, pkey, mtu, .. }: &QpPath) -> Connection {
+        Connection { transport: kind.traits().transport, dest_qp, pkey, mtu }
+    }
+
+    /// The header of a request that is one packet.
+    pub fn request(&self, wqe: &Wqe, psn: Psn) -> Header {
+        let Wqe { destination: other, remote_addr: addr, rkey, qkey, operands, .. } = *wqe;
+        let (len, imm) = match wqe.opcode {
+            Opcode::Flush => (operands[0] as u32, wqe.imm | (operands[1] as u32) << 4),
+            _ => (wqe.len as u32, wqe.imm),
+        };
+        let (solicited, bare) =
+            (wqe.has(IBV_SEND_SOLICITED), self.header(Kind::Request(wqe.opcode), psn));
+        Header { solicited, other, qkey, addr, rkey, len, imm, operands, ..bare }
+    }
+
+    /// How many packets a message of `len` bytes takes.
+    fn packets(&self, len: u64) -> u64 {
+        len.div_ceil(self.mtu).max(1)
+    }
+
+    fn header(&self, kind: Kind, psn: Psn) -> Header {
+        Header::new(self.transport, kind, self.pkey, self.dest_qp, psn)
+    }
+}
+
+/// Bytes of a packet that has come in, or room in one that is going out.
+pub enum Payload<'a> {
+    In(&'a [u8]),
+    Out(&'a mut [u8]),
+}
+
+impl Payload<'_> {
+    pub fn size(&self) -> u64 {
+        match self {
+            Payload::In(bytes) => bytes.len() as u64,
+            Payload::Out(bytes) => bytes.len() as u64,
+        }
+    }
+}
+
+/// Where the state machines put their packets.
+pub trait Output {
+    /// Whether another full packet should be sent now. Traffic that is not `acknowledged` is paced.
+    fn has_room(&mut self, acknowledged: bool) -> bool;
+
+    /// Sends a packet whose payload `fill` supplies, unless that fails.
+    fn send<E>(
+        &mut self,
+        header: &Header,
+        payload: usize,
+        fill: impl FnOnce(&mut [u8]) -> Result<(), E>,
+    ) -> Result<(), E>;
+
+    fn send_bare(&mut self, header: &Header) {
+        let Ok(()) = self.send::<std::convert::Infallible>(header, 0, |_| Ok(()));
+    }
+
+    fn count(&mut self, counter: Counter);
+}
