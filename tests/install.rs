@@ -1,5 +1,5 @@
-//! Each way to install, by the commands in docs/install.md, from a fresh clone of a git URL. What is
-//! installed must work after the clone and the build are gone.
+//! Each way to install, by the commands in docs/install.md, from a fresh clone of a git URL. What
+//! is installed must work after the clone and the build are gone.
 
 mod harness;
 

@@ -1,41 +1,107 @@
-//! Posting by the `ibv_wr_*` builders. The QP's batch is locked from `start` to `complete` or `abort`.
+//! Posting by the `ibv_wr_*` builders. The QP's producer is locked from `start` to `complete` or
+//! `abort`.
+//!
+//! The builders fill in one request here, which goes into the send queue when the next begins. It
+//! is usually the only one, and can then be carried out without being queued.
 
-use super::guard::{Verb, input, list, run, status};
+use super::guard;
+use super::guard::{input, list, status};
 use super::object::get;
-use super::post::binding;
+use super::post::{binding, gather};
 use super::qp::{VerbsQp, peek_queues, with_queues};
-use crate::queue::send::{Poster, Request};
-use crate::queue::wqe::{Opcode, Wqe};
-use crate::sys::lock::AtHome;
-use crate::sys::{Errno, require};
-use crate::verbs::address::Ah;
-use crate::verbs::qp::{Batch, Qp};
+use rustix::io::Errno;
 use softhca_abi::*;
+use softhca_control::debug::Verb;
+use softhca_core::SqProducer;
+use softhca_device::{Ah, Qp};
+use softhca_os::lock::AtHome;
+use softhca_types::limits::MAX_INLINE;
+use softhca_types::{
+    Address, Addressing, Key, Opcode, QpState, Qpn, Result, Sge, WorkRequest, Wqe, require,
+};
 use std::ffi::{c_int, c_void};
-use std::ops::DerefMut;
+use zerocopy::{FromZeros, IntoBytes};
 
-#[inline(always)]
-unsafe fn batch_of<'a>(qp: *mut ibv_qp_ex) -> &'a mut Batch {
-    // SAFETY: C's pointers, and `start` has left the batch locked.
-    unsafe { &mut *(*qp.cast::<VerbsQp>()).batch }
+/// A QP's batch under construction.
+pub struct Builder {
+    phase: Phase,
+    wqe: Wqe,
+    /// The builders cannot return an error, so the first is kept for `ibv_wr_complete`.
+    error: Option<Errno>,
+    address: Address,
+    data: [u8; MAX_INLINE as usize],
 }
 
-#[inline(always)]
-unsafe fn with_batch(qp: *mut ibv_qp_ex, change: impl FnOnce(&mut Batch)) {
-    let _ = run(|| {
-        // SAFETY: C's pointers.
-        change(unsafe { batch_of(qp) });
-        Ok(())
-    });
+#[derive(PartialEq)]
+enum Phase {
+    Empty,
+    /// It holds the batch's only request, and nothing has gone wrong.
+    Lone,
+    /// The send queue has the batch, apart from the request that is held, if any.
+    Staging {
+        holds: bool,
+    },
 }
 
-/// Keeps the long way, with its guard against panics, out of a builder's own code.
+impl Builder {
+    pub fn new() -> Builder {
+        let (wqe, address) = (Wqe::new(Opcode::Send, 0, 0), Address::new_zeroed());
+        Builder { phase: Phase::Empty, wqe, error: None, address, data: [0; _] }
+    }
+
+    /// Moves the request that is held into the send queue.
+    #[inline(never)]
+    fn stage(&mut self, producer: &mut SqProducer) {
+        let phase = std::mem::replace(&mut self.phase, Phase::Staging { holds: false });
+        if matches!(phase, Phase::Empty | Phase::Lone) {
+            producer.begin();
+            self.error = None;
+        }
+        if matches!(phase, Phase::Lone | Phase::Staging { holds: true }) && self.error.is_none() {
+            let request =
+                WorkRequest { wqe: &self.wqe, data: &self.data, address: Some(&self.address) };
+            self.error = producer.stage(request).err();
+        }
+    }
+
+    #[inline(always)]
+    fn set_list(&mut self, list: &[Sge], most: u32) {
+        let _ = self.wqe.set_list(list, most).write_to_prefix(&mut self.data);
+    }
+}
+
+/// The QP's builder, and its locked producer.
+#[inline(always)]
+unsafe fn parts<'a>(qp: *mut ibv_qp_ex) -> (&'a mut Builder, &'a mut SqProducer) {
+    // SAFETY: C's pointers, and `start` has left the producer locked, which guards both.
+    unsafe {
+        let VerbsQp { builder, producer, .. } = *qp.cast::<VerbsQp>();
+        (&mut *builder, &mut *producer)
+    }
+}
+
+/// Changes the request that is held. A failure, or there being none, fails the batch.
+#[inline(always)]
+unsafe fn amend(qp: *mut ibv_qp_ex, change: impl FnOnce(&mut Builder) -> Result<()>) {
+    // SAFETY: C's pointers.
+    let (builder, producer) = unsafe { parts(qp) };
+    let holds = matches!(builder.phase, Phase::Lone | Phase::Staging { holds: true });
+    if let Err(errno) = require(holds, Errno::INVAL).and_then(|()| change(builder)) {
+        apart(move || {
+            builder.wqe.addressing = producer.kind.traits().addressing;
+            builder.stage(producer);
+            builder.error.get_or_insert(errno);
+        })
+    }
+}
+
+/// Keeps a rare step, with its guard against panics, out of a builder's own code.
 #[inline(never)]
-extern "C" fn apart(long_way: impl FnOnce()) {
-    long_way()
+extern "C" fn apart(step: impl FnOnce()) {
+    let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(step));
 }
 
-/// Adds a WQE with the `wr_id` and `wr_flags` that the program has put in `qp`.
+/// Begins a request with the `wr_id` and `wr_flags` that the program has put in `qp`.
 ///
 /// # Safety
 /// C's pointers.
@@ -48,18 +114,19 @@ pub unsafe fn add(
     operands: [u64; 2],
 ) {
     // SAFETY: the caller's promise.
-    unsafe {
-        let wqe = move || Wqe {
-            rkey,
-            remote_addr,
-            imm,
-            operands,
-            ..Wqe::new(opcode, (*qp).wr_id, (*qp).wr_flags)
-        };
-        if !batch_of(qp).hold(wqe()) {
-            apart(move || with_batch(qp, |batch| batch.add(wqe())));
-        }
+    let ((builder, producer), wqe) =
+        unsafe { (parts(qp), Wqe::new(opcode, (*qp).wr_id, (*qp).wr_flags)) };
+    let hold = move |builder: &mut Builder, phase| {
+        (builder.phase, builder.wqe) =
+            (phase, Wqe { rkey: Key(rkey), remote_addr, imm, operands, ..wqe })
+    };
+    if builder.phase == Phase::Empty {
+        return hold(builder, Phase::Lone);
     }
+    apart(move || {
+        builder.stage(producer);
+        hold(builder, Phase::Staging { holds: true });
+    })
 }
 
 /// Declares builders, whose bodies all rest on C's pointers.
@@ -79,16 +146,13 @@ const NO_MEMORY: (u32, u64) = (0, 0);
 
 builders! {
     wr_start(qp) {
-        fn begin(mut batch: impl DerefMut<Target = Batch>) {
-            batch.begin();
-            std::mem::forget(batch);
+        match peek_queues(qp.cast()).and_then(|qp| qp.producer.lock_at_home()) {
+            Some(locked) => std::mem::forget(locked),
+            None => apart(move || _ = with_queues(qp.cast()).map(|qp| std::mem::forget(qp.producer.lock()))),
         }
-        match peek_queues(qp.cast()).and_then(|qp| qp.batch.lock_at_home()) {
-            Some(batch) => begin(batch),
-            None => apart(move || _ = run(|| with_queues(qp.cast()).map(|qp| begin(qp.batch.lock())))),
-        }
+        parts(qp).0.phase = Phase::Empty;
     }
-    wr_abort(qp) { let _ = run(|| with_queues(qp.cast()).map(|qp| qp.batch.force_unlock())); }
+    wr_abort(qp) { let _ = guard::run(|| with_queues(qp.cast()).map(|qp| qp.producer.force_unlock())); }
 
     wr_send(qp) { add(qp, Opcode::Send, NO_MEMORY, 0, [0; 2]) }
     wr_send_imm(qp, imm: u32) { add(qp, Opcode::SendImm, NO_MEMORY, imm, [0; 2]) }
@@ -107,71 +171,94 @@ builders! {
     }
     wr_flush(qp, rkey: u32, addr: u64, len: usize, placement: u8, level: u8) {
         add(qp, Opcode::Flush, (rkey, addr), placement.into(), [len as u64, level.into()]);
-        with_batch(qp, |batch| batch.amend(|_| require((1..4).contains(&placement) && level < 2, Errno::INVAL)));
+        amend(qp, |_| require((1..4).contains(&placement) && level < 2, Errno::INVAL));
     }
     wr_bind_mw(qp, mw: *mut ibv_mw, rkey: u32, info: *const ibv_mw_bind_info) {
         add(qp, Opcode::Bind, NO_MEMORY, 0, [0; 2]);
-        with_batch(qp, |batch| batch.amend(|draft| binding(mw, IBV_MW_TYPE_2, rkey, input(info)?).map(|data| draft.set_record(data))));
+        amend(qp, |builder| binding(mw, IBV_MW_TYPE_2, rkey, input(info)?)?.write_to_prefix(&mut builder.data).or(Err(Errno::IO)));
     }
-    wr_send_tso(qp, _header: *mut c_void, _len: u16, _mss: u16) { with_batch(qp, |batch| batch.fail(Errno::OPNOTSUPP)) }
+    wr_send_tso(qp, _header: *mut c_void, _len: u16, _mss: u16) {
+        add(qp, Opcode::Send, NO_MEMORY, 0, [0; 2]);
+        amend(qp, |_| Err(Errno::OPNOTSUPP))
+    }
 
     wr_set_sge(qp, lkey: u32, addr: u64, length: u32) {
-        let sge = ibv_sge { addr, length, lkey };
-        if !batch_of(qp).hold_sge(sge) {
-            apart(move || with_batch(qp, |batch| batch.amend(|draft| draft.set_list(&[sge]))));
-        }
+        amend(qp, |builder| { builder.set_list(&[Sge { addr, length, lkey: Key(lkey) }], 1); Ok(()) })
     }
     wr_set_sge_list(qp, count: usize, sges: *const ibv_sge) {
         match sges.as_ref().filter(|_| count == 1) {
             Some(sge) => wr_set_sge(qp, sge.lkey, sge.addr, sge.length),
-            None => with_batch(qp, |batch| batch.amend(|draft| draft.set_list(list(sges, count)?))),
+            None => amend(qp, |builder| list(sges.cast(), count).map(|sges| builder.set_list(sges, parts(qp).1.max_sge()))),
         }
     }
-    wr_set_inline_data(qp, start: *mut c_void, len: usize) {
-        with_batch(qp, |batch| batch.set_inline(start.cast(), len))
-    }
-    wr_set_inline_data_list(qp, count: usize, parts: *const ibv_data_buf) {
-        let span = |part: &ibv_data_buf| (part.addr.cast_const().cast(), part.length);
-        with_batch(qp, |batch| batch.amend(|draft| draft.set_inline(list(parts, count)?.iter().map(span))))
+    wr_set_inline_data(qp, addr: *mut c_void, length: usize) { wr_set_inline_data_list(qp, 1, &ibv_data_buf { addr, length }) }
+    wr_set_inline_data_list(qp, count: usize, pieces: *const ibv_data_buf) {
+        amend(qp, |Builder { wqe, data, .. }| {
+            let pieces = list(pieces, count)?.iter().map(|piece| (piece.addr.cast_const().cast(), piece.length));
+            (wqe.len, wqe.sges, wqe.is_inline) = (gather(pieces, &mut data[..parts(qp).1.max_inline()]), 0, true);
+            Ok(())
+        })
     }
     wr_set_ud_addr(qp, ah: *mut ibv_ah, qpn: u32, qkey: u32) {
-        with_batch(qp, |batch| batch.address(|draft| draft.set_datagram(&get::<Ah>(ah)?.address, qpn, qkey)))
+        amend(qp, |Builder { wqe, address, .. }| {
+            (wqe.addressing, wqe.destination, wqe.qkey) = (Addressing::Datagram, Qpn::truncate(qpn), qkey);
+            get::<Ah>(ah).map(|ah| *address = ah.address)
+        })
     }
-    wr_set_xrc_srqn(qp, number: u32) { with_batch(qp, |batch| batch.address(|draft| draft.set_srq(number))) }
+    wr_set_xrc_srqn(qp, number: u32) {
+        amend(qp, |Builder { wqe, .. }| { (wqe.addressing, wqe.destination) = (Addressing::XrcSrq, Qpn(number)); Ok(()) })
+    }
 }
 
 unsafe extern "C" fn complete(qp: *mut ibv_qp_ex) -> c_int {
-    // SAFETY: C's pointers, and `start` has left the batch locked.
-    let at_once = || unsafe {
-        let qp = peek_queues(qp.cast())?;
-        let (poster, request) = (*qp.batch.data_ptr()).lone()?;
-        // Here the other branches fall away.
-        if request.wqe.opcode == Opcode::Write && request.wqe.sges == 1 {
-            let wqe = Wqe { opcode: Opcode::Write, sges: 1, is_inline: false, ..*request.wqe };
-            qp.run_at_once(poster, Request::outside_ring(&wqe, request.list().as_ptr().cast()))?;
-        } else {
-            run_any_at_once(qp, poster, request)?;
+    #[inline(never)]
+    fn post_any(
+        qp: &Qp,
+        producer: &mut SqProducer,
+        Builder { wqe, data, .. }: &Builder,
+    ) -> Option<()> {
+        let len =
+            if wqe.is_inline { wqe.len as usize } else { usize::from(wqe.sges) * size_of::<Sge>() };
+        qp.post_fast(producer, WorkRequest { wqe, data: data.get(..len)?, address: None })
+    }
+    // SAFETY: C's pointers, and `start` has left the producer locked.
+    let fast = || unsafe {
+        let ((builder, producer), qp) = (parts(qp), peek_queues(qp.cast())?);
+        match builder.wqe {
+            _ if builder.phase != Phase::Lone => return None,
+            // Here the other branches fall away.
+            Wqe {
+                opcode: opcode @ Opcode::Write,
+                sges: sges @ 1,
+                is_inline: is_inline @ false,
+                ..
+            } => {
+                let (wqe, data) = (
+                    &Wqe { opcode, sges, is_inline, ..builder.wqe },
+                    &builder.data[..size_of::<Sge>()],
+                );
+                qp.post_fast(producer, WorkRequest { wqe, data, address: None })?
+            }
+            _ => post_any(qp, producer, builder)?,
         }
-        qp.batch.force_unlock();
+        qp.producer.force_unlock();
         Some(())
     };
     // SAFETY: as above.
-    if let Ok(Some(())) = run(|| Ok(at_once())) { 0 } else { unsafe { complete_in_ring(qp) } }
+    if let Ok(Some(())) = guard::run(|| Ok(fast())) { 0 } else { unsafe { complete_in_ring(qp) } }
 }
 
-#[inline(never)]
-fn run_any_at_once(qp: &Qp, poster: &Poster, request: Request) -> Option<()> {
-    qp.run_at_once(poster, request)
-}
-
+/// The batch is posted whole or not at all, as ibv_wr_post(3) says.
 #[inline(never)]
 unsafe extern "C" fn complete_in_ring(qp: *mut ibv_qp_ex) -> c_int {
-    // SAFETY: C's pointers, and `start` has left the batch locked.
-    let locked = unsafe { with_queues(qp.cast()).map(|qp| (qp, qp.batch.make_guard_unchecked())) };
+    // SAFETY: C's pointers, and `start` has left the producer locked.
+    let (builder, locked) = unsafe {
+        (parts(qp).0, with_queues(qp.cast()).map(|qp| (qp, qp.producer.make_guard_unchecked())))
+    };
     status(Verb::ibv_wr_complete, || {
-        let (qp, mut batch) = locked?;
-        qp.check_sending().and_then(|()| batch.finish())?;
-        qp.submit(batch);
-        Ok(())
+        let (qp, mut producer) = locked?;
+        qp.require_state(QpState::Rts)?;
+        builder.stage(&mut producer);
+        builder.error.map_or(Ok(()), Err).map(|()| qp.submit(producer))
     })
 }

@@ -1,22 +1,27 @@
 //! Completion queues, with both polling APIs.
 
 use super::domain::PdHandle;
-use super::guard::{self, Verb, input, pointer, status};
-use super::object::{Behind, Device, await_acks_in, get};
-use crate::debug::reason::{demand, only_bits};
-use crate::queue::completion::Completion;
-use crate::sys::event_pipe::EventPipe;
-use crate::sys::lock::{self, Lock};
-use crate::sys::{Errno, Result, require, wall_time};
-use crate::verbs::cq::{Cq, Settings};
+use super::guard;
+use super::guard::{input, pointer, status};
+use super::object::await_acks_in;
+use super::object::{Behind, ContextHandle, get};
+use rustix::io::Errno;
 use softhca_abi::*;
+use softhca_control::debug::Verb;
+use softhca_core::CqSettings;
+use softhca_device::{Cq, CqAttributes};
+use softhca_os::event_pipe::EventPipe;
+use softhca_os::lock::Lock;
+use softhca_os::{lock, wall_time};
+use softhca_types::reason::only_bits;
+use softhca_types::{Cqe, Key, Result, demand, require};
 use std::ffi::c_int;
 use std::sync::Arc;
 
 pub struct CqHandle {
     pub cq: Arc<Cq>,
     /// The entry that the `read_` calls describe. Locked from `start_poll` to `end_poll`.
-    current: Lock<Completion>,
+    current: Lock<Cqe>,
 }
 
 impl Behind for CqHandle {
@@ -32,10 +37,12 @@ impl Behind for CqHandle {
         // SAFETY: it is this CQ's struct.
         unsafe {
             self.cq
-                .completion_events
+                .queue
+                .settings
+                .channel
                 .iter()
                 .try_for_each(|events| await_acks_in!(events, public, comp_events_completed))?;
-            await_acks_in!(&self.cq.async_events, public, async_events_completed)
+            await_acks_in!(&self.cq.queue.settings.async_events, public, async_events_completed)
         }
     }
 }
@@ -47,7 +54,7 @@ impl Behind for CqHandle {
 pub unsafe fn create(
     context: *mut ibv_context,
     attr: &ibv_cq_init_attr_ex,
-    notify: Option<(Arc<u32>, u32)>,
+    notify: Option<(Arc<Key>, u32)>,
 ) -> Result<*mut ibv_cq_ex> {
     const STAMPS: u64 = (IBV_WC_EX_WITH_COMPLETION_TIMESTAMP
         | IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK) as u64;
@@ -80,7 +87,7 @@ pub unsafe fn create(
         let parent = (attr.comp_mask & IBV_CQ_INIT_ATTR_MASK_PD != 0)
             .then(|| get::<PdHandle>(attr.parent_domain));
         (
-            Device::of(context)?,
+            ContextHandle::of(context)?,
             parent.transpose()?,
             attr.channel.as_ref().map(|channel| EventPipe::open(channel.fd)).transpose()?,
         )
@@ -88,7 +95,7 @@ pub unsafe fn create(
     demand!(parent.is_none_or(|pd| pd.0.is_parent()), Errno::INVAL, "parent_domain is a plain PD")?;
     let single_threaded = flags & IBV_CREATE_CQ_ATTR_SINGLE_THREADED != 0
         || parent.is_some_and(|pd| pd.0.is_single_threaded());
-    let settings = Settings {
+    let settings = CqAttributes {
         depth: attr.cqe,
         vector: attr.comp_vector,
         channel,
@@ -98,12 +105,11 @@ pub unsafe fn create(
         notify,
     };
     let cq = Cq::new(device.context.clone(), settings)?;
-    let handle = CqHandle {
-        cq: cq.clone(),
-        current: lock::unless_single_threaded(single_threaded, Completion::BLANK),
-    };
-    let public = device.adopt(extended(attr.cqe), handle);
-    cq.completion_events.iter().chain([&cq.async_events]).for_each(|events| events.name(public));
+    // SAFETY: the program has promised, as ibv_create_cq_ex(3) says.
+    let current = unsafe { lock::unless_single_threaded(single_threaded, Cqe::default()) };
+    let public = device.adopt(extended(attr.cqe), CqHandle { cq: cq.clone(), current });
+    let CqSettings { channel, async_events, .. } = &cq.queue.settings;
+    channel.iter().chain([async_events]).for_each(|events| events.name(public));
     Ok(public.cast())
 }
 
@@ -147,7 +153,7 @@ pub unsafe extern "C" fn req_notify_cq(cq: *mut ibv_cq, solicited_only: c_int) -
 }
 
 pub unsafe extern "C" fn poll_cq(cq: *mut ibv_cq, room: c_int, entries: *mut ibv_wc) -> c_int {
-    let store = |at: usize, completion: &Completion| {
+    let store = |at: usize, completion: &Cqe| {
         let entry = ibv_wc {
             wr_id: completion.wr_id,
             status: completion.status.into(),
@@ -175,7 +181,7 @@ pub unsafe extern "C" fn poll_cq(cq: *mut ibv_cq, room: c_int, entries: *mut ibv
 
 /// Makes the next entry current. Finding none is no failure, and leaves errno alone.
 #[inline]
-unsafe fn advance(cq: *mut ibv_cq_ex, handle: &CqHandle, current: &mut Completion) -> c_int {
+unsafe fn advance(cq: *mut ibv_cq_ex, handle: &CqHandle, current: &mut Cqe) -> c_int {
     if handle.cq.poll(1, |_, completion| *current = *completion) == 0 {
         return libc::ENOENT;
     }
@@ -219,7 +225,7 @@ fn extended(depth: u32) -> ibv_cq_ex {
     macro_rules! reader {
         ($type:ty, $read:expr) => {{
             unsafe extern "C" fn read(cq: *mut ibv_cq_ex) -> $type {
-                let read: fn(&Completion) -> $type = $read;
+                let read: fn(&Cqe) -> $type = $read;
                 // SAFETY: C's pointers, and `start_poll` has left `current` locked.
                 unsafe {
                     get::<CqHandle>(cq.cast()).map_or(0, |handle| read(&*handle.current.data_ptr()))
@@ -239,7 +245,7 @@ fn extended(depth: u32) -> ibv_cq_ex {
         read_imm_data: reader!(u32, |entry| entry.imm),
         read_qp_num: reader!(u32, |entry| entry.qpn.0),
         read_src_qp: reader!(u32, |entry| entry.source_qpn.0),
-        read_wc_flags: reader!(u32, Completion::wc_flags),
+        read_wc_flags: reader!(u32, Cqe::wc_flags),
         read_slid: reader!(u32, |entry| entry.slid.into()),
         read_sl: reader!(u8, |entry| entry.sl),
         read_dlid_path_bits: reader!(u8, |entry| entry.path_bits),

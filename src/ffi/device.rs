@@ -1,9 +1,12 @@
 //! Queries about the device.
 
-use super::guard::{Verb, fill, output, status};
-use super::object::Device;
-use crate::sys::{Errno, now, require};
+use super::guard::{fill, output, status};
+use super::object::ContextHandle;
+use rustix::io::Errno;
 use softhca_abi::*;
+use softhca_control::debug::Verb;
+use softhca_os::timestamp;
+use softhca_types::require;
 use std::ffi::c_int;
 use std::mem::offset_of;
 
@@ -17,7 +20,7 @@ pub unsafe extern "C" fn query_device_ex(
     status(Verb::ibv_query_device, || unsafe {
         require(input.as_ref().is_none_or(|input| input.comp_mask == 0), Errno::INVAL)?;
         require(len >= size_of::<ibv_device_attr>(), Errno::INVAL)?;
-        fill(attr, len, &Device::of(context)?.context.describe()?)
+        fill(attr, len, &ContextHandle::of(context)?.context.describe()?)
     })
 }
 
@@ -31,7 +34,7 @@ pub unsafe extern "C" fn query_port(
         fill(
             attr,
             offset_of!(ibv_port_attr, active_speed_ex),
-            &Device::of(context)?.context.describe_port(port)?,
+            &ContextHandle::of(context)?.context.describe_port(port)?,
         )
     })
 }
@@ -43,7 +46,7 @@ pub unsafe extern "C" fn query_rt_values(_: *mut ibv_context, values: *mut ibv_v
         require(values.comp_mask & !IBV_VALUES_MASK_RAW_CLOCK == 0, Errno::INVAL)?;
         if values.comp_mask != 0 {
             // As on mlx5, all of the ticks are in one field.
-            values.raw_clock = libc::timespec { tv_sec: 0, tv_nsec: now() as i64 };
+            values.raw_clock = libc::timespec { tv_sec: 0, tv_nsec: timestamp() as i64 };
         }
         Ok(())
     })

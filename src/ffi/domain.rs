@@ -1,14 +1,15 @@
 //! Protection, thread, parent and XRC domains, and address handles.
 
-use super::guard::{Verb, input, pointer};
-use super::object::{Behind, Device, get, get_optional, get_with_device};
-use crate::sys::buffer::{ALIGNMENT, Allocator, Purpose};
-use crate::sys::{Errno, Result, require};
-use crate::verbs::address::Ah;
-use crate::verbs::domain::{Pd, ThreadDomain, require_unused};
-use crate::verbs::xrc::Xrcd;
+use super::guard::{input, pointer};
+use super::object::{Behind, ContextHandle, get, get_optional, get_with_device};
 use rustix::fd::BorrowedFd;
+use rustix::io::Errno;
 use softhca_abi::*;
+use softhca_control::debug::Verb;
+use softhca_device::Ah;
+use softhca_device::{Pd, ThreadDomain, Xrcd};
+use softhca_os::buffer::{ALIGNMENT, Allocator, Purpose};
+use softhca_types::{Result, require, require_unused};
 use std::ffi::c_void;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
@@ -24,7 +25,7 @@ macro_rules! shared_handle {
             const ENDING: (&str, Verb) = ($noun, Verb::$verb);
 
             fn close(&self, _: *mut $public, _: bool) -> Result<()> {
-                require_unused(&self.0)
+                require_unused(Arc::strong_count(&self.0) - 1, "object")
             }
         }
     };
@@ -48,7 +49,7 @@ impl Behind for Ah {
 pub unsafe extern "C" fn alloc_pd(context: *mut ibv_context) -> *mut ibv_pd {
     pointer(Verb::ibv_alloc_pd, || {
         // SAFETY: C's pointers.
-        let device = unsafe { Device::of(context) }?;
+        let device = unsafe { ContextHandle::of(context) }?;
         let pd = Pd::new(device.context.clone())?;
         Ok(device.adopt(ibv_pd { context, handle: pd.id }, PdHandle(pd)))
     })
@@ -61,7 +62,7 @@ pub unsafe extern "C" fn alloc_td(
     // SAFETY: C's pointers.
     pointer(Verb::ibv_alloc_td, || unsafe {
         require(input(attr)?.comp_mask == 0, Errno::INVAL)?;
-        Ok(Device::of(context)?.adopt(ibv_td { context }, TdHandle(Arc::new(ThreadDomain))))
+        Ok(ContextHandle::of(context)?.adopt(ibv_td { context }, TdHandle(ThreadDomain::new())))
     })
 }
 
@@ -74,7 +75,8 @@ struct Callbacks {
     pd_context: AtomicPtr<c_void>,
 }
 
-impl Allocator for Callbacks {
+// SAFETY: ibv_alloc_parent_domain(3) holds the callbacks to the same.
+unsafe impl Allocator for Callbacks {
     fn allocate(&self, size: usize, purpose: Purpose) -> Result<Option<*mut u8>> {
         const USE_DEFAULT: usize = usize::MAX;
         // SAFETY: the program gave the callback for this.
@@ -91,7 +93,7 @@ impl Allocator for Callbacks {
             .map(|()| (start.addr() != USE_DEFAULT).then_some(start.cast()))
     }
 
-    fn free(&self, start: *mut u8, purpose: Purpose) {
+    unsafe fn free(&self, start: *mut u8, purpose: Purpose) {
         // SAFETY: as above.
         unsafe {
             (self.free)(
@@ -142,7 +144,7 @@ pub unsafe extern "C" fn open_xrcd(
 ) -> *mut ibv_xrcd {
     // SAFETY: C's pointers. The kernel checks the descriptor when it is sent.
     pointer(Verb::ibv_open_xrcd, || unsafe {
-        let (device, attr) = (Device::of(context)?, input(attr)?);
+        let (device, attr) = (ContextHandle::of(context)?, input(attr)?);
         require(attr.comp_mask < IBV_XRCD_INIT_ATTR_RESERVED, Errno::OPNOTSUPP)?;
         require(attr.comp_mask == IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS, Errno::INVAL)?;
         let file = (attr.fd != -1).then(|| BorrowedFd::borrow_raw(attr.fd));
@@ -157,6 +159,6 @@ pub unsafe extern "C" fn create_ah(pd: *mut ibv_pd, attr: *const ibv_ah_attr) ->
     // SAFETY: C's pointers.
     pointer(Verb::ibv_create_ah, || unsafe {
         let ah = Ah::new(get::<PdHandle>(pd)?.0.clone(), input(attr)?)?;
-        Ok(Device::of((*pd).context)?.adopt(ibv_ah::default(), ah))
+        Ok(ContextHandle::of((*pd).context)?.adopt(ibv_ah::default(), ah))
     })
 }

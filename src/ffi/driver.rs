@@ -1,16 +1,20 @@
 //! Registers with each libibverbs, claims our devices, and opens and closes contexts.
 
 use super::library::{self, Library, Loaded, NEWEST_RELEASE, OLDEST_RELEASE};
-use super::object::{ContextTail, Device};
-use super::{guard, hooks, ops};
-use crate::sys::event_pipe::{self, EventPipe};
-use crate::sys::{Errno, Result, complain, last_errno, require, reserve};
-use crate::verbs::context::{Context, completion_vectors};
+use super::object::{ContextHandle, ContextTail};
+use super::{calls, guard, hooks, ops};
+use crate::{membership, options};
 use parking_lot::Mutex;
 use rustix::fd::{AsRawFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
 use rustix::io::DupFlags;
+use rustix::io::Errno;
 use softhca_abi::{ibv_context, ibv_device};
+use softhca_control::debug::process_log;
 use softhca_control::fabric::DEVICE_PREFIX;
+use softhca_device::{Context, completion_vectors};
+use softhca_os::event_pipe::EventPipe;
+use softhca_os::{event_pipe, last_errno, reserve, signals};
+use softhca_types::{Result, require};
 use std::ffi::{CStr, OsStr, c_char, c_int, c_void};
 use std::mem::ManuallyDrop;
 use std::os::unix::ffi::OsStrExt;
@@ -89,7 +93,7 @@ static CONSTRUCTOR: extern "C" fn() = start;
 static DESTRUCTOR: extern "C" fn() = before_exit;
 
 extern "C" fn before_exit() {
-    let _ = std::panic::catch_unwind(crate::verbs::node::Node::before_exit);
+    let _ = std::panic::catch_unwind(membership::before_exit);
 }
 
 extern "C" fn start() {
@@ -105,7 +109,7 @@ extern "C" fn start() {
         let as_driver =
             file.file_name().is_some_and(|name| name.to_string_lossy().contains("-rdmav"));
         if as_driver && KNOWN.lock().is_empty() {
-            complain(
+            process_log().print(
                 "cannot find the libibverbs that loaded the provider, so it has no device; its file must have \"ibverbs\" in its name",
             );
         }
@@ -118,7 +122,7 @@ static KNOWN: Mutex<Vec<Loaded>> = Mutex::new(Vec::new());
 /// Registers with each libibverbs that is new. Only the first to load us runs our constructor, so
 /// the preload also calls this whenever one starts to list the devices.
 pub extern "C" fn register() {
-    let _uncancellable = softhca_control::signals::defer_cancellation();
+    let _uncancellable = signals::defer_cancellation();
     let _ = std::panic::catch_unwind(|| Loaded::all().into_iter().for_each(register_with));
 }
 
@@ -131,7 +135,7 @@ fn register_with(loaded: Loaded) {
     }
     known.push(loaded);
     let Some(library) = library else {
-        return complain(format_args!(
+        return process_log().print(format_args!(
             "{} has a provider layout that softhca does not know; it supports rdma-core {OLDEST_RELEASE} to {NEWEST_RELEASE}",
             file.unwrap_or_default().display()
         ));
@@ -181,7 +185,8 @@ pub unsafe fn serves(device: *mut ibv_device) -> bool {
         let ours = !ops.is_null() && (*ops).name == OPS.name;
         if !ours && !ops.is_null() && CStr::from_ptr((*ops).name).to_bytes_with_nul() == NAME {
             EXPLAINED.call_once(|| {
-                complain("two copies of libsofthca are loaded, and the other one has the device")
+                process_log()
+                    .print("two copies of libsofthca are loaded, and the other one has the device")
             });
         }
         ours
@@ -194,12 +199,16 @@ unsafe extern "C" fn alloc_context(
     _: *mut c_void,
 ) -> *mut u8 {
     // SAFETY: C's pointers, and the descriptor is now ours.
-    let node = unsafe { OwnedFd::from_raw_fd(cmd_fd) };
-    if guard::run(|| reserve::require_memory().and_then(|()| crate::debug::start())).is_err() {
+    let uverbs = unsafe { OwnedFd::from_raw_fd(cmd_fd) };
+    if guard::run(|| {
+        reserve::require_memory().and_then(|()| options::start()).map(|()| calls::start())
+    })
+    .is_err()
+    {
         return std::ptr::null_mut();
     }
     // SAFETY: as above.
-    guard::pointer(guard::Verb::ibv_open_device, || unsafe { open(device, node) })
+    guard::pointer(guard::Verb::ibv_open_device, || unsafe { open(device, uverbs) })
 }
 
 /// Joins the fabric of `device`. `events` is a pipe for its asynchronous events.
@@ -215,14 +224,14 @@ unsafe fn join(device: &ibv_device, events: RawFd) -> Result<Arc<Context>> {
     // The path is FABRIC/sys/class/infiniband/NAME.
     let fabric =
         Path::new(OsStr::from_bytes(path.to_bytes())).ancestors().nth(4).ok_or(Errno::NODEV)?;
-    Context::open(fabric, index.ok_or(Errno::NODEV)?, events)
+    membership::open(fabric, index.ok_or(Errno::NODEV)?, events)
 }
 
 /// Opens an inherited context afresh, so that a forked child can make objects of its own in it.
 ///
 /// # Safety
 /// `public` must be an open context of ours.
-pub unsafe fn reopen(public: *mut ibv_context) -> Result<Box<Device>> {
+pub unsafe fn reopen(public: *mut ibv_context) -> Result<Box<ContextHandle>> {
     // SAFETY: the caller's promise. The descriptor stays libibverbs' own.
     unsafe {
         // The parent must not read the child's events.
@@ -230,40 +239,40 @@ pub unsafe fn reopen(public: *mut ibv_context) -> Result<Box<Device>> {
         let (fresh, _writer) = event_pipe::create()?;
         rustix::fs::fcntl_setfl(&fresh, rustix::fs::fcntl_getfl(&*events)?)?;
         rustix::io::dup3(&fresh, &mut events, DupFlags::CLOEXEC)?;
-        Ok(Device::new(join(&*(*public).device, events.as_raw_fd())?, public))
+        Ok(ContextHandle::new(join(&*(*public).device, events.as_raw_fd())?, public))
     }
 }
 
-unsafe fn open(device: *mut ibv_device, node: OwnedFd) -> Result<*mut u8> {
-    drop(node);
+unsafe fn open(device: *mut ibv_device, uverbs: OwnedFd) -> Result<*mut u8> {
+    drop(uverbs);
     let commands = hooks::open_commands()?;
     let (events, _writer) = event_pipe::create()?;
     // SAFETY: the pipe is open.
     let context = unsafe { join(&*device, events.as_raw_fd()) }?;
 
-    // SAFETY: the block has room for this release's `verbs_context`, which ends in the `ibv_context`
-    // and has its own size just before that. libibverbs takes over both descriptors.
+    // SAFETY: the block has room for this release's `verbs_context`, which ends in the
+    // `ibv_context` and has its own size just before that. libibverbs takes over both descriptors.
     unsafe {
         let library = library(device);
         let size = library.context_offset + size_of::<ContextTail>();
         let block = (library.alloc_context)(device, commands.into_raw_fd(), size, 0, 0);
-        require(!block.is_null(), last_errno()).inspect_err(|_| context.close())?;
+        require(!block.is_null(), last_errno()).inspect_err(|_| membership::close(&context))?;
         let tail = block.add(library.context_offset).cast::<ContextTail>();
         if tail.cast::<usize>().sub(1).read() != library.context_offset + size_of::<ibv_context>() {
-            complain("this libibverbs has a context layout that softhca does not know");
-            context.close();
+            process_log().print("this libibverbs has a context layout that softhca does not know");
+            membership::close(&context);
             return Err(Errno::NOSYS);
         }
         (*tail).public.async_fd = events.into_raw_fd();
         (*tail).public.num_comp_vectors = completion_vectors() as c_int;
-        (*tail).device = Box::into_raw(Device::new(context, tail.cast())).into();
+        (*tail).device = Box::into_raw(ContextHandle::new(context, tail.cast())).into();
         (library.set_ops)(block, ops::table(library.release).as_ptr());
         Ok(block)
     }
 }
 
 pub unsafe extern "C" fn free_context(public: *mut ibv_context) {
-    let _uncancellable = softhca_control::signals::defer_cancellation();
+    let _uncancellable = signals::defer_cancellation();
     // SAFETY: C's pointers. The block and the device were allocated in `open`.
     let _ = guard::run(|| unsafe {
         let library = library((*public).device);
@@ -271,7 +280,7 @@ pub unsafe extern "C" fn free_context(public: *mut ibv_context) {
         // A forked child only closes its copies of the descriptors.
         let device = (*public.cast::<ContextTail>()).device.load(Acquire);
         // libibverbs closes these two numbers, which may have become the program's.
-        if !(*device).context.has_its_pipe() {
+        if !(*device).has_its_pipe() {
             (*public).async_fd = -1;
         }
         if !hooks::is_for_commands((*public).cmd_fd) {

@@ -1,11 +1,12 @@
 //! Turns results into C's conventions, and a panic into EIO. Also checks C's pointers for null.
 
+use super::calls;
 use super::reentry::finish_postponed;
-use crate::debug::calls;
-use crate::debug::reason::because;
-use crate::sys::{Errno, Result, reserve};
+use rustix::io::Errno;
 pub use softhca_control::debug::Verb;
-use softhca_control::signals::defer_cancellation;
+use softhca_os::reserve;
+use softhca_os::signals::defer_cancellation;
+use softhca_types::{Result, because, require};
 use std::ffi::c_int;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
@@ -105,7 +106,7 @@ pub unsafe fn list<'a, T>(start: *const T, len: usize) -> Result<&'a [T]> {
 /// # Safety
 /// `to` must be null or valid for `len` bytes.
 pub unsafe fn fill<T>(to: *mut T, len: usize, value: &T) -> Result<()> {
-    crate::sys::require(!to.is_null(), Errno::INVAL)?;
+    require(!to.is_null(), Errno::INVAL)?;
     // SAFETY: the caller's promise.
     unsafe {
         to.cast::<u8>().write_bytes(0, len);

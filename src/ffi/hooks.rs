@@ -2,18 +2,22 @@
 
 use super::guard;
 use crate::memory::{advice, locking};
-use crate::sys::{Errno, Result, global_symbol, last_errno, last_thread, require};
-use crate::verbs::node::Node;
+use crate::{last_thread, membership};
 use rustix::fd::{BorrowedFd, IntoRawFd, OwnedFd};
 use rustix::fs::{Mode, OFlags};
-use softhca_control::descriptor::off_stdio;
-use softhca_control::hooks::{self, HasAdvised, Hooks, Madvise, MainLives, Mlockall, Register};
+use rustix::io::Errno;
+use softhca_control::debug::process_log;
+use softhca_control::hooks;
+use softhca_control::hooks::{HasAdvised, Hooks, Madvise, MainLives, Mlockall, Register};
+use softhca_os::descriptor::off_stdio;
+use softhca_os::{global_symbol, last_errno};
+use softhca_types::{Qpn, Result, VERSION, require};
 use std::ffi::{c_int, c_void};
 
 /// These make no sense for reading, and so tell our descriptors from any of the program's.
 const COMMAND_FLAGS: OFlags = OFlags::RDONLY.union(OFlags::APPEND).union(OFlags::SYNC);
 static HOOKS: Hooks = Hooks {
-    version: softhca_control::VERSION,
+    version: VERSION,
     command,
     listing: super::driver::register,
     madvise,
@@ -47,7 +51,7 @@ pub fn install() -> bool {
         }
         hooks::TAKEN => false,
         _ => {
-            crate::sys::complain("libsofthca and libsofthca_preload are of different releases");
+            process_log().print("libsofthca and libsofthca_preload are of different releases");
             false
         }
     }
@@ -84,7 +88,7 @@ unsafe extern "C" fn command(fd: c_int, request: *const c_void, len: usize) -> i
             let request = request.cast::<CreateChannel>().read_unaligned();
             require(request.command == CREATE_COMP_CHANNEL, Errno::OPNOTSUPP)?;
             let reply = guard::output(request.fd)?;
-            *reply = guard::call(guard::Verb::ibv_create_comp_channel, Node::create_channel)
+            *reply = guard::call(guard::Verb::ibv_create_comp_channel, membership::create_channel)
                 .map_err(Errno::from_raw_os_error)?
                 .into_raw_fd();
         }
@@ -94,7 +98,7 @@ unsafe extern "C" fn command(fd: c_int, request: *const c_void, len: usize) -> i
 }
 
 extern "C" fn catch_up(qpn: u32) {
-    let _ = std::panic::catch_unwind(|| crate::verbs::node::Node::catch_up(crate::shm::Qpn(qpn)));
+    let _ = std::panic::catch_unwind(|| membership::current().map(|hca| hca.catch_up(Qpn(qpn))));
 }
 
 fn outcome(status: c_int) -> Result<()> {

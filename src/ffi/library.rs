@@ -1,11 +1,11 @@
 //! Finds each libibverbs in the process, and looks up its private entry points.
 //!
-//! Their symbol versions change with the ABI number, and a Python wheel carries a copy under another
-//! name, so nothing is imported at link time.
+//! Their symbol versions change with the ABI number, and a Python wheel carries a copy under
+//! another name, so nothing is imported at link time.
 
-use crate::sys::require;
 use softhca_abi::{ibv_comp_channel, ibv_context, ibv_cq, ibv_device, ibv_qp, ibv_qp_ex};
-use softhca_control::limits::RELEASES;
+use softhca_types::limits::RELEASES;
+use softhca_types::require;
 use std::ffi::{CStr, CString, OsStr, c_int, c_void};
 use std::mem::offset_of;
 use std::os::unix::ffi::OsStrExt;

@@ -1,13 +1,15 @@
 //! Regions, windows, device memory and buffers.
 
 use super::domain::{PdHandle, shared_handle};
-use super::guard::{Verb, input, list, output, pointer, status};
-use super::object::{Behind, Device, get, get_with_device};
-use crate::sys::{Errno, Result, require};
-use crate::verbs::context::Context;
-use crate::verbs::domain::{Pd, require_unused};
-use crate::verbs::mr::{self, DeviceMemory, Mr, Mw};
+use super::guard::{input, list, output, pointer, status};
+use super::object::{Behind, ContextHandle, get, get_with_device};
+use rustix::io::Errno;
 use softhca_abi::*;
+use softhca_control::debug::Verb;
+use softhca_device::{Context, Pd, advise};
+use softhca_device::{DeviceMemory, Mr, Mw};
+use softhca_types::require_unused;
+use softhca_types::{Result, require};
 use std::ffi::{c_int, c_void};
 use std::sync::Arc;
 
@@ -57,7 +59,7 @@ unsafe fn new_mr(
         // SAFETY: C's pointers.
         let (domain, device) = unsafe { get_with_device::<PdHandle>(pd) }?;
         let region = make(domain.0.clone())?;
-        let (key, is_null) = (region.key(), access.is_none());
+        let (key, is_null) = (region.key().0, access.is_none());
         let rkey = if is_null { 0 } else { key };
         let public = ibv_mr {
             context: device.public,
@@ -157,7 +159,7 @@ pub unsafe extern "C" fn advise_mr(
     // SAFETY: C's pointers.
     status(Verb::ibv_advise_mr, || unsafe {
         require(flags & !IB_UVERBS_ADVISE_MR_FLAG_FLUSH == 0 && count > 0, Errno::INVAL)?;
-        mr::prefetch(&get::<PdHandle>(pd)?.0, advice, flags != 0, list(sges, count as usize)?)
+        advise(&get::<PdHandle>(pd)?.0, advice, flags != 0, list(sges.cast(), count as usize)?)
     })
 }
 
@@ -170,8 +172,8 @@ pub unsafe extern "C" fn alloc_mw(pd: *mut ibv_pd, kind: ibv_mw_type) -> *mut ib
             ibv_mw {
                 context: device.public,
                 pd,
-                rkey: window.key,
-                handle: window.key,
+                rkey: window.key.0,
+                handle: window.key.0,
                 type_: kind,
             },
             window,
@@ -185,7 +187,7 @@ pub unsafe extern "C" fn alloc_dm(
 ) -> *mut ibv_dm {
     pointer(Verb::ibv_alloc_dm, || {
         // SAFETY: C's pointers.
-        let (device, attr) = unsafe { (Device::of(context)?, input(attr)?) };
+        let (device, attr) = unsafe { (ContextHandle::of(context)?, input(attr)?) };
         require(attr.comp_mask == 0, Errno::INVAL)?;
         let memory = DeviceMemory::new(device.context.clone(), attr.length, attr.log_align_req)?;
         let public = ibv_dm {
@@ -244,7 +246,8 @@ impl Behind for Buf {
     type Whole = VerbsBuf;
     const ENDING: (&str, Verb) = ("buffer", Verb::ibv_free_buf);
 
-    /// `ibv_free_buf` cannot refuse, so a buffer that is still registered goes with its last region.
+    /// `ibv_free_buf` cannot refuse, so a buffer that is still registered goes with its last
+    /// region.
     fn close(&self, _: *mut VerbsBuf, _: bool) -> Result<()> {
         self.0.free(self.1, true)
     }

@@ -4,6 +4,7 @@
 //! object is one of ours that has not been destroyed. `// SAFETY: C's pointers` refers to this.
 
 mod builders;
+mod calls;
 mod cq;
 mod device;
 mod domain;

@@ -1,14 +1,17 @@
 //! Pairs each struct that C sees with the object behind it, and tracks them for their context.
 
-use super::guard::{Verb, null};
-use crate::debug::reason::because;
-use crate::debug::{self, count, hazard};
-use crate::sys::{Errno, Result, fork, require};
-use crate::verbs::context::Context;
-use crate::verbs::events::Events;
+use super::guard::null;
+use crate::{membership, options};
 use libc::{pthread_cond_t, pthread_mutex_t};
 use parking_lot::Mutex;
+use rustix::io::Errno;
 use softhca_abi::ibv_context;
+use softhca_control::debug::Verb;
+use softhca_core::Events;
+use softhca_device::Context;
+use softhca_os::fork;
+use softhca_types::reason::counted;
+use softhca_types::{Result, because, require};
 use std::cell::UnsafeCell;
 use std::collections::BTreeMap;
 use std::ffi::c_int;
@@ -36,7 +39,7 @@ struct Object<T: Behind> {
     born: u32,
     behind: T,
     serial: u64,
-    owner: *const Device,
+    owner: *const ContextHandle,
 }
 
 /// Tells a `T` from other memory.
@@ -48,7 +51,7 @@ const fn tag<T: Behind>() -> u32 {
 type Live = (usize, unsafe fn(usize, bool) -> Result<()>, &'static str);
 
 /// What lies behind an `ibv_context`.
-pub struct Device {
+pub struct ContextHandle {
     pub context: Arc<Context>,
     pub public: *mut ibv_context,
     born: u32,
@@ -61,17 +64,22 @@ pub struct Device {
 pub struct ContextTail {
     pub public: ibv_context,
     /// Acquire and release: a forked child replaces it.
-    pub device: AtomicPtr<Device>,
+    pub device: AtomicPtr<ContextHandle>,
 }
 
-impl Device {
-    pub fn new(context: Arc<Context>, public: *mut ibv_context) -> Box<Device> {
-        Box::new(Device { context, public, born: fork::generation(), objects: Mutex::default() })
+impl ContextHandle {
+    pub fn new(context: Arc<Context>, public: *mut ibv_context) -> Box<ContextHandle> {
+        Box::new(ContextHandle {
+            context,
+            public,
+            born: fork::generation(),
+            objects: Mutex::default(),
+        })
     }
 
     /// # Safety
     /// `public` must be null or an open context of ours.
-    pub unsafe fn of<'a>(public: *mut ibv_context) -> Result<&'a Device> {
+    pub unsafe fn of<'a>(public: *mut ibv_context) -> Result<&'a ContextHandle> {
         require(!public.is_null(), Errno::INVAL)?;
         static REOPENING: fork::PerProcess<Mutex<()>> = fork::PerProcess::new();
         // SAFETY: the caller's promise. An inherited device is never freed.
@@ -80,12 +88,17 @@ impl Device {
             if (*device.load(Acquire)).is_inherited() {
                 let _reopening = REOPENING.get().lock();
                 if (*device.load(Acquire)).is_inherited() {
-                    require((*device.load(Acquire)).context.has_its_pipe(), Errno::BADF)?;
+                    require((*device.load(Acquire)).has_its_pipe(), Errno::BADF)?;
                     device.store(Box::into_raw(super::driver::reopen(public)?), Release);
                 }
             }
             Ok(&*device.load(Acquire))
         }
+    }
+
+    /// False if the program has closed `async_fd`.
+    pub fn has_its_pipe(&self) -> bool {
+        self.context.port.async_pipe.is_open()
     }
 
     pub fn is_inherited(&self) -> bool {
@@ -111,9 +124,12 @@ impl Device {
     fn report_leaks(&self) {
         let mut left = BTreeMap::<_, u64>::new();
         self.objects.lock().1.values().for_each(|live| *left.entry(live.2).or_default() += 1);
-        let left: Vec<_> = left.into_iter().map(|(noun, number)| count(number, noun)).collect();
+        let left: Vec<_> = left.into_iter().map(|(noun, number)| counted(number, noun)).collect();
         if !left.is_empty() {
-            hazard(format_args!("the device is closed with objects leaked: {}", left.join(", ")));
+            options::diagnostics().report(format_args!(
+                "the device is closed with objects leaked: {}",
+                left.join(", ")
+            ));
         }
     }
 
@@ -128,7 +144,7 @@ impl Device {
                 let _ = unsafe { destroy(address, true) };
             }
         }
-        self.context.close();
+        membership::close(&self.context);
     }
 }
 
@@ -189,7 +205,7 @@ pub unsafe fn get_optional<'a, T: Behind>(public: *mut T::Public) -> Result<Opti
 /// As for `get`.
 pub unsafe fn get_with_device<'a, T: Behind>(
     public: *mut T::Public,
-) -> Result<(&'a T, &'a Device)> {
+) -> Result<(&'a T, &'a ContextHandle)> {
     // SAFETY: the caller's promise, and a context outlives its objects.
     unsafe { Ok((get(public)?, &*(*public.cast::<Object<T>>()).owner)) }
 }
@@ -218,7 +234,8 @@ pub unsafe extern "C" fn destroy<T: Behind>(public: *mut T::Public) -> c_int {
     })
 }
 
-/// Withdraws a closed object's unread events, and waits until the program has acknowledged the rest.
+/// Withdraws a closed object's unread events, and waits until the program has acknowledged the
+/// rest.
 ///
 /// # Safety
 /// The three pointers must be into the object's C struct.
@@ -234,13 +251,13 @@ pub unsafe fn await_acks(
     unsafe {
         // Some programs acknowledge more than they got.
         let owed = || (delivered.wrapping_sub(acked.read_volatile()) as i32).max(0) as u32;
-        if debug::is_checking() {
+        if options::diagnostics().is_checking() {
             // Another thread may be about to.
             let pause = |_: &u32| std::thread::sleep(std::time::Duration::from_millis(1));
             if (0..1000).take_while(|_| owed() > 0).inspect(pause).count() == 1000 {
-                hazard(format_args!(
+                options::diagnostics().report(format_args!(
                     "{verb:?} is waiting for {}",
-                    count(owed(), "unacknowledged event")
+                    counted(owed(), "unacknowledged event")
                 ));
             }
         }

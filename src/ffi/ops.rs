@@ -1,10 +1,11 @@
 //! `struct verbs_context_ops`, for every layout.
 //!
-//! libibverbs keeps the struct sorted, so new slots appear in the middle. A slot that we leave empty
-//! gets libibverbs' own answer, which is EOPNOTSUPP.
+//! libibverbs keeps the struct sorted, so new slots appear in the middle. A slot that we leave
+//! empty gets libibverbs' own answer, which is EOPNOTSUPP.
 
 use super::object::destroy;
 use super::{cq, device, domain, driver, memory, post, qp, srq};
+use softhca_device::{Ah, Mw};
 
 /// Lists the slots in order, as `name`, `name @ release that added it`, and `= our function`.
 macro_rules! slots {
@@ -46,11 +47,11 @@ slots! {
     create_srq_ex = srq::create_srq_ex,
     create_wq,
     dealloc_dmah @ 59,
-    dealloc_mw = destroy::<crate::verbs::mr::Mw>,
+    dealloc_mw = destroy::<Mw>,
     dealloc_pd = destroy::<domain::PdHandle>,
     dealloc_td = destroy::<domain::TdHandle>,
     dereg_mr = super::reentry::dereg_mr,
-    destroy_ah = destroy::<crate::verbs::address::Ah>,
+    destroy_ah = destroy::<Ah>,
     destroy_comp_cntr @ 65,
     destroy_counters,
     destroy_cq = destroy::<cq::CqHandle>,

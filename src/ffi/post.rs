@@ -1,20 +1,22 @@
 //! Posting by lists of work requests.
 
-use super::guard::{Verb, input, list, run, status};
+use super::guard;
+use super::guard::{input, list, status};
 use super::object::{get, get_optional};
 use super::qp::{peek_queues, with_queues};
 use super::srq::SrqHandle;
-use crate::debug::reason::{because, demand};
-use crate::memory::Binding;
-use crate::memory::keys::next_variant;
-use crate::queue::send::{Draft, Poster, Request};
-use crate::queue::wqe::{Opcode, QpType, Wqe};
-use crate::sys::lock::AtHome;
-use crate::sys::{Errno, Result};
-use crate::verbs::address::Ah;
-use crate::verbs::mr::{Mr, Mw};
+use rustix::io::Errno;
 use softhca_abi::*;
+use softhca_control::debug::Verb;
+use softhca_core::SqProducer;
+use softhca_device::{Ah, Mr, Mw};
+use softhca_os::lock::AtHome;
+use softhca_types::limits::MAX_INLINE;
+use softhca_types::{
+    Access, Addressing, Binding, Key, Opcode, Qpn, Result, Sge, WorkRequest, Wqe, because, demand,
+};
 use std::ffi::c_int;
+use zerocopy::IntoBytes;
 
 /// The data of a request to bind a window of type `kind`. Only the low byte of `rkey` counts.
 ///
@@ -30,87 +32,89 @@ pub unsafe fn binding(
     let (window, found, region) =
         unsafe { (get::<Mw>(mw)?.key, (*mw).type_, get_optional::<Mr>(info.mr)?) };
     demand!(found == kind, Errno::INVAL, "this call binds windows of type {kind} only")?;
-    let (new_key, region_key) = (window & !0xff | rkey & 0xff, region.map_or(0, Mr::key));
-    Ok(Binding {
-        iova: info.addr,
-        len: info.length,
-        window,
-        new_key,
-        region_key,
-        access: info.mw_access_flags,
-    })
+    let (new_key, region_key) = (window.with_variant(rkey), region.map_or(Key(0), Mr::key));
+    let access = Access(info.mw_access_flags);
+    Ok(Binding { iova: info.addr, len: info.length, window, new_key, region_key, access })
 }
 
-/// By their `ibv_wr_opcode`.
-const NUMBERED: [Opcode; 10] = {
-    use Opcode::*;
-    [Write, WriteImm, Send, SendImm, Read, CompareSwap, FetchAdd, LocalInv, Bind, SendInv]
-};
-
+/// Copies inline data into `to` if all of it fits, and returns its length.
+///
+/// # Safety
+/// Each piece must be readable, unless there is too much.
 #[inline(always)]
-fn opcode(wr: &ibv_send_wr) -> Result<Opcode> {
-    let unnumbered = || (wr.opcode == IBV_WR_ATOMIC_WRITE).then_some(Opcode::AtomicWrite);
-    (NUMBERED.get(wr.opcode as usize).copied().or_else(unnumbered))
-        .ok_or_else(|| because!(Errno::INVAL, "opcode {} is not supported", wr.opcode))
+pub unsafe fn gather(
+    pieces: impl Iterator<Item = (*const u8, usize)> + Clone,
+    mut to: &mut [u8],
+) -> u64 {
+    let len = pieces.clone().fold(0, |len: usize, piece| len.saturating_add(piece.1));
+    let fits = len <= to.len();
+    for (start, len) in pieces.filter(|piece| fits && piece.1 > 0) {
+        if let Some(to) = to.split_off_mut(..len) {
+            // SAFETY: the caller's promise.
+            unsafe { start.copy_to(to.as_mut_ptr(), len) };
+        }
+    }
+    len as u64
 }
 
 #[inline(always)]
 fn header(wr: &ibv_send_wr, opcode: Opcode) -> Wqe {
     let mut wqe = Wqe::new(opcode, wr.wr_id, wr.send_flags);
     // SAFETY: these forms of the unions are plain numbers.
-    unsafe {
-        (wqe.imm, wqe.remote_addr, wqe.rkey) =
-            (wr.__bindgen_anon_1.imm_data, wr.wr.rdma.remote_addr, wr.wr.rdma.rkey);
-        if let Opcode::CompareSwap | Opcode::FetchAdd = opcode {
-            (wqe.rkey, wqe.operands) =
-                (wr.wr.atomic.rkey, [wr.wr.atomic.compare_add, wr.wr.atomic.swap]);
-        }
+    let (imm, rdma, atomic) = unsafe { (wr.__bindgen_anon_1.imm_data, &wr.wr.rdma, &wr.wr.atomic) };
+    (wqe.imm, wqe.remote_addr, wqe.rkey) = (imm, rdma.remote_addr, Key(rdma.rkey));
+    if let Opcode::CompareSwap | Opcode::FetchAdd = opcode {
+        (wqe.rkey, wqe.operands) = (Key(atomic.rkey), [atomic.compare_add, atomic.swap]);
     }
     wqe
 }
 
 #[inline(always)]
-unsafe fn complete_draft(draft: &mut Draft, kind: QpType, wr: &ibv_send_wr) -> Result<()> {
+unsafe fn stage(producer: &mut SqProducer, wr: &ibv_send_wr) -> Result<()> {
+    let opcode = match wr.opcode {
+        ..=IBV_WR_SEND_WITH_INV => Opcode::from_repr(wr.opcode as u8),
+        other => (other == IBV_WR_ATOMIC_WRITE).then_some(Opcode::AtomicWrite),
+    };
+    let opcode =
+        opcode.ok_or_else(|| because!(Errno::INVAL, "opcode {} is not supported", wr.opcode))?;
+    let (mut wqe, mut address, bound, mut gathered);
+    (wqe, address) = (header(wr, opcode), None);
     // SAFETY: C's pointers. The opcode and the QP's type say which forms of the unions are in use.
-    unsafe {
-        match draft.wqe().opcode {
-            Opcode::LocalInv => return Ok(()),
-            Opcode::Bind => {
-                let bind = &wr.__bindgen_anon_2.bind_mw;
-                return binding(bind.mw, IBV_MW_TYPE_2, bind.rkey, &bind.bind_info)
-                    .map(|data| draft.set_record(data));
+    let data = unsafe {
+        if opcode == Opcode::Bind {
+            let bind = &wr.__bindgen_anon_2.bind_mw;
+            bound = binding(bind.mw, IBV_MW_TYPE_2, bind.rkey, &bind.bind_info)?;
+            bound.as_bytes()
+        } else if opcode == Opcode::LocalInv {
+            &[]
+        } else {
+            let sges =
+                wqe.set_list(list(wr.sg_list.cast(), wr.num_sge as usize)?, producer.max_sge());
+            (wqe.is_inline, wqe.addressing) =
+                (wr.send_flags & IBV_SEND_INLINE != 0, producer.kind.traits().addressing);
+            if wqe.addressing == Addressing::XrcSrq {
+                wqe.destination = Qpn(wr.qp_type.xrc.remote_srqn);
+            } else if wqe.addressing == Addressing::Datagram && opcode.is_send() {
+                (wqe.destination, wqe.qkey) =
+                    (Qpn::truncate(wr.wr.ud.remote_qpn), wr.wr.ud.remote_qkey);
+                address = Some(&get::<Ah>(wr.wr.ud.ah)?.address);
             }
-            _ => {}
+            match sges {
+                _ if !wqe.is_inline || opcode.fetches() => sges.as_bytes(),
+                [only] if wqe.len <= MAX_INLINE.into() => {
+                    list(only.addr as *const u8, only.length as usize)?
+                }
+                _ => {
+                    gathered = [0; MAX_INLINE as usize];
+                    let pieces =
+                        sges.iter().map(|sge| (sge.addr as *const u8, sge.length as usize));
+                    gather(pieces, &mut gathered[..producer.max_inline()]);
+                    &gathered
+                }
+            }
         }
-        let sges = list(wr.sg_list, wr.num_sge as usize)?;
-        draft.set_list(sges)?;
-        if wr.send_flags & IBV_SEND_INLINE != 0 {
-            draft
-                .set_inline(sges.iter().map(|sge| (sge.addr as *const u8, sge.length as usize)))?;
-        }
-        match kind {
-            QpType::Ud => draft.set_datagram(
-                &get::<Ah>(wr.wr.ud.ah)?.address,
-                wr.wr.ud.remote_qpn,
-                wr.wr.ud.remote_qkey,
-            ),
-            QpType::XrcSend => draft.set_srq(wr.qp_type.xrc.remote_srqn),
-            _ => Ok(()),
-        }
-    }
-}
-
-/// Stages requests with `stage`, and rings the doorbell for those that it has staged.
-#[inline(always)]
-unsafe fn post(qp: *mut ibv_qp, stage: impl FnOnce(&mut Poster) -> Result<()>) -> Result<()> {
-    // SAFETY: C's pointers.
-    let qp = unsafe { with_queues(qp) }?;
-    let mut batch = qp.batch.lock();
-    qp.check_sending()?;
-    batch.poster.begin();
-    let outcome = stage(&mut batch.poster);
-    qp.submit(batch);
-    outcome
+    };
+    producer.stage(WorkRequest { wqe: &wqe, data, address })
 }
 
 /// Tells the caller which request was the first to be refused.
@@ -125,21 +129,26 @@ unsafe fn report<T>(outcome: c_int, refused: *mut T, bad: *mut *mut T) -> c_int 
 
 /// Carries out a list of one request with one element without queueing it, if it can.
 #[inline(always)]
-unsafe fn run_at_once(qp: *mut ibv_qp, wr: &ibv_send_wr, opcode: Opcode) -> Option<()> {
+unsafe fn post_fast(qp: *mut ibv_qp, wr: &ibv_send_wr, opcode: u8) -> Option<()> {
     // SAFETY: C's pointers, and inline data lies where its element says.
     unsafe {
-        let (qp, sge) = (peek_queues(qp)?, wr.sg_list.as_ref()?);
-        let batch = qp.batch.lock_at_home()?;
-        let is_inline = wr.send_flags & IBV_SEND_INLINE != 0;
-        (!is_inline || sge.length > 0 && qp.cap.max_send_sge > 0).then_some(())?;
-        let wqe = Wqe {
+        let (qp, sge) = (peek_queues(qp)?, wr.sg_list.cast::<Sge>().as_ref()?);
+        let (mut producer, is_inline) =
+            (qp.producer.lock_at_home()?, wr.send_flags & IBV_SEND_INLINE != 0);
+        let wqe = &Wqe {
             len: sge.length.into(),
-            sges: (!is_inline).into(),
+            sges: 1,
             is_inline,
-            ..header(wr, opcode)
+            ..header(wr, Opcode::from_repr(opcode)?)
         };
-        let data = if is_inline { sge.addr as *const u8 } else { wr.sg_list.cast() };
-        qp.run_at_once(&batch.poster, Request::outside_ring(&wqe, data))
+        let data = match sge.length {
+            _ if !is_inline => sge.as_bytes(),
+            1..=MAX_INLINE if sge.addr != 0 => {
+                std::slice::from_raw_parts(sge.addr as *const u8, sge.length as usize)
+            }
+            _ => return None,
+        };
+        qp.post_fast(&mut producer, WorkRequest { wqe, data, address: None })
     }
 }
 
@@ -150,14 +159,14 @@ pub unsafe extern "C" fn post_send(
 ) -> c_int {
     /// Each opcode has a function, in which the others' branches fall away.
     #[inline(never)]
-    unsafe extern "C" fn post_one<const OPCODE: usize>(
+    unsafe extern "C" fn post_one<const OPCODE: u8>(
         qp: *mut ibv_qp,
         wr: *mut ibv_send_wr,
         bad: *mut *mut ibv_send_wr,
     ) -> c_int {
         // SAFETY: C's pointers.
         unsafe {
-            match run(|| Ok(run_at_once(qp, &*wr, NUMBERED[OPCODE]))) {
+            match guard::run(|| Ok(post_fast(qp, &*wr, OPCODE))) {
                 Ok(Some(())) => 0,
                 _ => post_list(qp, wr, bad),
             }
@@ -184,16 +193,14 @@ unsafe extern "C" fn post_list(
 ) -> c_int {
     // SAFETY: C's pointers.
     unsafe {
-        let stage = |poster: &mut Poster| {
+        let stage_all = |producer: &mut SqProducer| {
             while let Some(wr) = next.as_ref() {
-                let kind = poster.kind;
-                complete_draft(&mut poster.stage(header(wr, opcode(wr)?))?, kind, wr)
-                    .inspect_err(|_| poster.unstage())?;
+                stage(producer, wr)?;
                 next = wr.next;
             }
             Ok(())
         };
-        report(status(Verb::ibv_post_send, || post(qp, stage)), next, bad)
+        report(status(Verb::ibv_post_send, || with_queues(qp)?.post_send(stage_all)), next, bad)
     }
 }
 
@@ -204,13 +211,12 @@ pub unsafe extern "C" fn bind_mw(
 ) -> c_int {
     // SAFETY: C's pointers.
     status(Verb::ibv_bind_mw, || unsafe {
-        let bind = input(bind)?;
-        let data = binding(mw, IBV_MW_TYPE_1, next_variant(input(mw)?.rkey), &bind.bind_info)?;
-        post(qp, |poster| {
-            poster.stage(Wqe::new(Opcode::Bind, bind.wr_id, bind.send_flags))?.set_record(data);
-            (*mw).rkey = data.new_key;
-            Ok(())
-        })
+        let (bind, rkey) = (input(bind)?, Key(input(mw)?.rkey).next_variant());
+        let data = binding(mw, IBV_MW_TYPE_1, rkey.0, &bind.bind_info)?;
+        let wqe = &Wqe::new(Opcode::Bind, bind.wr_id, bind.send_flags);
+        let request = WorkRequest { wqe, data: data.as_bytes(), address: None };
+        with_queues(qp)?
+            .post_send(|producer| producer.stage(request).map(|()| (*mw).rkey = data.new_key.0))
     })
 }
 
@@ -219,13 +225,13 @@ unsafe fn post_receives(
     verb: Verb,
     mut next: *mut ibv_recv_wr,
     bad: *mut *mut ibv_recv_wr,
-    post: impl Fn(u64, &[ibv_sge]) -> Result<()>,
+    post: impl Fn(u64, &[Sge]) -> Result<()>,
 ) -> c_int {
     // SAFETY: C's pointers.
     unsafe {
         let outcome = status(verb, || {
             while let Some(wr) = next.as_ref() {
-                post(wr.wr_id, list(wr.sg_list, wr.num_sge as usize)?)?;
+                post(wr.wr_id, list(wr.sg_list.cast(), wr.num_sge as usize)?)?;
                 next = wr.next;
             }
             Ok(())

@@ -1,21 +1,21 @@
 //! Queue pairs: everything but posting.
 
+use super::builders::Builder;
 use super::cq::CqHandle;
 use super::domain::{PdHandle, XrcdHandle};
-use super::guard::{Verb, input, output, pointer, status};
+use super::guard::{input, output, pointer, status};
 use super::library::VERBS_QP_EX;
-use super::object::{Behind, Device, await_acks_in, get, get_optional, peek};
+use super::object::await_acks_in;
+use super::object::{Behind, ContextHandle, get, get_optional, peek};
 use super::srq::SrqHandle;
 use super::{builders, driver};
-use crate::debug::reason::{because, demand, only_bits};
-use crate::queue::wqe::QpType;
-use crate::shm::Qpn;
-use crate::sys::{Errno, Result, require};
-use crate::verbs::address::gid_bytes;
-use crate::verbs::events::Events;
-use crate::verbs::qp::{Batch, Qp, Settings};
-use crate::verbs::xrc::XrcQp;
+use rustix::io::Errno;
 use softhca_abi::*;
+use softhca_control::debug::Verb;
+use softhca_core::{Events, SqProducer};
+use softhca_device::{Qp, QpAttributes, XrcQp};
+use softhca_types::reason::only_bits;
+use softhca_types::{QpType, Qpn, Result, because, demand, require};
 use std::ffi::c_int;
 use std::sync::Arc;
 
@@ -24,20 +24,22 @@ use std::sync::Arc;
 pub struct VerbsQp {
     public: ibv_qp_ex,
     private: [u64; 2],
-    /// The short way there for the builders. Null if the QP has no queues, and so no builders.
-    pub batch: *mut Batch,
+    /// For the builders. Null if the QP has none.
+    pub builder: *mut Builder,
+    pub producer: *mut SqProducer,
 }
 
 pub enum QpHandle {
-    Queues(Arc<Qp>),
-    XrcReceive(Arc<XrcQp>),
+    /// The builder is guarded by the lock of the QP's producer.
+    Queues(Arc<Qp>, Option<Box<std::cell::UnsafeCell<Builder>>>),
+    XrcRecv(Arc<XrcQp>),
 }
 
 impl QpHandle {
     fn events(&self) -> &Events {
         match self {
-            QpHandle::Queues(qp) => &qp.events,
-            QpHandle::XrcReceive(qp) => &qp.events,
+            QpHandle::Queues(qp, _) => &qp.events,
+            QpHandle::XrcRecv(qp) => &qp.events,
         }
     }
 }
@@ -49,8 +51,8 @@ impl Behind for QpHandle {
 
     fn close(&self, public: *mut ibv_qp, forced: bool) -> Result<()> {
         match self {
-            QpHandle::Queues(qp) => qp.close(forced)?,
-            QpHandle::XrcReceive(qp) => qp.close(),
+            QpHandle::Queues(qp, _) => qp.close(forced)?,
+            QpHandle::XrcRecv(qp) => qp.close(),
         }
         if forced {
             return Ok(());
@@ -68,50 +70,54 @@ impl Behind for QpHandle {
 pub unsafe fn with_queues<'a>(qp: *mut ibv_qp) -> Result<&'a Arc<Qp>> {
     // SAFETY: the caller's promise.
     match unsafe { get::<QpHandle>(qp) }? {
-        QpHandle::Queues(qp) => Ok(qp),
-        QpHandle::XrcReceive(_) => Err(because!(Errno::INVAL, "an XRC receive QP has no queues")),
+        QpHandle::Queues(qp, _) => Ok(qp),
+        QpHandle::XrcRecv(_) => Err(because!(Errno::INVAL, "an XRC receive QP has no queues")),
     }
 }
 
-/// As `with_queues`, for the short ways, which leave every failure to the long ones.
+/// As `with_queues`, for the fast path, which leaves every failure to the slow one.
 ///
 /// # Safety
 /// C's pointers.
 #[inline(always)]
 pub unsafe fn peek_queues<'a>(qp: *mut ibv_qp) -> Option<&'a Qp> {
     // SAFETY: the caller's promise.
-    if let QpHandle::Queues(qp) = unsafe { peek::<QpHandle>(qp) }? { Some(qp) } else { None }
+    if let QpHandle::Queues(qp, _) = unsafe { peek::<QpHandle>(qp) }? { Some(qp) } else { None }
 }
 
 /// Hands a QP to C. Its zeroed mutex and condition are ready for use.
-fn hand_over(
-    device: &Device,
-    qp_base: ibv_qp,
-    handle: QpHandle,
-    extended: bool,
-) -> Result<*mut ibv_qp> {
-    let (qp_num, batch) = match &handle {
-        QpHandle::Queues(qp) => (qp.qpn().0, qp.batch.data_ptr()),
-        QpHandle::XrcReceive(qp) => (qp.qpn.0, std::ptr::null_mut()),
+fn hand_over(device: &ContextHandle, qp_base: ibv_qp, handle: QpHandle) -> Result<*mut ibv_qp> {
+    let (qp_num, builder, producer) = match &handle {
+        QpHandle::Queues(qp, Some(builder)) => (qp.qpn().0, builder.get(), qp.producer.data_ptr()),
+        QpHandle::Queues(qp, None) => (qp.qpn().0, std::ptr::null_mut(), std::ptr::null_mut()),
+        QpHandle::XrcRecv(qp) => (qp.qpn.0, std::ptr::null_mut(), std::ptr::null_mut()),
     };
+    let comp_mask = if builder.is_null() { 0 } else { VERBS_QP_EX };
     let qp_base = ibv_qp { context: device.public, handle: qp_num, qp_num, ..qp_base };
     let public = device.adopt(
-        VerbsQp { public: ibv_qp_ex { qp_base, ..builders::table() }, private: [0; 2], batch },
+        VerbsQp {
+            public: ibv_qp_ex { qp_base, ..builders::table() },
+            private: [0; 2],
+            builder,
+            producer,
+        },
         handle,
     );
     // SAFETY: `size` is at most that of our `ibv_qp_ex`. In an older release this overwrites
     // builders that it does not have.
     unsafe {
         let size = driver::library((*device.public).device).qp_ex_size;
-        public.byte_add(size).cast::<[u32; 4]>().write([
-            if extended { VERBS_QP_EX } else { 0 },
-            0,
-            0,
-            0,
-        ]);
+        public.byte_add(size).cast::<[u32; 4]>().write([comp_mask, 0, 0, 0]);
         get::<QpHandle>(public)?.events().name(public);
     }
     Ok(public)
+}
+
+pub fn qp_type(number: ibv_qp_type) -> Result<QpType> {
+    let exists = matches!(number, IBV_QPT_RAW_PACKET | IBV_QPT_DRIVER);
+    let errno = if exists { Errno::OPNOTSUPP } else { Errno::INVAL };
+    let kind = number.try_into().ok().and_then(QpType::from_repr);
+    kind.ok_or_else(|| because!(errno, "there are no QPs of type {number}"))
 }
 
 unsafe fn create(context: *mut ibv_context, attr: &mut ibv_qp_init_attr_ex) -> Result<*mut ibv_qp> {
@@ -121,13 +127,7 @@ unsafe fn create(context: *mut ibv_context, attr: &mut ibv_qp_init_attr_ex) -> R
         | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
     let ibv_qp_init_attr_ex { comp_mask, qp_context, qp_type, pd, send_cq, .. } = *attr;
     let given = |bit| comp_mask & bit != 0;
-    let unknown = if matches!(qp_type, IBV_QPT_RAW_PACKET | IBV_QPT_DRIVER) {
-        Errno::OPNOTSUPP
-    } else {
-        Errno::INVAL
-    };
-    let kind = QpType::from_verbs(qp_type)
-        .ok_or_else(|| because!(unknown, "there are no QPs of type {qp_type}"))?;
+    let kind = self::qp_type(qp_type)?;
     let flags = if given(IBV_QP_INIT_ATTR_CREATE_FLAGS) { attr.create_flags } else { 0 };
     only_bits("comp_mask", comp_mask, KNOWN, Errno::OPNOTSUPP)?;
     only_bits("create_flags", flags, IBV_QP_CREATE_BLOCK_SELF_MCAST_LB, Errno::OPNOTSUPP)?;
@@ -136,40 +136,44 @@ unsafe fn create(context: *mut ibv_context, attr: &mut ibv_qp_init_attr_ex) -> R
     let base = ibv_qp { qp_context, qp_type, pd, send_cq, recv_cq, srq, ..Default::default() };
     // SAFETY: C's pointers.
     unsafe {
-        let device = Device::of(context)?;
-        if kind == QpType::XrcReceive {
+        let device = ContextHandle::of(context)?;
+        if !kind.traits().sends {
             demand!(
                 given(IBV_QP_INIT_ATTR_XRCD) && input(attr.xrcd)?.context == context,
                 Errno::INVAL,
                 "it needs IBV_QP_INIT_ATTR_XRCD, and a domain of this context"
             )?;
-            let qp = XrcQp::create(get::<XrcdHandle>(attr.xrcd)?.0.clone())?;
-            return hand_over(device, base, QpHandle::XrcReceive(qp), false);
+            let qp = XrcQp::new(get::<XrcdHandle>(attr.xrcd)?.0.clone(), None)?;
+            return hand_over(device, base, QpHandle::XrcRecv(qp));
         }
         demand!(
             given(IBV_QP_INIT_ATTR_PD) && input(pd)?.context == context,
             Errno::INVAL,
             "it needs IBV_QP_INIT_ATTR_PD, and a PD of this context"
         )?;
-        let receives = kind != QpType::XrcSend;
+        let receives = kind.traits().receives;
         let srq = if receives { srq } else { std::ptr::null_mut() };
         let builders = given(IBV_QP_INIT_ATTR_SEND_OPS_FLAGS).then_some(attr.send_ops_flags);
-        let qp = Qp::new(Settings {
+        let qp = Qp::new(QpAttributes {
             kind,
             pd: get::<PdHandle>(pd)?.0.clone(),
-            send_cq: &get::<CqHandle>(send_cq)?.cq,
+            send_cq: get::<CqHandle>(send_cq)?.cq.clone(),
             receive_cq: receives
                 .then(|| get::<CqHandle>(recv_cq))
                 .transpose()?
-                .map(|handle| &handle.cq),
-            srq: get_optional::<SrqHandle>(srq)?.map(|handle| &handle.0),
+                .map(|handle| handle.cq.clone()),
+            srq: get_optional::<SrqHandle>(srq)?.map(|handle| handle.0.clone()),
             cap: attr.cap,
             signal_all: attr.sq_sig_all != 0,
             skips_own_multicast: flags != 0,
-            builders,
+            builders: builders.unwrap_or(0),
         })?;
-        attr.cap = qp.cap;
-        hand_over(device, base, QpHandle::Queues(qp), builders.is_some())
+        attr.cap = qp.init.cap;
+        hand_over(
+            device,
+            base,
+            QpHandle::Queues(qp, builders.map(|_| Box::new(Builder::new().into()))),
+        )
     }
 }
 
@@ -217,7 +221,7 @@ pub unsafe extern "C" fn open_qp(
             "it needs a number, an XRC domain and the type IBV_QPT_XRC_RECV"
         )?;
         require(input(attr.xrcd)?.context == context, Errno::INVAL)?;
-        let qp = XrcQp::open(get::<XrcdHandle>(attr.xrcd)?.0.clone(), Qpn(attr.qp_num))?;
+        let qp = XrcQp::new(get::<XrcdHandle>(attr.xrcd)?.0.clone(), Some(Qpn(attr.qp_num)))?;
         let qp_context = if attr.comp_mask & IBV_QP_OPEN_ATTR_CONTEXT != 0 {
             attr.qp_context
         } else {
@@ -229,7 +233,7 @@ pub unsafe extern "C" fn open_qp(
             state: IBV_QPS_UNKNOWN,
             ..Default::default()
         };
-        hand_over(Device::of(context)?, base, QpHandle::XrcReceive(qp), false)
+        hand_over(ContextHandle::of(context)?, base, QpHandle::XrcRecv(qp))
     })
 }
 
@@ -237,8 +241,8 @@ pub unsafe extern "C" fn modify_qp(qp: *mut ibv_qp, attr: *const ibv_qp_attr, ma
     // SAFETY: C's pointers.
     status(Verb::ibv_modify_qp, || unsafe {
         match get::<QpHandle>(qp)? {
-            QpHandle::Queues(qp) => qp.modify(input(attr)?, mask),
-            QpHandle::XrcReceive(qp) => qp.modify(input(attr)?, mask),
+            QpHandle::Queues(qp, _) => qp.modify(input(attr)?, mask),
+            QpHandle::XrcRecv(qp) => qp.modify(input(attr)?, mask),
         }
     })
 }
@@ -252,8 +256,8 @@ pub unsafe extern "C" fn query_qp(
     // SAFETY: C's pointers. Programs built before `rate_limit` was added still have padding there.
     status(Verb::ibv_query_qp, || unsafe {
         let (found, signal_all) = match get::<QpHandle>(qp)? {
-            QpHandle::Queues(qp) => (qp.describe(), qp.signal_all),
-            QpHandle::XrcReceive(qp) => (qp.describe()?, false),
+            QpHandle::Queues(qp, _) => (qp.describe(), qp.init.signal_all),
+            QpHandle::XrcRecv(qp) => (qp.describe()?, false),
         };
         let ibv_qp { qp_context, send_cq, recv_cq, srq, qp_type, .. } = *qp;
         *output(init)? = ibv_qp_init_attr {
@@ -272,10 +276,10 @@ pub unsafe extern "C" fn query_qp(
 
 pub unsafe extern "C" fn attach_mcast(qp: *mut ibv_qp, gid: *const ibv_gid, _lid: u16) -> c_int {
     // SAFETY: C's pointers.
-    status(Verb::ibv_attach_mcast, || unsafe { with_queues(qp)?.join(gid_bytes(input(gid)?)) })
+    status(Verb::ibv_attach_mcast, || unsafe { with_queues(qp)?.join(input(gid)?.bytes()) })
 }
 
 pub unsafe extern "C" fn detach_mcast(qp: *mut ibv_qp, gid: *const ibv_gid, _lid: u16) -> c_int {
     // SAFETY: C's pointers.
-    status(Verb::ibv_detach_mcast, || unsafe { with_queues(qp)?.leave(gid_bytes(input(gid)?)) })
+    status(Verb::ibv_detach_mcast, || unsafe { with_queues(qp)?.leave(input(gid)?.bytes()) })
 }

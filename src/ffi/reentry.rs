@@ -5,11 +5,12 @@
 //! waits for the next safe moment. Other verbs that make or destroy something are refused.
 
 use super::object::{destroy, destroy_at, get_with_device};
-use crate::sys::fork::PerProcess;
-use crate::sys::reserve::is_in_allocator;
-use crate::verbs::mr::Mr;
 use parking_lot::Mutex;
 use softhca_abi::ibv_mr;
+use softhca_device::Mr;
+use softhca_os::fork::PerProcess;
+use softhca_os::reserve::is_in_allocator;
+use softhca_types::Key;
 use std::ffi::c_int;
 use std::ptr::null_mut;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
@@ -29,7 +30,7 @@ pub unsafe extern "C" fn dereg_mr(mr: *mut ibv_mr) -> c_int {
         if super::object::peek::<Mr>(mr).is_some()
             && let Ok((_, device)) = get_with_device::<Mr>(mr)
         {
-            device.context.node.keys.disable((*mr).lkey);
+            device.context.hca.keys().disable(Key((*mr).lkey));
             UNFINISHED.fetch_add(1, Relaxed);
             let _ = POSTPONED.fetch_update(Release, Relaxed, |first| {
                 (*mr).addr = first.cast();
@@ -50,7 +51,8 @@ pub fn finish_postponed() {
         let take_all = || Some(POSTPONED.swap(null_mut(), AcqRel)).filter(|first| !first.is_null());
         while let Some(mut mr) = take_all() {
             while !mr.is_null() {
-                // SAFETY: `dereg_mr` linked it. One that a window is bound to stays with its context.
+                // SAFETY: `dereg_mr` linked it. One that a window is bound to stays with its
+                // context.
                 unsafe {
                     let next = (*mr).addr.cast();
                     let _ = destroy_at::<Mr>(mr.expose_provenance(), true);

@@ -2,12 +2,14 @@
 
 use super::cq::CqHandle;
 use super::domain::{PdHandle, XrcdHandle};
-use super::guard::{Verb, input, output, pointer, status};
-use super::object::{Behind, await_acks_in, get, get_with_device};
-use crate::debug::reason::{because, demand};
-use crate::sys::{Errno, Result};
-use crate::verbs::srq::Srq;
+use super::guard::{input, output, pointer, status};
+use super::object::await_acks_in;
+use super::object::{Behind, get, get_with_device};
+use rustix::io::Errno;
 use softhca_abi::*;
+use softhca_control::debug::Verb;
+use softhca_device::Srq;
+use softhca_types::{Result, because, demand};
 use std::ffi::c_int;
 use std::sync::Arc;
 
@@ -63,9 +65,10 @@ unsafe fn create(attr: &ibv_srq_init_attr_ex) -> Result<*mut ibv_srq> {
     unsafe {
         let xrc = match kind {
             IBV_SRQT_BASIC => None,
-            IBV_SRQT_XRC if given(IBV_SRQ_INIT_ATTR_XRCD | IBV_SRQ_INIT_ATTR_CQ) => {
-                Some((get::<XrcdHandle>(attr.xrcd)?.0.clone(), &get::<CqHandle>(attr.cq)?.cq))
-            }
+            IBV_SRQT_XRC if given(IBV_SRQ_INIT_ATTR_XRCD | IBV_SRQ_INIT_ATTR_CQ) => Some((
+                get::<XrcdHandle>(attr.xrcd)?.0.clone(),
+                get::<CqHandle>(attr.cq)?.cq.clone(),
+            )),
             _ => {
                 return Err(because!(
                     Errno::INVAL,

@@ -3,21 +3,22 @@
 //! Anything that writes to the pages during the swap loses its write, so most of this file is about
 //! when not to adopt. A region that is not adopted is copied instead and works the same.
 
-use super::advice::{self, Flags};
-use super::give_back;
+use super::advice::Flags;
 use super::page_file::PageFile;
-use crate::shm::marks::{Grace, Pause};
-use crate::shm::segment::Segment;
-use crate::sys::lock::StaticLock;
-use crate::sys::maps::{self, Area};
-use crate::sys::{Result, global_symbol, now, page_size, require};
+use super::{advice, give_back};
 use rustix::mm::{self, MremapFlags, MsyncFlags};
-use softhca_control::cards::Way;
-use softhca_control::mapping::{Mapping, READ_WRITE};
-use softhca_control::signals;
+use softhca_os::lock::StaticLock;
+use softhca_os::mapping::{Mapping, READ_WRITE};
+use softhca_os::maps::Area;
+use softhca_os::page_size;
+use softhca_os::{global_symbol, maps, now, signals};
+use softhca_shm::stats::AccessMode;
+use softhca_shm::{GracePeriod, Pause, Segment};
+use softhca_types::{Result, require};
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
 use zerocopy::IntoBytes;
 
 /// Each adoption splits a mapping in three, and the process only has 65,530.
@@ -26,12 +27,12 @@ pub const MAX_ADOPTIONS: usize = 1024;
 const GAP: u64 = 1 << 38;
 /// Adoption stops after this much work on regions that were soon deregistered.
 const MAX_CHURN: u32 = 256;
-const SHORT_LIFE: u64 = 1_000_000_000;
+const SHORT_LIFE: Duration = Duration::from_secs(1);
 /// A peer that is stopped inside a copy must not hold up a registration.
-const PATIENCE: u64 = 50_000_000;
+const PEER_WAIT: Duration = Duration::from_millis(50);
 
 /// The error is why the pages are copied instead.
-pub type Verdict<T> = std::result::Result<T, Way>;
+pub type Verdict<T> = std::result::Result<T, AccessMode>;
 
 /// Held by the progress thread whenever it is awake.
 pub static OWN_THREAD: StaticLock = StaticLock::new();
@@ -40,9 +41,10 @@ pub static OWN_THREAD: StaticLock = StaticLock::new();
 fn check_alone() -> Verdict<()> {
     // A folder has two links of its own, and one thread is ours.
     const NOT_THE_PROGRAMS: usize = 3;
-    let links = rustix::fs::stat(c"/proc/self/task").or(Err(Way::NO_RESOURCES))?.st_nlink as usize;
+    let links =
+        rustix::fs::stat(c"/proc/self/task").or(Err(AccessMode::NO_RESOURCES))?.st_nlink as usize;
     let threads = links.saturating_sub(NOT_THE_PROGRAMS);
-    require(threads == 1, Way::threads(threads))
+    require(threads == 1, AccessMode::threads(threads))
 }
 
 /// Whether the kernel or a device may write to our pages behind our back.
@@ -71,10 +73,10 @@ fn under_checker() -> bool {
 
 /// Keeps signal handlers, peers and perhaps our own thread away from the program's pages. If a peer
 /// is stopped inside a copy, this holds nothing and returns what there is to wait for.
-fn quiet(segment: &Arc<Segment>, own_thread: bool) -> std::result::Result<impl Sized, Grace> {
+fn quiet(segment: &Arc<Segment>, own_thread: bool) -> std::result::Result<impl Sized, GracePeriod> {
     let (signals, own_thread) = (signals::block(), own_thread.then(|| OWN_THREAD.lock()));
     let (pause, mut inside) = Pause::begin(segment);
-    if inside.wait_until(now() + PATIENCE) { Ok((pause, own_thread, signals)) } else { Err(inside) }
+    if inside.wait_for(PEER_WAIT) { Ok((pause, own_thread, signals)) } else { Err(inside) }
 }
 
 /// Pages that have been adopted.
@@ -82,7 +84,7 @@ pub struct Adoption {
     /// Their place in the file, with the gap after it.
     pub offsets: Range<u64>,
     len: usize,
-    since: u64,
+    since: Duration,
 }
 
 #[derive(Default)]
@@ -94,9 +96,9 @@ pub struct Adopter {
 impl Adopter {
     /// Fails if this process must never adopt.
     pub fn new(wanted: bool) -> Verdict<Adopter> {
-        require(wanted, Way::ADOPTION_OFF)?;
-        require(advice::is_hooked(), Way::NO_PRELOAD)?;
-        require(!under_checker(), Way::CHECKER).map(|()| Adopter::default())
+        require(wanted, AccessMode::ADOPTION_OFF)?;
+        require(advice::is_hooked(), AccessMode::NO_PRELOAD)?;
+        require(!under_checker(), AccessMode::CHECKER).map(|()| Adopter::default())
     }
 
     /// The cheap checks, on a whole mapping.
@@ -104,12 +106,12 @@ impl Adopter {
         let anonymous = area.file.inode == 0
             && (name.is_empty() || name == b"[heap]" || name.starts_with(b"[anon:"));
         let stack = (&raw const anonymous).addr();
-        require(!(area.start..area.end).contains(&stack), Way::STACK)?;
-        require(anonymous, Way::NOT_ANONYMOUS)?;
-        require(area.protection == READ_WRITE, Way::PROTECTED)?;
+        require(!(area.start..area.end).contains(&stack), AccessMode::STACK)?;
+        require(anonymous, AccessMode::NOT_ANONYMOUS)?;
+        require(area.protection == READ_WRITE, AccessMode::PROTECTED)?;
         // Relaxed: the counters only matter while there is one thread.
-        require(self.live.load(Relaxed) < MAX_ADOPTIONS, Way::TOO_MANY)?;
-        require(self.churn.load(Relaxed) < MAX_CHURN, Way::CHURN)
+        require(self.live.load(Relaxed) < MAX_ADOPTIONS, AccessMode::TOO_MANY)?;
+        require(self.churn.load(Relaxed) < MAX_CHURN, AccessMode::CHURN)
     }
 
     /// Adopts whole pages if that is safe. `place` finds room in the file.
@@ -120,7 +122,8 @@ impl Adopter {
         area: Area,
         place: impl FnOnce(u64) -> Option<u64>,
     ) -> Verdict<Adoption> {
-        // SAFETY: `errno_location` has no preconditions, and `msync` does nothing to anonymous pages.
+        // SAFETY: `errno_location` has no preconditions, and `msync` does nothing to anonymous
+        // pages.
         let (thread_data, locked) = unsafe {
             let locked = mm::msync(
                 area.start as *mut _,
@@ -129,21 +132,21 @@ impl Adopter {
             );
             (libc::__errno_location().addr(), locked.is_err())
         };
-        require(!locked, Way::LOCKED)?;
-        require(!(area.start..area.end).contains(&thread_data), Way::STACK)?;
+        require(!locked, AccessMode::LOCKED)?;
+        require(!(area.start..area.end).contains(&thread_data), AccessMode::STACK)?;
         check_alone()?;
-        require(!has_pinned_io(), Way::PINNED_IO)?;
-        let flags = Flags::of(area.start).ok_or(Way::NO_RESOURCES)?;
-        require(flags.survive_adoption(), Way::ADVISED)?;
+        require(!has_pinned_io(), AccessMode::PINNED_IO)?;
+        let flags = Flags::of(area.start).ok_or(AccessMode::NO_RESOURCES)?;
+        require(flags.survive_adoption(), AccessMode::ADVISED)?;
         let room = area.len() as u64 + GAP;
-        let offset = place(room).ok_or(Way::NO_RESOURCES)?;
-        let copy = file.map(offset, area.len()).or(Err(Way::NO_RESOURCES))?;
+        let offset = place(room).ok_or(AccessMode::NO_RESOURCES)?;
+        let copy = file.map(offset, area.len()).or(Err(AccessMode::NO_RESOURCES))?;
 
-        let _quiet = quiet(segment, true).or(Err(Way::PEER_STOPPED))?;
+        let _quiet = quiet(segment, true).or(Err(AccessMode::PEER_STOPPED))?;
         // SAFETY: nothing else can write to the pages now.
         if unsafe { swap_in(area, copy) }.is_err() {
             file.punch(offset..offset + room);
-            return Err(Way::NO_RESOURCES);
+            return Err(AccessMode::NO_RESOURCES);
         }
         advice::remember(offset, area, flags);
         file.add_user();

@@ -4,14 +4,17 @@
 
 use super::adopt::MAX_ADOPTIONS;
 use super::page_file::{PageFile, SWAPPING};
-use crate::sys::maps::{self, Area};
-use crate::sys::{Errno, Result, last_errno, page_size};
 use libc::{MADV_DOFORK, MADV_DONTDUMP, MADV_DONTFORK, MADV_DONTNEED, MADV_FREE, c_int};
 use libc::{
     MADV_DONTNEED_LOCKED, MADV_HUGEPAGE, MADV_MERGEABLE, MADV_NOHUGEPAGE, MADV_REMOVE,
     MADV_WIPEONFORK,
 };
+use rustix::io::Errno;
 use softhca_control::hooks::HasAdvised;
+use softhca_os::maps::Area;
+use softhca_os::page_size;
+use softhca_os::{last_errno, maps};
+use softhca_types::Result;
 use std::ops::Range;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -23,7 +26,8 @@ pub fn is_hooked() -> bool {
     HAS_ADVISED.get().is_some()
 }
 
-/// A raw system call: other libraries' hooks have seen the program's, and must not run under our locks.
+/// A raw system call: other libraries' hooks have seen the program's, and must not run under our
+/// locks.
 fn advise(range: Range<usize>, advice: c_int) -> Result<()> {
     // SAFETY: this is the program's own request, or one that changes no data.
     let failed = unsafe {
@@ -113,7 +117,8 @@ pub fn remember(offset: u64, area: Area, flags: Flags) {
     }
 }
 
-/// How many adoptions have been given back. Relaxed: it changes under `SWAPPING`, after the pages have.
+/// How many adoptions have been given back. Relaxed: it changes under `SWAPPING`, after the pages
+/// have.
 static GIVEN_BACK: AtomicU64 = AtomicU64::new(0);
 
 pub fn forget(offset: u64) {

@@ -4,23 +4,27 @@
 //! they are copied aside, and the child moves each copy into the hole where it belongs.
 
 use super::adopt::OWN_THREAD;
-use super::advice::{self, Flags};
-use super::give_back;
+use super::advice::Flags;
 use super::page_file::{PageFile, SWAPPING};
-use crate::sys::fork::FORK_SAFE;
-use crate::sys::lock::StaticLock;
-use crate::sys::maps::{self, Area};
-use crate::sys::{Result, global_symbol, page_size};
+use super::{advice, give_back};
 use rustix::mm::{self, MremapFlags};
 use softhca_control::hooks::{AT_FORK, AtFork};
-use softhca_control::mapping::Mapping;
-use softhca_control::signals::{self, Blocked};
+use softhca_os::fork;
+use softhca_os::fork::FORK_SAFE;
+use softhca_os::lock::StaticLock;
+use softhca_os::mapping::Mapping;
+use softhca_os::maps::Area;
+use softhca_os::page_size;
+use softhca_os::signals::Blocked;
+use softhca_os::{global_symbol, maps, signals};
+use softhca_types::Result;
 use std::cell::UnsafeCell;
 
 /// Held from before a fork until after it, so that no pages are given back in between.
 pub static FORKING: StaticLock = StaticLock::new();
 
-/// The end of a snapshot's mapping. The list cannot be on the heap, which may have holes in the child.
+/// The end of a snapshot's mapping. The list cannot be on the heap, which may have holes in the
+/// child.
 struct Snapshot {
     area: Area,
     mapping: Mapping,
@@ -123,7 +127,7 @@ extern "C" fn in_child() {
     for lock in [&FORK_SAFE, &FORKING, &SWAPPING, &OWN_THREAD] {
         lock.release();
     }
-    crate::sys::fork::start_afresh();
+    fork::start_afresh();
 }
 
 /// Installs the fork handlers. Call it once.

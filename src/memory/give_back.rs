@@ -3,14 +3,17 @@
 //! The program may have unmapped, moved, grown or protected them, so they are found by inode and
 //! offset, never by the address that they once had.
 
-use super::advice::{self, Flags};
+use super::advice;
+use super::advice::Flags;
 use super::fork::FORKING;
 use super::page_file::{PageFile, SWAPPING};
-use crate::sys::maps::{self, Area};
-use crate::sys::{Errno, Result, require};
 use rustix::fs::SeekFrom;
+use rustix::io::Errno;
 use rustix::mm::{self, Advice, MapFlags, MprotectFlags, MsyncFlags};
-use softhca_control::mapping::READ_WRITE;
+use softhca_os::mapping::READ_WRITE;
+use softhca_os::maps;
+use softhca_os::maps::Area;
+use softhca_types::{Result, require};
 use std::ops::Range;
 
 /// Calls `visit` with the offset into `area` and the length of each run of pages that hold data.
@@ -112,8 +115,8 @@ unsafe fn replace_with_anonymous(file: PageFile, area: Area) -> Result<()> {
     }
 }
 
-/// Maps the file privately over the area, which loses no write of another thread. Says whether every
-/// page was then copied, so that the file's may go.
+/// Maps the file privately over the area, which loses no write of another thread. Says whether
+/// every page was then copied, so that the file's may go.
 fn replace_with_private(file: PageFile, area: Area) -> Result<bool> {
     let start = area.start as *mut u8;
     // SAFETY: the program finds the same bytes at every moment.

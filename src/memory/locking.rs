@@ -1,11 +1,12 @@
 //! Keeps `mlockall(MCL_CURRENT)` from filling our sparse tables, and those of our peers.
 
 use super::page_file::PageFile;
-use crate::sys::maps::{self, Area};
-use crate::sys::{Result, reserve};
 use libc::{MCL_CURRENT, MCL_FUTURE, MCL_ONFAULT, c_int};
 use rustix::mm;
-use softhca_control::segment::FILE_NAME;
+use softhca_os::maps::Area;
+use softhca_os::{maps, reserve};
+use softhca_shm::FILE_NAME;
+use softhca_types::Result;
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -13,15 +14,9 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 /// pages unlocked, in a program that opens or closes the device while it calls `mlockall`.
 static KEYS: [AtomicUsize; 2] = [const { AtomicUsize::new(0) }; 2];
 
-pub(super) fn set_key_table(range: Range<usize>) {
+pub fn set_key_table(range: Range<usize>) {
     KEYS[0].store(range.start, Relaxed);
     KEYS[1].store(range.end, Relaxed);
-}
-
-pub(super) fn forget_key_table(start: usize) {
-    if KEYS[0].load(Relaxed) == start {
-        set_key_table(0..0);
-    }
 }
 
 /// Whether it is a part of a segment that is not the program's own memory.

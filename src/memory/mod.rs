@@ -1,18 +1,11 @@
-//! Memory keys, and the ways to reach the memory that they name.
+//! The program's memory: checks what is registered, and makes it shareable where that is safe.
 
-pub mod adopt;
+mod adopt;
 pub mod advice;
-pub mod backing;
-pub mod copy;
-pub mod explain;
 pub mod fork;
 mod give_back;
-pub mod keys;
 pub mod locking;
 mod page_file;
-pub mod pages;
-pub mod reach;
-pub mod space;
-mod windows;
+mod pages;
 
-pub use windows::Binding;
+pub use pages::HostMemory;

@@ -1,13 +1,14 @@
 //! The part of our segment that holds pages of the program's own.
 
-use crate::shm::segment::Segment;
-use crate::sys::lock::StaticLock;
-use crate::sys::maps::{Area, FileId};
-use crate::sys::{Errno, Result, require};
 use rustix::fd::{AsRawFd, BorrowedFd, RawFd};
 use rustix::fs::FallocateFlags;
+use rustix::io::Errno;
 use rustix::mm::{self, Advice, MapFlags};
-use softhca_control::mapping::{Mapping, READ_WRITE};
+use softhca_os::lock::StaticLock;
+use softhca_os::mapping::{Mapping, READ_WRITE};
+use softhca_os::maps::{Area, FileId};
+use softhca_shm::Segment;
+use softhca_types::{Result, require};
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
@@ -92,7 +93,8 @@ impl PageFile {
         }
     }
 
-    /// Maps pages to replace unlocked ones. Forked children inherit neither kind, but core dumps have them.
+    /// Maps pages to replace unlocked ones. Forked children inherit neither kind, but core dumps
+    /// have them.
     pub fn map(self, offset: u64, len: usize) -> Result<Mapping> {
         require(self.is_open(), Errno::BADF)?;
         let mapping = Mapping::shared(self.fd(), offset, len)?;

@@ -77,7 +77,8 @@ impl<'a> Cmd<'a> {
         self
     }
 
-    /// Sets a variable. Only PATH, SOFTHCA_RUNTIME_DIR and a seeded run's two are set to begin with.
+    /// Sets a variable. Only PATH, SOFTHCA_RUNTIME_DIR and a seeded run's two are set to begin
+    /// with.
     pub fn env(mut self, name: &str, value: impl AsRef<OsStr>) -> Self {
         self.env.insert(name.into(), value.as_ref().into());
         self

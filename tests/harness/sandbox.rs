@@ -1,4 +1,5 @@
-//! A test's own folder, with a copy of the product and a private fabric, all gone when it is dropped.
+//! A test's own folder, with a copy of the product and a private fabric, all gone when it is
+//! dropped.
 
 use std::ffi::OsStr;
 use std::fs::{self, File, Permissions};

@@ -3,9 +3,12 @@
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use softhca_control::debug::fault::Faults;
-use softhca_control::debug::log::{self, Level};
-use softhca_control::debug::*;
+use softhca_control::debug::{
+    CAPTURE_VARIABLE, CHECK_VARIABLE, Check, FAULT_VARIABLE, LOG_FILE_VARIABLE, LOG_VARIABLE,
+    LogLevel,
+};
 use softhca_control::fabric::WIRE_VARIABLE;
+use softhca_os::log;
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::str::FromStr;
@@ -14,7 +17,7 @@ use std::str::FromStr;
 #[command(next_help_heading = "Debugging")]
 pub struct Debugging {
     /// What to explain: off, error (failed work), info (also refused calls) or debug (also states)
-    #[arg(long, env = LOG_VARIABLE, value_name = "LEVEL", default_value = "error", value_parser = valid::<Level>)]
+    #[arg(long, env = LOG_VARIABLE, value_name = "LEVEL", default_value = "error", value_parser = valid::<LogLevel>)]
     log: String,
 
     /// Append softhca's lines to this file instead of stderr

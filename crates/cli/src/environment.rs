@@ -104,7 +104,8 @@ fn list_devices(dir: &Path, devices: &str) -> io::Result<()> {
     written.inspect_err(|_| _ = fs::remove_file(&draft))
 }
 
-/// Starts the fabric's service if need be. Returns the fabric's folder, this executable and a connection.
+/// Starts the fabric's service if need be. Returns the fabric's folder, this executable and a
+/// connection.
 pub fn connect(options: &Options, runtime: &Path) -> Result<(PathBuf, PathBuf, Client)> {
     let dir = fabric_dir(options, runtime);
     check_length(&dir)?;

@@ -3,13 +3,12 @@
 //! A command built with the `bundled` feature carries them and unpacks them on first use. Any
 //! other looks beside itself, then in the library folders of the tree it is installed in.
 
+use anyhow::{Context, Result, bail};
 use std::ffi::CString;
 use std::mem::MaybeUninit;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::{env, fs, io, process};
-
-use anyhow::{Context, Result, bail};
 
 const PROVIDER: &str = "libsofthca.so";
 const PROVIDER_SONAME: &str = "libsofthca.so.1";

@@ -4,6 +4,7 @@ use clap::Args;
 use softhca_control::fabric::{ADDR_VARIABLE, FABRIC_VARIABLE, NETDEV_VARIABLE};
 use softhca_control::fabric::{ADOPT_VARIABLE, WIRE_VARIABLE};
 use softhca_control::setting::{self, Adopt};
+use softhca_types::Result;
 use std::collections::HashSet;
 use std::net::IpAddr;
 

@@ -1,10 +1,11 @@
 //! A connection to a fabric's service, which is started if need be.
 
 use crate::command::{Command, Hello, MAX_MESSAGE_LEN};
-use crate::{VERSION, fabric, socket, spawn};
+use crate::{fabric, socket, spawn};
 use rustix::fd::{AsFd, BorrowedFd, OwnedFd};
 use rustix::io::{Errno, Result};
 use rustix::net::sockopt;
+use softhca_types::VERSION;
 use std::io;
 use std::path::Path;
 use std::time::{Duration, Instant};

@@ -3,13 +3,8 @@
 //! A request is a `u32` command number followed by that command's struct. A reply is a `u32` errno
 //! followed, if it is 0, by the reply struct. Both are one message, in native byte order.
 
-use crate::limits::{GID_TABLE_LEN, MAX_MULTICAST_MEMBERS};
-use crate::segment::{COUNTER_NAMES, RECORD_WORDS};
-use zerocopy::{FromBytes, Immutable, IntoBytes};
-
-/// A struct that may be copied to and from bytes.
-pub trait Plain: FromBytes + IntoBytes + Immutable + Copy {}
-impl<T: FromBytes + IntoBytes + Immutable + Copy> Plain for T {}
+use softhca_types::limits::{GID_TABLE_LEN, MAX_MULTICAST_MEMBERS, RECORD_WORDS};
+use softhca_types::{COUNTER_NAMES, Gid, Plain, plain};
 
 pub trait Command: Plain {
     const NUMBER: u32;
@@ -18,19 +13,6 @@ pub trait Command: Plain {
 
 /// No request or reply is longer.
 pub const MAX_MESSAGE_LEN: usize = 2048;
-
-pub type Gid = [u8; 16];
-
-/// Declares `Plain` structs with a C layout and public fields.
-#[macro_export]
-macro_rules! plain {
-    ($($(#[$meta:meta])* struct $name:ident { $($(#[$doc:meta])* $field:ident: $type:ty),* $(,)? })*) => {$(
-        #[derive(Clone, Copy, zerocopy::FromBytes, zerocopy::IntoBytes, zerocopy::Immutable)]
-        #[repr(C)]
-        $(#[$meta])*
-        pub struct $name { $($(#[$doc])* pub $field: $type),* }
-    )*};
-}
 
 macro_rules! commands {
     ($($number:literal: $request:ty => $reply:ty,)*) => {$(
@@ -47,7 +29,7 @@ commands! {
     1: QueryPort => PortReply,
     64: Hello => Hello,
     65: Join => Joined,
-    66: FindNode => (),
+    66: FindProcess => (),
     67: QueryGids => GidTable,
     68: OpenXrcd => XrcdId,
     69: CloseXrcd => (),
@@ -64,7 +46,7 @@ commands! {
     80: SwitchPorts => (),
     81: LimitMtu => (),
     82: HoldPipe => (),
-    83: FindResponder => FindNode,
+    83: FindResponder => FindProcess,
 }
 
 plain! {
@@ -139,23 +121,24 @@ plain! {
     struct PortSocket { interface: u32 }
 
     struct QueryStatus {}
-    /// The bytes are those of the nodes that have left. The others' are on their cards.
-    struct Status { counters: [u64; COUNTER_NAMES.len()], devices: u32, nodes: u32 }
+    /// The bytes are those of the processes that have left. The others' are on their stats.
+    struct Status { counters: [u64; COUNTER_NAMES.len()], devices: u32, processes: u32 }
 
     struct QueryGids { device: u32 }
 
     /// Empty entries are zero.
     struct GidTable { gids: [Gid; GID_TABLE_LEN] }
 
-    /// Makes the caller a node. The reply carries what `FindNode`'s would, and then its inbox.
+    /// Makes the caller a process. The reply carries what `FindProcess`'s would, and then its
+    /// inbox.
     struct Join {}
 
-    /// The reply carries that node's segment, its wake-up eventfd and the way into its inbox.
-    struct FindNode { node: u32 }
+    /// The reply carries that process's segment, its wake-up eventfd and the way into its inbox.
+    struct FindProcess { process: u32 }
 
     struct Joined {
-        /// The top byte of the node's QP numbers.
-        node: u32,
+        /// The top byte of the process's QP numbers.
+        process: u32,
         devices: u32,
         /// Nonzero if the devices have UDP ports.
         networked: u32,
@@ -170,12 +153,12 @@ plain! {
     struct HoldQp { qpn: u32, xrcd: u32, create: u32 }
     struct ReleaseQp { qpn: u32 }
     struct QuerySharedQp { qpn: u32 }
-    /// An XRC receive QP's `ibv_qp_attr`, which the service keeps for its holders, and its slot's
-    /// record. The service writes that, as a holder could die halfway or meet another.
+    /// An XRC receive QP's `ibv_qp_attr`, which the service keeps for its holders, and its QP
+    /// context's record. The service writes that, as a holder could die halfway or meet another.
     struct SharedQp { qpn: u32, attributes: [u8; 144], record: [u8; 8 * RECORD_WORDS] }
     /// Has the holders of an XRC receive QP look at its state.
     struct NotifyHolders { qpn: u32 }
-    /// Asks which node answers an XRC receive QP's packets: the one that has held it longest.
+    /// Asks which process answers an XRC receive QP's packets: the one that has held it longest.
     struct FindResponder { qpn: u32 }
 
     /// Carries the writing end of a pipe, which the service keeps open while it has a reader.

@@ -39,6 +39,7 @@ pub const HAS_ADVISED: &CStr = c"softhca_preload_has_advised";
 pub type MainLives = extern "C" fn() -> bool;
 pub const MAIN_LIVES: &CStr = c"softhca_preload_main_lives";
 
-/// Installs fork handlers that run inside all of the program's: before a fork, in the parent, in the child.
+/// Installs fork handlers that run inside all of the program's: before a fork, in the parent, in
+/// the child.
 pub type AtFork = extern "C" fn(extern "C" fn(), extern "C" fn(), extern "C" fn());
 pub const AT_FORK: &CStr = c"softhca_preload_atfork";

@@ -1,5 +1,6 @@
 //! Reads options as people type them, in the same way for the command and inside programs.
 
+use softhca_types::Result;
 use std::ffi::{OsStr, OsString};
 use std::str::FromStr;
 
@@ -42,7 +43,8 @@ pub fn switch(word: &str) -> Option<bool> {
 pub fn wire(word: &str) -> bool {
     switch(word).unwrap_or_else(|| {
         let name = crate::fabric::WIRE_VARIABLE;
-        crate::debug::log::print(format_args!("{name}: {word:?} is taken for on; use on or off"));
+        crate::debug::process_log()
+            .print(format_args!("{name}: {word:?} is taken for on; use on or off"));
         true
     })
 }

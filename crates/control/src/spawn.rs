@@ -1,8 +1,8 @@
 //! Starts the service from inside someone else's process, which must see no SIGCHLD and no child.
 
-use crate::mapping::Mapping;
-use crate::signals;
 use libc::{c_char, c_int, c_void};
+use softhca_os::mapping::Mapping;
+use softhca_os::signals;
 use std::ffi::CString;
 use std::io;
 use std::os::unix::ffi::OsStrExt;

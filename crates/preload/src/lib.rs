@@ -15,6 +15,7 @@ mod stat;
 use libc::{c_int, c_void};
 use next::next;
 use softhca_control::hooks::{ACCEPTED, Hooks, TAKEN, WRONG_VERSION};
+use softhca_types::VERSION;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
@@ -33,7 +34,7 @@ fn fail<T>(code: c_int, result: T) -> T {
 
 #[unsafe(no_mangle)]
 extern "C" fn softhca_preload_register(hooks: &'static Hooks) -> c_int {
-    if hooks.version != softhca_control::VERSION {
+    if hooks.version != VERSION {
         return WRONG_VERSION;
     }
     PROVIDER.set(hooks).map_or(TAKEN, |()| ACCEPTED)

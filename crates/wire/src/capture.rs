@@ -3,11 +3,11 @@
 //! A sender records all that it sends. A receiver records a packet only if its sender does not
 //! write to the same file, which senders show by locking a byte that stands for the flow.
 
-use crate::Route;
 use rustix::fd::{AsFd, AsRawFd, OwnedFd};
 use rustix::fs::{self, FileType, FlockOperation, Mode, OFlags};
 use rustix::io::{self, Errno, IoSlice, Result};
 use rustix::time::{ClockId, clock_gettime};
+use softhca_types::Route;
 use std::collections::HashSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::num::NonZero;
@@ -41,9 +41,8 @@ pub fn begin(path: &Path) -> Result<()> {
     fs::ftruncate(&file, head.len() as u64)
 }
 
-/// Opens a file, and keeps it from being emptied. It is begun here if its variable was set by hand.
-pub fn join(path: &Path) -> Result<OwnedFd> {
-    let file = softhca_control::debug::open_capture(path)?;
+/// Keeps an open file from being emptied. It is begun here if its variable was set by hand.
+pub fn join(file: OwnedFd, path: &Path) -> Result<OwnedFd> {
     check(&file)?;
     let mut start = [0; 4];
     io::pread(&file, &mut start, 0)?;

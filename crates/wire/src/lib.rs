@@ -1,41 +1,14 @@
 //! RoCEv2 datagrams over ordinary UDP sockets, for the provider and the service.
 
 pub mod capture;
-mod headers;
-pub mod icrc;
 pub mod socket;
 pub mod udp;
 
-use softhca_control::command::Gid;
-use softhca_control::plain;
-use std::net::{Ipv4Addr, Ipv6Addr};
+use softhca_types::Gid;
 
-pub const PORT: u16 = 4791;
 /// The most bytes, and the most packets, that one system call sends.
 pub const MAX_BATCH_BYTES: usize = 65_000;
 pub const MAX_BATCH_PACKETS: usize = 64;
-
-plain! {
-    /// The IP and UDP fields of a packet. An IPv4 address is held as a mapped IPv6 one.
-    #[derive(PartialEq, Debug)]
-    struct Route {
-        source: Gid,
-        destination: Gid,
-        source_port: u16,
-        traffic_class: u8,
-        hop_limit: u8,
-    }
-}
-
-pub fn ipv4(gid: &Gid) -> Option<Ipv4Addr> {
-    Ipv6Addr::from(*gid).to_ipv4_mapped()
-}
-
-impl Route {
-    pub fn ipv4_ends(&self) -> Option<[Ipv4Addr; 2]> {
-        Some([ipv4(&self.source)?, ipv4(&self.destination)?])
-    }
-}
 
 // Linux keeps the IPv6 groups of scopes 0 and 1 off the link, but a NIC sends them like any other.
 // They travel with scopes 2 and 3, marked by the reserved flag bit.

@@ -1,11 +1,10 @@
 //! Makes UDP sockets fit for RoCEv2.
 
-use crate::{PORT, ipv4};
 use libc::{SOL_IP, SOL_IPV6, SOL_SOCKET, SOL_UDP, c_int};
 use rustix::fd::{AsFd, AsRawFd, OwnedFd};
 use rustix::io::{Errno, Result};
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
-use softhca_control::command::Gid;
+use softhca_types::{Gid, ROCE_PORT, ipv4};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
 
 /// Asked for each way. The kernel grants no more than net.core.rmem_max and wmem_max allow.
@@ -92,10 +91,14 @@ fn unbound(is_ipv6: bool, is_wildcard: bool) -> Result<OwnedFd> {
 /// Binds the RoCEv2 port. Unless `shared`, that fails if anyone else has it.
 pub fn bind(place: Place, shared: bool) -> Result<OwnedFd> {
     let is_wildcard = place.address.is_none();
-    let v4 =
-        |ip: Ipv4Addr| Ok::<_, Errno>((unbound(false, is_wildcard)?, SocketAddr::from((ip, PORT))));
+    let v4 = |ip: Ipv4Addr| {
+        Ok::<_, Errno>((unbound(false, is_wildcard)?, SocketAddr::from((ip, ROCE_PORT))))
+    };
     let v6 = |ip| {
-        Ok((unbound(true, is_wildcard)?, SocketAddrV6::new(ip, PORT, 0, place.interface).into()))
+        Ok((
+            unbound(true, is_wildcard)?,
+            SocketAddrV6::new(ip, ROCE_PORT, 0, place.interface).into(),
+        ))
     };
     let (socket, address) = match place.address {
         Some(gid) => ipv4(&gid).map_or_else(|| v6(gid.into()), v4)?,

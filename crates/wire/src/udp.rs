@@ -3,10 +3,10 @@
 //! A batch is packets of one length laid end to end, of which the last may be shorter.
 
 use crate::socket::{Place, last_errno};
-use crate::{PORT, Route, ipv4};
 use libc::{SOL_IP, SOL_IPV6, SOL_UDP, c_int, in_addr, in6_addr, msghdr};
 use rustix::fd::{AsRawFd, BorrowedFd};
 use rustix::io::{Errno, Result};
+use softhca_types::{ROCE_PORT, Route, ipv4};
 use std::mem::zeroed;
 use std::net::Ipv4Addr;
 
@@ -91,7 +91,7 @@ pub fn send(
         let sin_family = libc::AF_INET as _;
         address.v4 = libc::sockaddr_in {
             sin_family,
-            sin_port: PORT.to_be(),
+            sin_port: ROCE_PORT.to_be(),
             sin_addr: in_addr(destination),
             sin_zero: [0; 8],
         };
@@ -113,7 +113,7 @@ pub fn send(
             (libc::AF_INET6 as _, in6_addr { s6_addr: route.destination });
         address.v6 = libc::sockaddr_in6 {
             sin6_family,
-            sin6_port: PORT.to_be(),
+            sin6_port: ROCE_PORT.to_be(),
             sin6_flowinfo: 0,
             sin6_addr,
             sin6_scope_id: interface,
@@ -129,7 +129,8 @@ pub fn send(
         }
         (SOL_IPV6, libc::IPV6_TCLASS, libc::IPV6_HOPLIMIT)
     };
-    // Many programs leave the hop limit at 0, which a socket refuses. They get the system's default.
+    // Many programs leave the hop limit at 0, which a socket refuses. They get the system's
+    // default.
     for (option, value) in [(hop_option, hops), (class_option, class)] {
         if value != 0 {
             control.push(level, option, value);
@@ -153,7 +154,8 @@ pub fn receive(
     let mut control = Control { len: size_of::<[u64; 32]>(), ..Control::default() };
     let mapped =
         |ip: in_addr| Ipv4Addr::from_bits(u32::from_be(ip.s_addr)).to_ipv6_mapped().octets();
-    // SAFETY: the kernel fills in the address and the control messages, each of the type that it names.
+    // SAFETY: the kernel fills in the address and the control messages, each of the type that it
+    // names.
     unsafe {
         let (mut address, mut route): (SocketAddress, Route) = zeroed();
         let (len, message) = transfer(libc::SYS_recvmsg, socket, &mut address, data, &mut control)?;

@@ -2,14 +2,15 @@
 
 mod types;
 
-use super::guard::{Verb, fill, input, output, pointer, status};
-use super::object::Device;
+use super::guard::{fill, input, output, pointer, status};
+use super::object::ContextHandle;
+use super::qp::qp_type;
 use super::{builders, cq, driver};
-use crate::queue::wqe::{Notify, Opcode};
-use crate::sys::{Errno, Result, require};
-use crate::verbs::context::{Context, mtu_bytes};
-use crate::verbs::notify;
+use rustix::io::Errno;
 use softhca_abi::*;
+use softhca_control::debug::Verb;
+use softhca_device::{Context, MAX_NOTIFY_REGIONS, MAX_NOTIFY_SIZE};
+use softhca_types::{Key, Notify, Opcode, Result, mtu_bytes, require};
 use std::ffi::{c_int, c_void};
 use std::sync::Arc;
 use types::softhcadv_context_flags::*;
@@ -41,7 +42,7 @@ unsafe fn ours<'a>(context: *mut ibv_context) -> Result<&'a Arc<Context>> {
     // SAFETY: C's pointers.
     unsafe {
         require(driver::serves(input(context)?.device), Errno::OPNOTSUPP)?;
-        Ok(&Device::of(context)?.context)
+        Ok(&ContextHandle::of(context)?.context)
     }
 }
 
@@ -61,12 +62,12 @@ pub unsafe extern "C" fn softhcadv_query_device(
         // SAFETY: C's pointers.
         let (context, attrs) = unsafe { (ours(context)?, output(attrs)?) };
         let adoption =
-            if context.node.pages.adopts() { SOFTHCADV_CONTEXT_FLAGS_ADOPTION as u64 } else { 0 };
+            if context.hca.memory.adopts() { SOFTHCADV_CONTEXT_FLAGS_ADOPTION as u64 } else { 0 };
         attrs.flags = SOFTHCADV_CONTEXT_FLAGS_WRITE_NOTIFY as u64 | adoption;
         attrs.comp_mask &= SOFTHCADV_CONTEXT_MASK_NOTIFY as u64;
         if attrs.comp_mask != 0 {
             (attrs.max_notify_regions, attrs.max_notify_size) =
-                (notify::MAX_REGIONS, notify::MAX_SIZE);
+                (MAX_NOTIFY_REGIONS, MAX_NOTIFY_SIZE);
         }
         Ok(())
     })
@@ -88,13 +89,12 @@ fn order_of(kind: ibv_qp_type) -> Result<u32> {
         | SOFTHCADV_QP_ORDER_RAS as u32
         | SOFTHCADV_QP_ORDER_RAR as u32
         | SOFTHCADV_QP_ORDER_RAW as u32;
-    match kind {
-        IBV_QPT_RC | IBV_QPT_XRC_SEND | IBV_QPT_XRC_RECV => Ok(placement | fetches),
-        IBV_QPT_UC => Ok(placement),
-        IBV_QPT_UD => Ok(0),
-        IBV_QPT_RAW_PACKET | IBV_QPT_DRIVER | RELIABLE_UNCONNECTED => Err(Errno::OPNOTSUPP),
-        _ => Err(Errno::INVAL),
-    }
+    require(kind != RELIABLE_UNCONNECTED, Errno::OPNOTSUPP)?;
+    Ok(match qp_type(kind)? {
+        kind if kind.is_datagram() => 0,
+        kind if kind.is_reliable() => placement | fetches,
+        _ => placement,
+    })
 }
 
 /// Pass sizeof(*semantics) as len.
@@ -111,8 +111,8 @@ pub unsafe extern "C" fn softhcadv_query_qp_semantics(
         // SAFETY: C's pointers.
         let context = unsafe { ours(context) }?;
         require(len >= size_of::<softhcadv_qp_semantics>() && !semantics.is_null(), Errno::INVAL)?;
-        let (msg_order, port) = (order_of(r#type)?, context.port(port_num)?.config);
-        context.gid(sgid_index)?;
+        let (msg_order, port) = (order_of(r#type)?, context.port.query(port_num)?.config);
+        context.port.gid(sgid_index)?;
         let size = |order: softhcadv_qp_order| {
             if msg_order & order as u32 != 0 { port.max_msg_sz } else { 0 }
         };
@@ -143,7 +143,7 @@ pub unsafe extern "C" fn softhcadv_reg_notify(
     status(Verb::softhcadv_reg_notify, || {
         // SAFETY: C's pointers.
         let (context, index) = unsafe { (ours(context)?, output(notify_idx)?) };
-        context.notify.add(&context.node, base as u64, size as u64).map(|added| *index = added)
+        context.notify.add(&context.hca, base as u64, size as u64).map(|added| *index = added)
     })
 }
 
@@ -156,7 +156,7 @@ pub unsafe extern "C" fn softhcadv_dereg_notify(
     status(Verb::softhcadv_dereg_notify, || {
         // SAFETY: C's pointers.
         let context = unsafe { ours(context) }?;
-        context.notify.remove(&context.node, notify_idx)
+        context.notify.remove(notify_idx)
     })
 }
 
@@ -164,7 +164,7 @@ pub unsafe extern "C" fn softhcadv_dereg_notify(
 fn notify_region(
     context: &Context,
     attr: &softhcadv_cq_init_attr,
-) -> Result<Option<(Arc<u32>, u32)>> {
+) -> Result<Option<(Arc<Key>, u32)>> {
     const NOTIFY: u64 = SOFTHCADV_CQ_CREATE_ENABLE_NOTIFY as u64;
     const BOTH: u64 = NOTIFY | SOFTHCADV_CQ_CREATE_ENABLE_POE_MODE as u64;
     require(

@@ -1,5 +1,6 @@
 //! The result of a check, and how a probe's process hands it to the doctor.
 
+use softhca_types::Result;
 use std::fmt::{self, Display};
 use std::os::unix::process::ExitStatusExt;
 use std::process::{ExitCode, Output};

@@ -5,21 +5,20 @@ mod finding;
 pub mod probe;
 mod verbs;
 
+use crate::options::Options;
+use crate::{environment, libraries};
+use clap::ValueEnum;
+use finding::{Failure, Finding};
+use probe::Probe;
+use softhca_control::fabric::{self, ADOPT_VARIABLE};
+use softhca_control::setting::Adopt;
+use softhca_types::Result;
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::process::{Child, Command, ExitCode, Stdio};
 use std::{env, io};
-
-use clap::ValueEnum;
-use softhca_control::fabric::{self, ADOPT_VARIABLE};
-use softhca_control::setting::Adopt;
-
-use crate::options::Options;
-use crate::{environment, libraries};
-use finding::{Failure, Finding};
-use probe::Probe;
 
 const OTHER_RUNTIME_DIR: &str =
     "set SOFTHCA_RUNTIME_DIR to a new folder with a short path, somewhere that you may write";

@@ -1,6 +1,10 @@
 //! The doctor's child processes. Each is a small verbs program that tries one thing.
 
-use softhca_control::limits::RELEASES;
+use super::finding::{self, Failure, Finding, REPORT_IT};
+use super::verbs::{Address, DEVICE, Device, Library};
+use clap::ValueEnum;
+use softhca_types::Result;
+use softhca_types::limits::RELEASES;
 use std::ffi::c_void;
 use std::io::{self, Read, Write};
 use std::os::fd::AsFd;
@@ -8,12 +12,7 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::process::{self, ExitCode};
 use std::{fs, ptr};
-
-use clap::ValueEnum;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
-
-use super::finding::{self, Failure, Finding, REPORT_IT};
-use super::verbs::{Address, DEVICE, Device, Library};
 
 const TIME_LIMIT_S: u32 = 20;
 const MESSAGE: usize = 256 << 10;

@@ -1,16 +1,15 @@
 //! Just enough of libibverbs for one RDMA write, through `dlopen`: the command must start, and say
 //! what is wrong, where there is no libibverbs. A probe exits when done, so nothing is destroyed.
 
+use super::finding::{Failure, REPORT_IT};
+use softhca_abi::*;
+use softhca_types::Result;
 use std::ffi::{CStr, CString, OsStr, c_char, c_int, c_void};
 use std::mem::{self, MaybeUninit};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::{io, ptr, thread};
-
-use softhca_abi::*;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
-
-use super::finding::{Failure, REPORT_IT};
 
 pub const DEVICE: &str = "softhca0";
 const PORT: u8 = 1;

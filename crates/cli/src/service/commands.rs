@@ -4,10 +4,15 @@ use super::Fabric;
 use super::device::Device;
 use rustix::fd::OwnedFd;
 use rustix::io::{Errno, Result};
-use softhca_control::command::*;
-use softhca_control::segment::{Qpn, notice};
+use softhca_control::command::{
+    CloseXrcd, Command, ConfMtu, DeviceReply, FindProcess, FindResponder, GidTable, Group, Hello,
+    HoldPipe, HoldQp, Join, Joined, LimitMtu, MAX_MESSAGE_LEN, NotifyHolders, OpenPort, OpenXrcd,
+    PortReply, PortSocket, QueryDevice, QueryGids, QueryGroup, QueryPort, QuerySharedQp,
+    QueryStatus, ReleaseQp, SetMembership, SharedQp, Status, SwitchPorts, XrcdId,
+};
 use softhca_control::socket::Message;
-use softhca_control::{VERSION, limits};
+use softhca_shm::notice;
+use softhca_types::{Qpn, VERSION, limits};
 use std::rc::Rc;
 use zerocopy::IntoBytes;
 
@@ -15,7 +20,7 @@ use zerocopy::IntoBytes;
 #[derive(Default)]
 pub struct Session {
     greeted: bool,
-    pub node: Option<u8>,
+    pub process: Option<u8>,
 }
 
 pub struct Reply {
@@ -31,8 +36,8 @@ struct Call<'a> {
 }
 
 impl Call<'_> {
-    fn node(&self) -> Result<u8> {
-        self.session.node.ok_or(Errno::NOTCONN)
+    fn process(&self) -> Result<u8> {
+        self.session.process.ok_or(Errno::NOTCONN)
     }
 
     fn device(&mut self, index: u32) -> Result<&mut Device> {
@@ -60,7 +65,7 @@ const TABLE: &[(u32, Handler)] = &[
     entry::<QueryPort>(),
     entry::<Hello>(),
     entry::<Join>(),
-    entry::<FindNode>(),
+    entry::<FindProcess>(),
     entry::<QueryGids>(),
     entry::<OpenXrcd>(),
     entry::<CloseXrcd>(),
@@ -93,7 +98,7 @@ pub fn dispatch(fabric: &mut Fabric, session: &mut Session, request: Message) ->
 /// Sends a command from the service to itself.
 pub fn issue<C: Command>(fabric: &mut Fabric, request: &C) -> Result<()> {
     let message = Message { word: C::NUMBER, body: request.as_bytes(), fds: Vec::new() };
-    dispatch(fabric, &mut Session { greeted: true, node: None }, message).map(drop)
+    dispatch(fabric, &mut Session { greeted: true, process: None }, message).map(drop)
 }
 
 impl Handle for Hello {
@@ -114,7 +119,7 @@ impl Handle for QueryPort {
         if self.port != u32::from(limits::PORT) {
             return Err(Errno::INVAL);
         }
-        let counters = call.fabric.nodes.total_counters();
+        let counters = call.fabric.processes.total_counters();
         Ok(call.device(self.device)?.describe_port(&counters))
     }
 }
@@ -131,7 +136,7 @@ impl Handle for QueryGids {
 impl Handle for ConfMtu {
     fn handle(self, call: &mut Call) -> Result<()> {
         call.device(self.device)?.set_mtu(self.mtu);
-        call.fabric.nodes.announce_change(notice::PORT_CHANGED);
+        call.fabric.processes.announce_change(notice::PORT_CHANGED);
         Ok(())
     }
 }
@@ -139,8 +144,8 @@ impl Handle for ConfMtu {
 impl Handle for SwitchPorts {
     fn handle(self, call: &mut Call) -> Result<()> {
         call.fabric.devices.iter_mut().for_each(|device| device.switch(self.up != 0));
-        call.fabric.nodes.set_port_down(self.up == 0);
-        call.fabric.nodes.announce_change(notice::PORT_CHANGED);
+        call.fabric.processes.set_port_down(self.up == 0);
+        call.fabric.processes.announce_change(notice::PORT_CHANGED);
         Ok(())
     }
 }
@@ -148,16 +153,16 @@ impl Handle for SwitchPorts {
 impl Handle for LimitMtu {
     fn handle(self, call: &mut Call) -> Result<()> {
         call.fabric.devices.iter_mut().for_each(|device| device.mtu_limit = self.bytes);
-        call.fabric.nodes.announce_change(notice::PORT_CHANGED);
+        call.fabric.processes.announce_change(notice::PORT_CHANGED);
         Ok(())
     }
 }
 
 impl Handle for OpenPort {
     fn handle(self, call: &mut Call) -> Result<PortSocket> {
-        let node = call.node()?;
+        let process = call.process()?;
         let port = call.device(self.device)?.port.as_mut().ok_or(Errno::OPNOTSUPP)?;
-        let (socket, interface) = (port.socket_for(node)?, port.place.interface);
+        let (socket, interface) = (port.socket_for(process)?, port.place.interface);
         call.reply_fds.push(socket);
         Ok(PortSocket { interface })
     }
@@ -165,75 +170,75 @@ impl Handle for OpenPort {
 
 impl Handle for QueryStatus {
     fn handle(self, call: &mut Call) -> Result<Status> {
-        let Fabric { nodes, devices, .. } = &call.fabric;
+        let Fabric { processes, devices, .. } = &call.fabric;
         Ok(Status {
-            counters: nodes.total_counters(),
+            counters: processes.total_counters(),
             devices: devices.len() as u32,
-            nodes: nodes.count(),
+            processes: processes.count(),
         })
     }
 }
 
 impl Handle for Join {
     fn handle(self, call: &mut Call) -> Result<Joined> {
-        if call.session.node.is_some() {
+        if call.session.process.is_some() {
             return Err(Errno::ISCONN);
         }
-        let (node, inbox) = call.fabric.nodes.join()?;
-        call.session.node = Some(node);
-        FindNode { node: node.into() }.handle(call)?;
+        let (process, inbox) = call.fabric.processes.join()?;
+        call.session.process = Some(process);
+        FindProcess { process: process.into() }.handle(call)?;
         call.reply_fds.push(Rc::new(inbox));
         let devices = &call.fabric.devices;
-        call.fabric.nodes.set_port_down(devices.iter().any(|device| device.is_switched_off));
+        call.fabric.processes.set_port_down(devices.iter().any(|device| device.is_switched_off));
         Ok(Joined {
-            node: node.into(),
+            process: process.into(),
             devices: devices.len() as u32,
             networked: devices.iter().any(Device::is_networked).into(),
         })
     }
 }
 
-impl Handle for FindNode {
+impl Handle for FindProcess {
     fn handle(self, call: &mut Call) -> Result<()> {
-        call.reply_fds = call.fabric.nodes.get(self.node).ok_or(Errno::SRCH)?.fds.to_vec();
+        call.reply_fds = call.fabric.processes.get(self.process).ok_or(Errno::SRCH)?.fds.to_vec();
         Ok(())
     }
 }
 
 impl Handle for OpenXrcd {
     fn handle(self, call: &mut Call) -> Result<XrcdId> {
-        let (node, file) = (call.node()?, call.received.pop());
-        Ok(XrcdId { id: call.fabric.domains.open(node, file, self.open_flags)? })
+        let (process, file) = (call.process()?, call.received.pop());
+        Ok(XrcdId { id: call.fabric.domains.open(process, file, self.open_flags)? })
     }
 }
 
 impl Handle for CloseXrcd {
     fn handle(self, call: &mut Call) -> Result<()> {
-        let node = call.node()?;
-        call.fabric.domains.close(node, self.id)
+        let process = call.process()?;
+        call.fabric.domains.close(process, self.id)
     }
 }
 
 impl Handle for HoldQp {
     fn handle(self, call: &mut Call) -> Result<()> {
-        let node = call.node()?;
-        call.fabric.domains.hold_qp(node, Qpn(self.qpn), self.xrcd, self.create != 0)
+        let process = call.process()?;
+        call.fabric.domains.hold_qp(process, Qpn(self.qpn), self.xrcd, self.create != 0)
     }
 }
 
 impl Handle for ReleaseQp {
     fn handle(self, call: &mut Call) -> Result<()> {
-        let node = call.node()?;
-        call.fabric.domains.release_qp(node, Qpn(self.qpn))?;
+        let process = call.process()?;
+        call.fabric.domains.release_qp(process, Qpn(self.qpn))?;
         call.fabric.settle(&[Qpn(self.qpn)]);
         Ok(())
     }
 }
 
 impl Handle for FindResponder {
-    fn handle(self, call: &mut Call) -> Result<FindNode> {
+    fn handle(self, call: &mut Call) -> Result<FindProcess> {
         let heir = call.fabric.domains.moved.get(&Qpn(self.qpn)).copied();
-        Ok(FindNode { node: heir.unwrap_or(Qpn(self.qpn).node()).into() })
+        Ok(FindProcess { process: heir.unwrap_or(Qpn(self.qpn).process()).into() })
     }
 }
 
@@ -252,7 +257,7 @@ impl Handle for QuerySharedQp {
 impl Handle for SharedQp {
     fn handle(self, call: &mut Call) -> Result<()> {
         let qp = call.fabric.domains.qp(Qpn(self.qpn))?;
-        call.fabric.nodes.write_slot(Qpn(self.qpn), &self.record)?;
+        call.fabric.processes.write_qp_record(Qpn(self.qpn), &self.record)?;
         qp.stored = self;
         Ok(())
     }
@@ -261,8 +266,8 @@ impl Handle for SharedQp {
 impl Handle for NotifyHolders {
     fn handle(self, call: &mut Call) -> Result<()> {
         let holders = &call.fabric.domains.qp(Qpn(self.qpn))?.holders;
-        for node in holders.iter().filter_map(|&id| call.fabric.nodes.get(id.into())) {
-            node.notify(notice::XRC_CHANGED);
+        for process in holders.iter().filter_map(|&id| call.fabric.processes.get(id.into())) {
+            process.notify(notice::XRC_CHANGED);
         }
         Ok(())
     }
@@ -271,11 +276,11 @@ impl Handle for NotifyHolders {
 impl Handle for SetMembership {
     fn handle(self, call: &mut Call) -> Result<()> {
         let qpn = Qpn(self.qpn);
-        if qpn.node() != call.node()? {
+        if qpn.process() != call.process()? {
             return Err(Errno::PERM);
         }
         call.fabric.groups.set(self.group, qpn, self.member != 0)?;
-        call.fabric.nodes.announce_change(0);
+        call.fabric.processes.announce_change(0);
         Ok(())
     }
 }

@@ -2,15 +2,18 @@
 
 use super::DEVICES_FILE;
 use super::interfaces::{self, Link};
-use super::nodes::Counters;
 use super::port::{Mad, Port};
+use super::processes::Counters;
 use crate::environment::short_hash;
 use anyhow::{Context, Result, bail};
 use softhca_abi::*;
 use softhca_control::command::History;
-use softhca_control::command::{DeviceConfig, DeviceReply, Gid, PortConfig, PortReply};
-use softhca_control::limits::*;
-use softhca_control::segment::Counter;
+use softhca_control::command::{DeviceConfig, DeviceReply, PortConfig, PortReply};
+use softhca_types::limits::{
+    GID_TABLE_LEN, LID, MAX_AH, MAX_CQE, MAX_MESSAGE, MAX_MR, MAX_PD, MAX_RD_ATOMIC, MAX_SGE,
+    MAX_WR, PKEYS,
+};
+use softhca_types::{Counter, Gid};
 use softhca_wire::socket::Place;
 use std::net::{IpAddr, Ipv4Addr};
 use std::path::Path;
@@ -156,7 +159,8 @@ impl Device {
         self.set_mtu(self.mtu);
     }
 
-    /// Takes on the interface's carrier and addresses. A GID keeps its index for as long as it lasts.
+    /// Takes on the interface's carrier and addresses. A GID keeps its index for as long as it
+    /// lasts.
     pub fn follow(&mut self, link: Option<&Link>, addresses: &[GidEntry]) {
         let mut wanted: Vec<GidEntry> = match (&self.port, link) {
             (None, _) => [GidEntry::new(Ipv4Addr::LOCALHOST.into(), "lo")]

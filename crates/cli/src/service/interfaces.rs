@@ -1,4 +1,5 @@
-//! The machine's network interfaces. rtnetlink only says that something has changed; what, is asked anew.
+//! The machine's network interfaces. rtnetlink only says that something has changed; what, is asked
+//! anew.
 
 use super::device::GidEntry;
 use rustix::fd::{AsRawFd, OwnedFd};

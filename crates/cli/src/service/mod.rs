@@ -6,9 +6,9 @@ mod commands;
 mod device;
 mod interfaces;
 mod multicast;
-mod nodes;
 mod pipes;
 mod port;
+mod processes;
 mod server;
 mod sysfs;
 mod xrc;
@@ -19,8 +19,9 @@ use rustix::fs::{FlockOperation, Mode, OFlags};
 use rustix::io::Errno;
 use rustix::process::{self, Resource, Rlimit};
 use softhca_control::command::ConfMtu;
-use softhca_control::segment::{Counter, Qpn, notice};
 use softhca_control::{fabric, socket};
+use softhca_shm::notice;
+use softhca_types::{Counter, Qpn};
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
@@ -37,7 +38,7 @@ pub struct Fabric {
     /// Whether the devices or the tree still lack a change, because something failed.
     is_behind: bool,
     devices: Vec<device::Device>,
-    nodes: nodes::Nodes,
+    processes: processes::Processes,
     domains: xrc::Domains,
     groups: multicast::Groups,
     pipes: pipes::Pipes,
@@ -66,48 +67,48 @@ impl Fabric {
         if changed {
             // A program that gets the event goes on to read the tree.
             self.is_behind |= sysfs::write_tree(&self.dir, &self.devices).is_err();
-            self.nodes.announce_change(notice::PORT_CHANGED);
+            self.processes.announce_change(notice::PORT_CHANGED);
             self.cm.serve(&self.devices);
         }
     }
 
-    /// Takes the packets on a device's port that are for no node.
+    /// Takes the packets on a device's port that are for no process.
     fn receive(&mut self, device: usize) {
-        let mads = self.devices[device].receive_mads(&mut self.nodes.counters);
+        let mads = self.devices[device].receive_mads(&mut self.processes.counters);
         let foreign = self.cm.receive(&self.devices, device, &mads);
-        self.nodes.counters[Counter::Misaddressed as usize] += foreign;
+        self.processes.counters[Counter::Misaddressed as usize] += foreign;
     }
 
-    /// Releases all that a node held.
-    fn leave(&mut self, node: u8) {
+    /// Releases all that a process held.
+    fn leave(&mut self, process: u8) {
         self.devices
             .iter_mut()
             .flat_map(|device| &mut device.port)
-            .for_each(|port| port.release(node));
-        let released = self.domains.leave(node);
-        if self.groups.leave(node) {
-            self.nodes.announce_change(0);
+            .for_each(|port| port.release(process));
+        let released = self.domains.leave(process);
+        if self.groups.leave(process) {
+            self.processes.announce_change(0);
         }
-        self.nodes.leave(node);
+        self.processes.leave(process);
         self.settle(&released);
     }
 
-    /// Ends or hands on XRC QPs that have lost a holder, and frees the ids of departed nodes that
-    /// have none.
+    /// Ends or hands on XRC QPs that have lost a holder, and frees the ids of departed processes
+    /// that have none.
     fn settle(&mut self, released: &[Qpn]) {
         let mut has_moved = false;
         for &qpn in released {
             has_moved |= self.domains.settle(qpn);
             if self.domains.qp(qpn).is_err() {
-                self.nodes.clear_slot(qpn);
+                self.processes.clear_qp_record(qpn);
             }
         }
         if has_moved {
             let ports = self.devices.iter_mut().flat_map(|device| &mut device.port);
             ports.for_each(|port| port.divert(&self.domains.moved));
-            self.nodes.announce_change(0);
+            self.processes.announce_change(0);
         }
-        self.nodes.reap(|node| self.domains.holds_qp_of(node));
+        self.processes.reap(|process| self.domains.holds_qp_of(process));
     }
 }
 
@@ -168,7 +169,7 @@ pub fn start(dir: &Path) -> Result<()> {
         watcher: interfaces::watch().ok(),
         is_behind: false,
         devices: device::Device::all_of(dir)?,
-        nodes: nodes::Nodes::new()?,
+        processes: processes::Processes::new()?,
         domains: xrc::Domains::default(),
         groups: multicast::Groups::default(),
         pipes: pipes::Pipes::new()?,

@@ -1,9 +1,9 @@
 //! Which QPs belong to which multicast groups.
 
 use rustix::io::{Errno, Result};
-use softhca_control::command::{Gid, Group};
-use softhca_control::limits::{MAX_MULTICAST_GROUPS, MAX_MULTICAST_MEMBERS};
-use softhca_control::segment::Qpn;
+use softhca_control::command::Group;
+use softhca_types::limits::{MAX_MULTICAST_GROUPS, MAX_MULTICAST_MEMBERS};
+use softhca_types::{Gid, Qpn};
 use std::collections::BTreeMap;
 
 #[derive(Default)]
@@ -28,9 +28,9 @@ impl Groups {
         Ok(())
     }
 
-    /// Removes a node's QPs, and says whether it had any.
-    pub fn leave(&mut self, node: u8) -> bool {
-        self.remove(|_, member| member.node() == node)
+    /// Removes a process's QPs, and says whether it had any.
+    pub fn leave(&mut self, process: u8) -> bool {
+        self.remove(|_, member| member.process() == process)
     }
 
     fn remove(&mut self, unwanted: impl Fn(&Gid, Qpn) -> bool) -> bool {

@@ -1,9 +1,9 @@
 //! A device's UDP port, which the fabric's processes share.
 //!
-//! Each node gets its own socket in one SO_REUSEPORT group, and a filter steers each packet by the
-//! top byte of its QP number. The service's own socket takes QP 1 and whatever is for nobody.
+//! Each process gets its own socket in one SO_REUSEPORT group, and a filter steers each packet by
+//! the top byte of its QP number. The service's own socket takes QP 1 and whatever is for nobody.
 
-use super::nodes::Counters;
+use super::processes::Counters;
 use anyhow::bail;
 use libc::{
     BPF_ABS, BPF_ALU, BPF_AND, BPF_B, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W, sock_filter,
@@ -11,16 +11,16 @@ use libc::{
 use rustix::fd::{AsFd, OwnedFd};
 use rustix::io::{Errno, Result};
 use rustix::net::{RecvFlags, recv, sockopt};
-use softhca_control::command::Gid;
-use softhca_control::segment::{Counter, Qpn};
+use softhca_roce::icrc;
+use softhca_types::{Counter, Gid, Qpn, ROCE_PORT, Route};
 use softhca_wire::socket::{self, Place};
-use softhca_wire::{PORT, Route, icrc, udp};
+use softhca_wire::udp;
 use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 /// Long enough for another fabric's idle service to exit and free the port.
-const PATIENCE: Duration = Duration::from_secs(3);
+const BIND_WAIT: Duration = Duration::from_secs(3);
 /// The BTH and DETH of a UD SEND from QP 1 to QP 1, with the well-known Q_Key.
 const MAD_HEADERS: [u8; 20] =
     [0x64, 0x40, 0xff, 0xff, 0, 0, 0, 1, 0, 0, 0, 0, 0x80, 0x01, 0, 0, 0, 0, 0, 1];
@@ -35,7 +35,7 @@ pub struct Mad {
 impl Mad {
     pub fn new(source: Gid, destination: Gid, bytes: &[u8; MAD_LEN]) -> Mad {
         let route =
-            Route { source, destination, source_port: PORT, traffic_class: 0, hop_limit: 0 };
+            Route { source, destination, source_port: ROCE_PORT, traffic_class: 0, hop_limit: 0 };
         let mut mad = Mad { route, packet: [0; _] };
         mad.packet[..MAD_HEADERS.len()].copy_from_slice(&MAD_HEADERS);
         mad.packet[MAD_HEADERS.len()..][..MAD_LEN].copy_from_slice(bytes);
@@ -50,10 +50,10 @@ impl Mad {
 
 pub struct Port {
     pub place: Place,
-    /// In the group's order, with the node that has each. None is ever closed, as that would move
-    /// the last into its place.
+    /// In the group's order, with the process that has each. None is ever closed, as that would
+    /// move the last into its place.
     sockets: Vec<(Rc<OwnedFd>, Option<u8>)>,
-    /// XRC receive QPs that their creators have let go of, with the nodes that answer for them.
+    /// XRC receive QPs that their creators have let go of, with the processes that answer for them.
     diverted: Vec<(Qpn, u8)>,
     checker: icrc::Checker,
 }
@@ -66,13 +66,13 @@ impl Port {
         let first = loop {
             match socket::bind(place, false) {
                 Ok(first) => break first,
-                Err(Errno::ADDRINUSE) if start.elapsed() < PATIENCE => {
+                Err(Errno::ADDRINUSE) if start.elapsed() < BIND_WAIT => {
                     std::thread::sleep(Duration::from_millis(50))
                 }
                 Err(Errno::ADDRINUSE) => bail!(
-                    "UDP port {PORT} on {name} is in use, by another of these devices, by another softhca fabric or by Soft-RoCE (`rdma link` lists its devices)"
+                    "UDP port {ROCE_PORT} on {name} is in use, by another of these devices, by another softhca fabric or by Soft-RoCE (`rdma link` lists its devices)"
                 ),
-                Err(errno) => bail!("cannot listen on UDP port {PORT} of {name}: {errno}"),
+                Err(errno) => bail!("cannot listen on UDP port {ROCE_PORT} of {name}: {errno}"),
             }
         };
         sockopt::set_socket_reuseport(&first, true)?;
@@ -88,46 +88,48 @@ impl Port {
     fn steer(&self) -> Result<()> {
         // The word of the BTH that ends in the QP number, and that number's top byte.
         const QPN_WORD: u32 = 4;
-        const NODE_BYTE: u32 = 5;
+        const PROCESS_BYTE: u32 = 5;
         let step = |code: u32, jf, k| sock_filter { code: code as u16, jt: 0, jf, k };
-        let rule = |value, node| {
-            let index = self.sockets.iter().position(|socket| socket.1 == Some(node))? as u32;
+        let rule = |value, process| {
+            let index = self.sockets.iter().position(|socket| socket.1 == Some(process))? as u32;
             Some([step(BPF_JMP | BPF_JEQ | BPF_K, 1, value), step(BPF_RET | BPF_K, 0, index)])
         };
         let mut program = vec![
             step(BPF_LD | BPF_W | BPF_ABS, 0, QPN_WORD),
             step(BPF_ALU | BPF_AND | BPF_K, 0, Qpn::MULTICAST.0),
         ];
-        program.extend(self.diverted.iter().filter_map(|&(qpn, node)| rule(qpn.0, node)).flatten());
-        program.push(step(BPF_LD | BPF_B | BPF_ABS, 0, NODE_BYTE));
-        let nodes = self.sockets.iter().filter_map(|socket| socket.1);
-        program.extend(nodes.filter_map(|node| rule(node.into(), node)).flatten());
+        program.extend(
+            self.diverted.iter().filter_map(|&(qpn, process)| rule(qpn.0, process)).flatten(),
+        );
+        program.push(step(BPF_LD | BPF_B | BPF_ABS, 0, PROCESS_BYTE));
+        let processes = self.sockets.iter().filter_map(|socket| socket.1);
+        program.extend(processes.filter_map(|process| rule(process.into(), process)).flatten());
         program.push(step(BPF_RET | BPF_K, 0, 0));
         let filter = libc::sock_fprog { len: program.len() as u16, filter: program.as_mut_ptr() };
         socket::set(self.own_socket(), libc::SOL_SOCKET, libc::SO_ATTACH_REUSEPORT_CBPF, &filter)
     }
 
-    /// Steers the packets of these QPs to these nodes, for as many as fit in a filter.
+    /// Steers the packets of these QPs to these processes, for as many as fit in a filter.
     pub fn divert(&mut self, qps: &BTreeMap<Qpn, u8>) {
         const MOST: usize = 512;
-        self.diverted = qps.iter().map(|(&qpn, &node)| (qpn, node)).take(MOST).collect();
+        self.diverted = qps.iter().map(|(&qpn, &process)| (qpn, process)).take(MOST).collect();
         let _ = self.steer();
     }
 
-    pub fn socket_for(&mut self, node: u8) -> Result<Rc<OwnedFd>> {
+    pub fn socket_for(&mut self, process: u8) -> Result<Rc<OwnedFd>> {
         let held_by = |holder| {
             self.sockets.iter().skip(1).position(|socket| socket.1 == holder).map(|at| at + 1)
         };
-        let index = held_by(Some(node)).or(held_by(None)).unwrap_or(self.sockets.len());
+        let index = held_by(Some(process)).or(held_by(None)).unwrap_or(self.sockets.len());
         if index == self.sockets.len() {
             self.sockets.push((Rc::new(socket::bind(self.place, true)?), None));
         }
-        self.sockets[index].1 = Some(node);
+        self.sockets[index].1 = Some(process);
         self.steer().map(|()| self.sockets[index].0.clone())
     }
 
-    pub fn release(&mut self, node: u8) {
-        if let Some(index) = self.sockets.iter().position(|socket| socket.1 == Some(node)) {
+    pub fn release(&mut self, process: u8) {
+        if let Some(index) = self.sockets.iter().position(|socket| socket.1 == Some(process)) {
             self.sockets[index].1 = None;
             let _ = self.steer();
             // The socket's next user must not get these.

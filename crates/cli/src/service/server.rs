@@ -17,7 +17,7 @@ use std::time::{Duration, Instant};
 const IDLE_EXIT: Duration = Duration::from_secs(2);
 /// How often we try again to follow the interfaces, while we lack descriptors or space.
 const RETRY: Duration = Duration::from_millis(200);
-/// How often we look whether a leaving node has stopped.
+/// How often we look whether a leaving process has stopped.
 const SEE_OFF: Duration = Duration::from_millis(10);
 const LISTENER: u64 = 0;
 const INTERFACES: u64 = 1;
@@ -44,7 +44,8 @@ struct Server {
     last_token: u64,
     /// Given up to accept a client when we are out of descriptors, who would otherwise wait.
     spare: Option<OwnedFd>,
-    /// Nodes whose programs have closed our socket and may still be copying, with their processes.
+    /// Processes whose programs have closed our socket and may still be copying, with their
+    /// processes.
     leaving: Vec<(u8, i32)>,
     fabric: Fabric,
 }
@@ -108,16 +109,18 @@ impl Server {
 
     fn close(&mut self, token: u64) {
         let gone = self.connections.remove(&token);
-        self.leaving.extend(gone.and_then(|gone| Some((gone.session.node?, gone.pid))));
+        self.leaving.extend(gone.and_then(|gone| Some((gone.session.process?, gone.pid))));
         self.see_off();
         self.keep_spare();
     }
 
-    /// Lets go of the leaving nodes that have stopped. The others are woken, as nobody else can.
+    /// Lets go of the leaving processes that have stopped. The others are woken, as nobody else
+    /// can.
     fn see_off(&mut self) {
         self.leaving.retain(|&(id, pid)| {
-            let alive = self.fabric.nodes.get(id.into()).filter(|node| node.is_alive_in(pid));
-            let stays = alive.inspect(|node| node.notify(0)).is_some();
+            let alive =
+                self.fabric.processes.get(id.into()).filter(|process| process.is_alive_in(pid));
+            let stays = alive.inspect(|process| process.notify(0)).is_some();
             if !stays {
                 self.fabric.leave(id);
             }

@@ -5,7 +5,7 @@
 
 use super::device::Device;
 use softhca_control::fabric::{DEVICE_PREFIX, SYSFS};
-use softhca_control::limits::{PKEYS, PORT};
+use softhca_types::limits::{PKEYS, PORT};
 use std::fs;
 use std::io::{ErrorKind, Result};
 use std::os::unix::fs::{MetadataExt, symlink};

@@ -3,15 +3,15 @@
 use rustix::fd::OwnedFd;
 use rustix::io::{Errno, Result};
 use softhca_control::command::SharedQp;
-use softhca_control::segment::Qpn;
+use softhca_types::Qpn;
 use std::collections::BTreeMap;
 use zerocopy::FromZeros;
 
-/// A node id for each reference that the node holds, oldest first.
+/// A process id for each reference that the process holds, oldest first.
 type Holders = Vec<u8>;
 
-fn release(holders: &mut Holders, node: u8) -> Result<()> {
-    holders.remove(holders.iter().rposition(|&holder| holder == node).ok_or(Errno::INVAL)?);
+fn release(holders: &mut Holders, process: u8) -> Result<()> {
+    holders.remove(holders.iter().rposition(|&holder| holder == process).ok_or(Errno::INVAL)?);
     Ok(())
 }
 
@@ -31,13 +31,13 @@ pub struct ReceiveQp {
 pub struct Domains {
     domains: BTreeMap<u32, Domain>,
     qps: BTreeMap<Qpn, ReceiveQp>,
-    /// The QPs whose packets go to another node than their number names.
+    /// The QPs whose packets go to another process than their number names.
     pub moved: BTreeMap<Qpn, u8>,
     last_id: u32,
 }
 
 impl Domains {
-    pub fn open(&mut self, node: u8, file: Option<OwnedFd>, flags: i32) -> Result<u32> {
+    pub fn open(&mut self, process: u8, file: Option<OwnedFd>, flags: i32) -> Result<u32> {
         let identify =
             |file| rustix::fs::fstat(&file).map(|found| ((found.st_dev, found.st_ino), file));
         let file = file.map(identify).transpose()?;
@@ -47,20 +47,20 @@ impl Domains {
             // These two are the kernel's answers.
             Some(_) if flags & libc::O_EXCL != 0 => Err(Errno::INVAL),
             Some((&id, domain)) => {
-                domain.holders.push(node);
+                domain.holders.push(process);
                 Ok(id)
             }
             None if flags & libc::O_CREAT == 0 => Err(Errno::AGAIN),
             None => {
                 self.last_id = self.last_id.checked_add(1).ok_or(Errno::NOMEM)?;
-                self.domains.insert(self.last_id, Domain { file, holders: vec![node] });
+                self.domains.insert(self.last_id, Domain { file, holders: vec![process] });
                 Ok(self.last_id)
             }
         }
     }
 
-    pub fn close(&mut self, node: u8, id: u32) -> Result<()> {
-        release(&mut self.domains.get_mut(&id).ok_or(Errno::INVAL)?.holders, node)?;
+    pub fn close(&mut self, process: u8, id: u32) -> Result<()> {
+        release(&mut self.domains.get_mut(&id).ok_or(Errno::INVAL)?.holders, process)?;
         self.domains.retain(|_, domain| !domain.holders.is_empty());
         Ok(())
     }
@@ -69,8 +69,8 @@ impl Domains {
         self.qps.get_mut(&qpn).ok_or(Errno::INVAL)
     }
 
-    pub fn hold_qp(&mut self, node: u8, qpn: Qpn, domain: u32, create: bool) -> Result<()> {
-        if create && qpn.node() == node {
+    pub fn hold_qp(&mut self, process: u8, qpn: Qpn, domain: u32, create: bool) -> Result<()> {
+        if create && qpn.process() == process {
             self.qps.insert(
                 qpn,
                 ReceiveQp { domain, holders: Vec::new(), stored: SharedQp::new_zeroed() },
@@ -80,21 +80,21 @@ impl Domains {
         if qp.domain != domain {
             return Err(Errno::ACCESS);
         }
-        qp.holders.push(node);
+        qp.holders.push(process);
         Ok(())
     }
 
-    pub fn release_qp(&mut self, node: u8, qpn: Qpn) -> Result<()> {
-        release(&mut self.qp(qpn)?.holders, node)
+    pub fn release_qp(&mut self, process: u8, qpn: Qpn) -> Result<()> {
+        release(&mut self.qp(qpn)?.holders, process)
     }
 
-    /// Returns the QPs that the node held.
-    pub fn leave(&mut self, node: u8) -> Vec<Qpn> {
-        let held = self.qps.iter().filter(|(_, qp)| qp.holders.contains(&node));
+    /// Returns the QPs that the process held.
+    pub fn leave(&mut self, process: u8) -> Vec<Qpn> {
+        let held = self.qps.iter().filter(|(_, qp)| qp.holders.contains(&process));
         let held = held.map(|(&qpn, _)| qpn).collect();
         let domains = self.domains.values_mut().map(|domain| &mut domain.holders);
         for holders in domains.chain(self.qps.values_mut().map(|qp| &mut qp.holders)) {
-            holders.retain(|&holder| holder != node);
+            holders.retain(|&holder| holder != process);
         }
         self.domains.retain(|_, domain| !domain.holders.is_empty());
         held
@@ -106,13 +106,13 @@ impl Domains {
         if responder.is_none() {
             self.qps.remove(&qpn);
         }
-        match responder.filter(|&node| node != qpn.node()) {
+        match responder.filter(|&process| process != qpn.process()) {
             Some(heir) => self.moved.insert(qpn, heir) != Some(heir),
             None => self.moved.remove(&qpn).is_some(),
         }
     }
 
-    pub fn holds_qp_of(&self, node: u8) -> bool {
-        self.qps.range(Qpn::new(node, 0)..=Qpn::new(node, u16::MAX)).next().is_some()
+    pub fn holds_qp_of(&self, process: u8) -> bool {
+        self.qps.range(Qpn::new(process, 0)..=Qpn::new(process, u16::MAX)).next().is_some()
     }
 }

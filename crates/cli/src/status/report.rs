@@ -8,10 +8,10 @@ use rustix::io::Errno;
 use serde::Serialize;
 use softhca_abi::IBV_PORT_ACTIVE;
 use softhca_control::client::Client;
-use softhca_control::command::{FindNode, QueryGids, QueryPort, QueryStatus};
+use softhca_control::command::{FindProcess, QueryGids, QueryPort, QueryStatus};
 use softhca_control::fabric::DEVICE_PREFIX;
-use softhca_control::limits::{MAX_PROCESSES, PORT};
-use softhca_control::segment::{COUNTER_NAMES, Counter};
+use softhca_types::limits::{MAX_PROCESSES, PORT};
+use softhca_types::{COUNTER_NAMES, Counter};
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv6Addr};
 
@@ -115,9 +115,11 @@ impl Report {
         for index in 0..status.devices {
             self.devices.push(device(service, index)?);
         }
-        for node in 1..=MAX_PROCESSES {
-            match service.call_with_fds(&FindNode { node }, &[]) {
-                Ok(((), fds)) => self.processes.extend(Segment::open(node as u8, fds)?.process()),
+        for process in 1..=MAX_PROCESSES {
+            match service.call_with_fds(&FindProcess { process }, &[]) {
+                Ok(((), fds)) => {
+                    self.processes.extend(Segment::open(process as u8, fds)?.process())
+                }
                 Err(Errno::SRCH) => {}
                 Err(errno) => return Err(errno),
             }
@@ -126,7 +128,7 @@ impl Report {
         // The service has the bytes of the processes that have left.
         let bytes = &mut status.counters[Counter::Bytes as usize];
         *bytes = self.processes.iter().fold(*bytes, |sum, one| sum.saturating_add(one.bytes));
-        self.counters = COUNTER_NAMES.into_iter().zip(status.counters).collect();
+        self.counters = COUNTER_NAMES.iter().copied().zip(status.counters).collect();
         Ok(())
     }
 

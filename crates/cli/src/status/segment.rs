@@ -5,12 +5,12 @@ use super::report::{Peer, Process, Qp, Queue, Region, address_of};
 use rustix::fd::{AsFd, OwnedFd};
 use rustix::io::{Errno, Result, pread};
 use softhca_abi::*;
-use softhca_control::cards::{
-    self, FIRST_FAILED_DOOR, POSTED, RegionFacts, RingFacts, SlotImage, XRC_SRQ,
-};
 use softhca_control::fabric::DEVICE_PREFIX;
-use softhca_control::limits::MAX_WR;
-use softhca_control::segment::{Gate, Qpn, namespaces};
+use softhca_shm::ProcessHeader;
+use softhca_shm::stats::{POSTED, RegionFacts, RingFacts};
+use softhca_shm::{Checksum, QpContext, XRC_SRQ, namespaces, stats};
+use softhca_types::Qpn;
+use softhca_types::limits::MAX_WR;
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::Relaxed;
 use zerocopy::FromBytes;
@@ -18,10 +18,10 @@ use zerocopy::FromBytes;
 const STATES: [&str; 7] = ["RESET", "INIT", "RTR", "RTS", "SQD", "SQE", "ERR"];
 
 pub struct Segment {
-    node: u8,
+    id: u8,
     file: OwnedFd,
     size: u64,
-    gate: Gate,
+    process: ProcessHeader,
 }
 
 fn read<T: FromBytes>(file: &OwnedFd, offset: u64) -> Option<T> {
@@ -31,35 +31,37 @@ fn read<T: FromBytes>(file: &OwnedFd, offset: u64) -> Option<T> {
 }
 
 impl Segment {
-    /// Takes the descriptors that the service sends for a node.
-    pub fn open(node: u8, fds: Vec<OwnedFd>) -> Result<Segment> {
+    /// Takes the descriptors that the service sends for a process.
+    pub fn open(id: u8, fds: Vec<OwnedFd>) -> Result<Segment> {
         let file = fds.into_iter().next().ok_or(Errno::PROTO)?;
         let size = rustix::fs::fstat(&file)?.st_size as u64;
-        Ok(Segment { node, gate: read(&file, 0).ok_or(Errno::PROTO)?, file, size })
+        Ok(Segment { id, process: read(&file, 0).ok_or(Errno::PROTO)?, file, size })
     }
 
     /// `None` while it is still joining.
     pub fn process(&self) -> Option<Process> {
-        let pid = Some(self.gate.pid.load(Relaxed)).filter(|&pid| pid != 0)?;
-        let name: Vec<u8> = self.gate.name.iter().map(|byte| byte.load(Relaxed)).collect();
+        let pid = Some(self.process.pid.load(Relaxed)).filter(|&pid| pid != 0)?;
+        let name: Vec<u8> = self.process.name.iter().map(|byte| byte.load(Relaxed)).collect();
         let (file, mut rings) = (self.file.as_fd(), BTreeMap::new());
-        let slots = cards::slots(file, self.size);
+        let contexts = stats::qp_contexts(file, self.size);
         Some(Process {
             pid,
             name: name.split(|&byte| byte == 0).next()?.escape_ascii().to_string(),
             state: self.state(pid),
-            bytes: cards::bytes_moved(file, self.size),
-            qps: slots.filter_map(|(index, slot)| self.qp(index, &slot, &mut rings)).collect(),
-            regions: cards::regions(file, self.size).map(|facts| self.region(facts)).collect(),
+            bytes: stats::bytes_moved(file, self.size),
+            qps: contexts
+                .filter_map(|(index, context)| self.qp(index, &context, &mut rings))
+                .collect(),
+            regions: stats::regions(file, self.size).map(|facts| self.region(facts)).collect(),
         })
     }
 
     fn state(&self, pid: u32) -> &'static str {
         // The same number in another PID namespace is someone else.
-        let is_ours = self.gate.namespaces.load(Relaxed) == namespaces();
+        let is_ours = self.process.namespaces.load(Relaxed) == namespaces();
         let stat = std::fs::read(format!("/proc/{pid}/stat")).unwrap_or_default();
         match stat.rsplit(|&byte| byte == b')').next() {
-            _ if self.gate.life.load(Relaxed) & libc::FUTEX_TID_MASK == 0 => "gone",
+            _ if !self.process.is_alive() => "gone",
             Some([b' ', b'T' | b't', ..]) if is_ours => "stopped",
             _ => "running",
         }
@@ -78,28 +80,28 @@ impl Segment {
     }
 
     /// `rings` remembers the counts, as thousands of QPs may share a ring.
-    fn qp(&self, index: u16, slot: &SlotImage, rings: &mut BTreeMap<u64, u32>) -> Option<Qp> {
-        let (facts, (pending, sends_packets)) = (slot.card.facts(), slot.card.work());
+    fn qp(&self, index: u16, context: &QpContext, rings: &mut BTreeMap<u64, u32>) -> Option<Qp> {
+        let (facts, (pending, sends_packets)) = (context.stats.facts(), context.stats.work());
         let (kind, sends, is_connected) = match facts.kind.into() {
             IBV_QPT_RC => ("RC", true, true),
             IBV_QPT_UC => ("UC", true, true),
             IBV_QPT_UD => ("UD", true, false),
             IBV_QPT_XRC_SEND => ("XRC_SEND", true, true),
             // These two end with their record, which the service may be the one to clear.
-            _ if slot.seal == 0 => return None,
+            _ if context.record.checksum() == Checksum::EMPTY => return None,
             IBV_QPT_XRC_RECV => ("XRC_RECV", false, true),
             _ if facts.kind == XRC_SRQ => ("XRC_SRQ", false, false),
             _ => return None,
         };
         let ring = facts.ring;
         Some(Qp {
-            qpn: Qpn::new(self.node, index).0,
+            qpn: Qpn::new(self.id, index).0,
             device: format!("{DEVICE_PREFIX}{}", facts.device),
             kind,
             state: match facts.kind {
                 XRC_SRQ => None,
                 // Its owner may not have run since.
-                _ if slot.door >= FIRST_FAILED_DOOR => Some("ERR"),
+                _ if context.state().has_failed() => Some("ERR"),
                 _ => STATES.get(usize::from(facts.state)).copied(),
             },
             peer: (is_connected && facts.peer != 0).then(|| Peer {
@@ -114,18 +116,18 @@ impl Segment {
                 depth: ring.depth,
             }),
             srq: ring.is_srq != 0,
-            bytes: slot.card.bytes(),
+            bytes: context.stats.bytes(),
         })
     }
 
     fn region(&self, facts: RegionFacts) -> Region {
-        let (way, reason, mapped_bytes) = if self.gate.wire.load(Relaxed) != 0 {
+        let (way, reason, mapped_bytes) = if self.process.wire.load(Relaxed) != 0 {
             ("packets", "--wire".into(), 0)
-        } else if self.gate.sealed_off.load(Relaxed) != 0 {
+        } else if self.process.sealed_off.load(Relaxed) != 0 {
             ("packets", "copying to and from the process is denied".into(), 0)
         } else {
             let way = if facts.mapped > 0 { "mapped" } else { "copied" };
-            (way, facts.way.to_string(), facts.mapped)
+            (way, facts.mode.to_string(), facts.mapped)
         };
         Region { key: facts.key, address: facts.addr, length: facts.len, way, reason, mapped_bytes }
     }

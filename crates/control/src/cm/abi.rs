@@ -3,9 +3,8 @@
 //! These are the layouts of the kernel's `rdma_user_cm.h`, version 4, without the optional fields
 //! at their ends. Commands that only serve AF_IB are left out.
 
-use crate::command::Gid;
-use crate::plain;
 use rustix::io::{Errno, Result};
+use softhca_types::{Gid, plain};
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
 use zerocopy::{FromBytes, FromZeros};
 

@@ -5,13 +5,14 @@
 //! for each, so that `poll`, O_NONBLOCK and signals work as they do on the real device.
 //!
 //! Commands travel on a socket of their own. A request is `VERSION`, a `Request`, and for
-//! `Request::WRITE` the bytes that librdmacm wrote. A reply is an errno and, if that is 0, a `Reply`.
+//! `Request::WRITE` the bytes that librdmacm wrote. A reply is an errno and, if that is 0, a
+//! `Reply`.
 
 pub mod abi;
 
-use crate::plain;
 use abi::{Event, QpAttributes, Query, Route, Written};
 use rustix::io::{Errno, Result};
+use softhca_types::plain;
 use zerocopy::IntoBytes;
 
 /// Holds the socket, inside the fabric's folder.

@@ -1,8 +1,10 @@
 //! What `--fault` asks for: words such as `drop=0.05`, with commas between them.
 
 use super::choose;
-use super::names::{ERRNOS, STATUSES, VERBS, Verb};
+use super::names::{ERRNOS, VERBS, Verb};
 use rustix::io::Errno;
+use softhca_types::Result;
+use softhca_types::STATUSES;
 use std::str::FromStr;
 use std::time::Duration;
 

@@ -1,4 +1,4 @@
-//! The names by which options and messages speak of verbs, completion statuses and errnos.
+//! The names by which options and messages speak of verbs and errnos.
 
 use rustix::io::Errno;
 
@@ -27,26 +27,6 @@ verbs! {
     softhcadv_query_device softhcadv_query_qp_semantics softhcadv_reg_notify
 }
 
-/// The `ibv_wc_status`es that a send can end in, without their `IBV_WC_`.
-pub(super) const STATUSES: &[(&str, u8)] = &[
-    ("LOC_LEN_ERR", 1),
-    ("LOC_QP_OP_ERR", 2),
-    ("LOC_PROT_ERR", 4),
-    ("WR_FLUSH_ERR", 5),
-    ("MW_BIND_ERR", 6),
-    ("BAD_RESP_ERR", 7),
-    ("LOC_ACCESS_ERR", 8),
-    ("REM_INV_REQ_ERR", 9),
-    ("REM_ACCESS_ERR", 10),
-    ("REM_OP_ERR", 11),
-    ("RETRY_EXC_ERR", 12),
-    ("RNR_RETRY_EXC_ERR", 13),
-    ("REM_ABORT_ERR", 16),
-    ("FATAL_ERR", 19),
-    ("RESP_TIMEOUT_ERR", 20),
-    ("GENERAL_ERR", 21),
-];
-
 pub(super) const ERRNOS: &[(&str, Errno)] = &[
     ("EACCES", Errno::ACCESS),
     ("EAGAIN", Errno::AGAIN),
@@ -65,11 +45,6 @@ pub(super) const ERRNOS: &[(&str, Errno)] = &[
     ("EPERM", Errno::PERM),
     ("ETIMEDOUT", Errno::TIMEDOUT),
 ];
-
-pub fn status_name(status: u32) -> String {
-    let known = STATUSES.iter().find(|known| u32::from(known.1) == status);
-    known.map_or_else(|| format!("status {status}"), |known| format!("IBV_WC_{}", known.0))
-}
 
 pub fn errno_name(errno: Errno) -> String {
     let known = ERRNOS.iter().find(|known| known.1 == errno);

@@ -1,6 +1,7 @@
 //! For `--check`: Linux refuses commands from any process but the one that opened the channel.
 
 use super::link;
+use softhca_control::debug::process_log;
 use softhca_control::debug::{CHECK_VARIABLE, Check, from_variable};
 use std::sync::OnceLock;
 
@@ -22,6 +23,7 @@ pub fn opened(channel: u64) {
 
 pub fn used(channel: u64) {
     note(channel).report(
+        process_log(),
         "an rdma_cm event channel is used by another process than the one that created it, \
          which Linux refuses with EACCES",
     );

@@ -13,7 +13,8 @@ use rustix::io::{Errno, FdFlags, Result};
 use rustix::pipe::{PipeFlags, pipe_with};
 use softhca_control::cm::abi::{self, Query, Resolve, SetOption, Written};
 use softhca_control::cm::{Reply, Request};
-use softhca_control::{debug, headroom, signals};
+use softhca_control::debug;
+use softhca_os::{headroom, signals};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use zerocopy::FromBytes;
 

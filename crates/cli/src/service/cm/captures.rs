@@ -1,5 +1,5 @@
-//! The files of `--capture`. Each gets all of the fabric's CM messages while a channel that came with
-//! it is open.
+//! The files of `--capture`. Each gets all of the fabric's CM messages while a channel that came
+//! with it is open.
 
 use crate::service::port::Mad;
 use rustix::fd::OwnedFd;

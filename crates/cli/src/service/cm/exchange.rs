@@ -14,10 +14,10 @@ use std::time::{Duration, Instant};
 pub const RESPONSE_TIMEOUT: u8 = 17;
 pub const RETRIES: u8 = 15;
 /// What we ask of a peer that repeats itself while the program has yet to answer: 69 s.
-const PATIENCE: u8 = 24;
+const LONGEST_TIMEOUT: u8 = 24;
 
 fn duration(code: u64) -> Duration {
-    Duration::from_nanos(4096 << code.clamp(RESPONSE_TIMEOUT.into(), PATIENCE.into()))
+    Duration::from_nanos(4096 << code.clamp(RESPONSE_TIMEOUT.into(), LONGEST_TIMEOUT.into()))
 }
 
 /// Our name for a connection. It is random, so that a stranger cannot end one by guessing.
@@ -301,7 +301,7 @@ impl Exchange {
             None
         };
         let wait = |about: u8| {
-            Message::new(Kind::Mra).with(mra::ABOUT, about).with(mra::TIMEOUT, PATIENCE)
+            Message::new(Kind::Mra).with(mra::ABOUT, about).with(mra::TIMEOUT, LONGEST_TIMEOUT)
         };
         let (state, answer, outcome) = match (connection.state, message.kind) {
             (RequestSent, Kind::Rep) => {

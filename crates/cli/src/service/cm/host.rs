@@ -1,8 +1,8 @@
 //! This host's devices and addresses, and which of them leads to a destination.
 
 use rustix::io::{Errno, Result};
-use softhca_control::command::Gid;
-use softhca_control::limits::GID_TABLE_LEN;
+use softhca_types::Gid;
+use softhca_types::limits::GID_TABLE_LEN;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 
 pub fn gid_of(ip: IpAddr) -> Gid {

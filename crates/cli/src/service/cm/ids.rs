@@ -1,4 +1,5 @@
-//! A connection manager id, and how it is described to librdmacm: its route and its QP's attributes.
+//! A connection manager id, and how it is described to librdmacm: its route and its QP's
+//! attributes.
 
 use super::exchange::Name;
 use super::host::{Host, Local, Path};
@@ -6,8 +7,8 @@ use super::mad::DEFAULT_PKEY;
 use softhca_abi::*;
 use softhca_control::cm::Description;
 use softhca_control::cm::abi::{AddressVector, PathRecord, QpAttributes, Route};
-use softhca_control::command::Gid;
-use softhca_control::limits::{MAX_RD_ATOMIC, PORT};
+use softhca_types::Gid;
+use softhca_types::limits::{MAX_RD_ATOMIC, PORT};
 use std::net::SocketAddr;
 use std::time::Instant;
 use zerocopy::FromZeros;

@@ -1,7 +1,7 @@
 //! InfiniBand's connection management datagrams (volume 1, chapter 12), and the IP header that
 //! opens the private data of a request (annex A11).
 
-use softhca_control::command::Gid;
+use softhca_types::Gid;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 pub type Bytes = [u8; 256];

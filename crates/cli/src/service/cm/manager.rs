@@ -12,7 +12,7 @@ use super::requests::Arrival;
 use rustix::io::{Errno, Result};
 use slab::Slab;
 use softhca_control::cm::abi::{self, EventType};
-use softhca_control::command::Gid;
+use softhca_types::Gid;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Instant;
 

@@ -1,5 +1,6 @@
 //! Takes messages in, and leads each new request to its listener. A request is kept only if a
-//! listener has room for it, or briefly and in a bounded list, so strangers cannot make the service grow.
+//! listener has room for it, or briefly and in a bounded list, so strangers cannot make the service
+//! grow.
 
 use super::channels::{Event, Subject};
 use super::connect::{TRANSPORTS, datagram_parameters, take_offer};
@@ -9,6 +10,7 @@ use super::mad::{Kind, Message, SENDER, reason, rej, req, sidr, status};
 use super::manager::{Manager, UNREAD};
 use softhca_abi::{IBV_MTU_256, IBV_QPT_UD};
 use softhca_control::cm::abi::{EventType, Parameters};
+use softhca_types::Result;
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 

@@ -10,7 +10,7 @@ use super::manager::Manager;
 use rustix::io::Result;
 use softhca_control::cm::abi::{self, Header, Parameters, Query, Simple};
 use softhca_control::cm::{Reply, Request};
-use softhca_control::command::Plain;
+use softhca_types::Plain;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::{Duration, Instant};
 use zerocopy::{FromBytes, FromZeros, IntoBytes};

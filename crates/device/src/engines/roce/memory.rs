@@ -1,0 +1,153 @@
+//! Connects the state machines to a QP's real queues and memory.
+
+use crate::fabric::Fabric;
+use softhca_abi::*;
+use softhca_core::{IoVec, Peer, Requester, Responder, Side, copy};
+use softhca_os::wait_until;
+use softhca_roce::{Header, Payload, Work};
+use softhca_shm::AccessGuard;
+use softhca_types::{
+    Address, Counter, Nak, Origin, Part, QpPath, Qpn, Result, Stop, WorkRequest, Wqe,
+};
+use std::sync::Arc;
+use std::time::Duration;
+
+/// How long a packet waits for another process to do an atomic in an XRC SRQ's memory. If that is
+/// not enough, the packet comes again and finds the atomic still there.
+const DELEGATION_WAIT: Duration = Duration::from_millis(5);
+
+/// The guard is in our own process, and keeps our keys valid.
+pub struct SendQueue<'a>(pub &'a mut Requester, pub &'a AccessGuard<'a>);
+
+impl Work for SendQueue<'_> {
+    fn path(&self) -> &QpPath {
+        &self.0.path
+    }
+
+    fn oldest(&self) -> u32 {
+        self.0.queue.oldest()
+    }
+
+    fn wqe(&self, number: u32) -> Option<Wqe> {
+        self.0.queue.startable(number).map(|request| *request.wqe)
+    }
+
+    fn transfer(
+        &mut self,
+        number: u32,
+        offset: u64,
+        payload: Payload,
+    ) -> Result<(), ibv_wc_status> {
+        let (Requester { queue, buffers, .. }, guard) = (&mut *self.0, self.1);
+        let (request, len) = (queue.get(number).ok_or(IBV_WC_FATAL_ERR)?, payload.size());
+        // A bad list moves no byte. That of a READ or an atomic is not looked at until the answer
+        // comes.
+        if offset == 0 && len < request.wqe.len && !(request.wqe.opcode.fetches() && len == 0) {
+            buffers.locate::<false>(guard, request, Part::whole(request.wqe.len))?;
+        }
+        let ours = buffers.locate::<false>(guard, request, Part { offset, len, is_last: false })?;
+        let copied = match payload {
+            Payload::In(data) => copy([ours], [IoVec::source(data).in_packet()]),
+            Payload::Out([]) => Ok(()),
+            Payload::Out(data) => copy([IoVec::target(data).in_packet()], [ours]),
+        };
+        copied.or(Err(IBV_WC_LOC_PROT_ERR))
+    }
+
+    fn retire(&mut self) {
+        self.0.queue.retire(IBV_WC_SUCCESS);
+    }
+}
+
+/// One of our own QPs, as the destination of packets.
+pub struct Destination {
+    responder: Box<Responder>,
+    /// That of an XRC SRQ whose request is under way, while a stray packet names another.
+    parked: Option<Box<Responder>>,
+    /// Who packets are taken to be from. Only datagrams name their sender's QP.
+    origin: Origin,
+    xrc_qp: Option<(Arc<Peer>, Qpn)>,
+    fabric: Arc<Fabric>,
+}
+
+impl Destination {
+    pub fn new(fabric: Arc<Fabric>, path: &QpPath, home: Arc<Peer>) -> Destination {
+        let origin = Origin { qpn: path.dest_qp, ..path.origin() };
+        let xrc_qp = path.kind.is_xrc().then_some((home, path.qpn));
+        let responder = Responder::new(origin, (fabric.own.clone(), path.qpn), xrc_qp.clone());
+        Destination { responder, parked: None, origin, xrc_qp, fabric }
+    }
+
+    /// Has the responder stand for XRC SRQ `srq`.
+    fn turn_to(&mut self, srq: Qpn) {
+        let next = self.parked.take_if(|parked| parked.number() == srq).unwrap_or_else(|| {
+            let peer =
+                self.fabric.peer(srq.process()).ok().filter(|peer| peer.space.is_reachable_peer());
+            Responder::new(
+                self.origin,
+                (peer.unwrap_or(self.fabric.own.clone()), srq),
+                self.xrc_qp.clone(),
+            )
+        });
+        let last = std::mem::replace(&mut self.responder, next);
+        if last.holds_receive() || last.has_delegated() {
+            self.parked = Some(last);
+        }
+    }
+
+    fn run(&mut self, request: WorkRequest, part: Part, mut payload: Payload) -> Result<(), Nak> {
+        let mut outcome = Ok(());
+        wait_until(DELEGATION_WAIT, || {
+            let data = match &mut payload {
+                Payload::In(data) => IoVec::source(data),
+                Payload::Out(data) => IoVec::target(data),
+            };
+            outcome = match self.responder.enter::<false>() {
+                Ok(mut visit) => visit.execute::<false>(request, part, |_| Ok(data.in_packet())),
+                Err(nak) => Err(nak.into()),
+            };
+            outcome != Err(Stop::Wait)
+        });
+        outcome.map_err(|stop| match stop {
+            Stop::Nak(nak) => nak,
+            Stop::Wait => Nak::Busy,
+            // The process of an XRC SRQ has begun to deny copies.
+            _ => Nak::AccessViolation,
+        })
+    }
+
+    pub fn receive_datagram(
+        &mut self,
+        header: &Header,
+        address: &Address,
+        payload: &[u8],
+    ) -> Result<(), Nak> {
+        let wqe = &Wqe { len: payload.len() as u64, ..header.wqe().ok_or(Nak::Silent)? };
+        self.responder.set_origin(Origin { qpn: header.other, pkey: header.pkey, ..self.origin });
+        let request = WorkRequest { wqe, data: &[], address: Some(address) };
+        self.run(request, Part::whole(wqe.len), Payload::In(payload))
+    }
+}
+
+impl softhca_roce::Target for Destination {
+    fn admit(&mut self, header: &Header) -> Result<(), Nak> {
+        if self.xrc_qp.is_some() && self.responder.number() != header.other {
+            self.turn_to(header.other);
+        }
+        self.responder.set_origin(Origin { pkey: header.pkey, ..self.origin });
+        let admitted = self.responder.enter::<false>().map(drop);
+        self.fabric.notify_holders(self.responder.take_changed_xrc_qp());
+        admitted
+    }
+
+    fn execute(&mut self, wqe: &Wqe, part: Part, payload: Payload) -> Result<(), Nak> {
+        self.run(WorkRequest { wqe, data: &[], address: None }, part, payload)
+    }
+
+    fn refuse(&mut self, nak: Nak) -> u8 {
+        self.fabric.count(Counter::Dropped, (!self.origin.responder.is_reliable()).into());
+        self.responder.refuse(nak, Side::Owner);
+        self.fabric.notify_holders(self.responder.take_changed_xrc_qp());
+        self.responder.min_rnr_timer()
+    }
+}

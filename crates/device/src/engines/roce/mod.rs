@@ -1,0 +1,247 @@
+//! The RoCE engine: gives one QP's state machines their link, their clock and their memory.
+
+mod batch;
+mod memory;
+
+use super::Status;
+use crate::fabric::{Link, Port};
+use batch::Outlet;
+use memory::{Destination, SendQueue};
+use softhca_abi::*;
+use softhca_core::{Buffers, IoVec, Peer, Requester, copy};
+use softhca_os::now;
+use softhca_roce::{Connection, Header, Kind, Output, Receiver, Sender, Target};
+use softhca_types::{
+    Address, Counter, Nak, Opcode, Part, Psn, QpPath, Qpn, ROCE_PORT, Result, Route, Stop,
+    WorkRequest, require,
+};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+use zerocopy::FromZeros;
+
+/// A program that has answered this many messages in a row, each `PROMPTLY`, has its
+/// acknowledgements held back to travel with its answers.
+const STREAK: u32 = 64;
+const PROMPTLY: Duration = Duration::from_micros(50);
+
+/// Packets for one QP that came in one batch.
+#[derive(Clone, Copy)]
+pub struct Arrival<'a> {
+    pub link: &'a Arc<Link>,
+    pub route: &'a Route,
+    pub packets: &'a [(Header, &'a [u8])],
+    /// Whether a thread of the program took them in while polling.
+    pub polled: bool,
+}
+
+pub struct Engine {
+    port: Arc<Port>,
+    path: QpPath,
+    pub connection: Connection,
+    outlet: Outlet,
+    /// The fabric's count of changes when the link was chosen.
+    linked_at: u32,
+    /// Whether we are counted among the link's senders.
+    sharing: bool,
+    pub receiver: Receiver,
+    destination: Destination,
+    /// When the last message came, unless it has been answered.
+    message_at: Option<Duration>,
+    prompt_answers: u32,
+}
+
+impl Engine {
+    /// `home` is the process that has the QP's context. `None` if there is no link to its
+    /// destination.
+    pub fn new(port: &Arc<Port>, path: &QpPath, home: &Arc<Peer>) -> Option<Box<Engine>> {
+        let (linked_at, connection) = (port.fabric.changes(), Connection::of(path));
+        let link = match path.kind.is_datagram() {
+            true => port.fabric.links.inbox.clone(),
+            false => port.link_to(path.kind, &path.address, path.dest_qp)?,
+        };
+        Some(Box::new(Engine {
+            port: port.clone(),
+            path: *path,
+            connection,
+            outlet: Outlet::new(link, path.address.route()),
+            linked_at,
+            sharing: false,
+            receiver: Receiver::new(connection, path.rq_psn),
+            destination: Destination::new(port.fabric.clone(), path, home.clone()),
+            message_at: None,
+            prompt_answers: 0,
+        }))
+    }
+
+    /// Takes a path that may have changed. A message may be half received.
+    pub fn follow(&mut self, path: &QpPath) {
+        self.share_link(false);
+        (self.path, self.linked_at) = (*path, self.port.fabric.changes());
+        (self.connection.pkey, self.receiver.connection.pkey) = (path.pkey, path.pkey);
+        self.outlet.route = path.address.route();
+        let link = (!path.kind.is_datagram())
+            .then(|| self.port.link_to(path.kind, &path.address, path.dest_qp));
+        link.flatten().into_iter().for_each(|link| self.outlet.link = link);
+    }
+
+    fn share_link(&mut self, sharing: bool) {
+        match (std::mem::replace(&mut self.sharing, sharing), sharing) {
+            (false, true) => _ = self.outlet.link.senders.fetch_add(1, Relaxed),
+            (true, false) => _ = self.outlet.link.senders.fetch_sub(1, Relaxed),
+            _ => {}
+        }
+    }
+
+    /// Whether the responder has something left to send.
+    pub fn owed(&self) -> Status {
+        match (self.receiver.is_answering(), self.outlet.is_clear()) {
+            (true, true) => Status::Yielded,
+            (false, true) if !self.receiver.owes_only_an_ack() => Status::Idle,
+            _ => Status::Waiting,
+        }
+    }
+
+    fn receive_datagrams(&mut self, Arrival { route, packets, .. }: &Arrival) {
+        let (sgid, dgid) = (route.source, softhca_wire::group_off_the_wire(route.destination));
+        let Route { traffic_class, hop_limit, .. } = **route;
+        // No UDP packet comes from port 0. On a Unix socket it marks a datagram without a GRH.
+        let is_global = (route.source_port != 0).into();
+        let address =
+            Address { sgid, dgid, traffic_class, hop_limit, is_global, ..Address::new_zeroed() };
+        for (header, payload) in *packets {
+            let fits = header.transport == self.connection.transport
+                && payload.len() as u64 <= self.port.mtu();
+            if let Err(nak) = require(fits, Nak::Silent)
+                .and_then(|()| self.destination.receive_datagram(header, &address, payload))
+            {
+                self.port.fabric.count(Counter::Misaddressed, (nak == Nak::Silent).into());
+                self.destination.refuse(nak);
+            }
+        }
+    }
+
+    /// Takes packets, unless they came by another port than the QP's. Returns true if their
+    /// acknowledgement may wait for the QP's next turn; otherwise call `advance`.
+    pub fn receive(
+        &mut self,
+        arrival: &Arrival,
+        mut sending: Option<(&mut Sender, &mut Requester)>,
+    ) -> Option<bool> {
+        let is_datagram = self.path.kind.is_datagram();
+        let port = if is_datagram { Some(self.port.device) } else { self.outlet.link.device };
+        (arrival.link.device.is_none() || arrival.link.device == port).then_some(())?;
+        if is_datagram {
+            self.receive_datagrams(arrival);
+            return Some(false);
+        }
+        // Only this user's processes can reach the Unix socket, and a LID stands for any address.
+        let Route { source, destination, .. } = self.outlet.route;
+        let is_expected = arrival.link.device.is_none()
+            || (arrival.route.source, arrival.route.destination) == (destination, source);
+        let (now, fabric) = (now(), &self.port.fabric);
+        let guard = fabric.own.sender_state.guard(self.path.qpn.index().into());
+        let mut batch = self.outlet.batch(&fabric.segment, self.connection.mtu, now);
+        for (header, payload) in arrival.packets {
+            match (header.kind, &mut sending, &guard) {
+                _ if !is_expected || header.transport != self.connection.transport => {
+                    batch.count(Counter::Misaddressed)
+                }
+                (Kind::Request(_), ..) => {
+                    self.receiver.receive(header, payload, &mut self.destination, &mut batch);
+                    self.message_at = header.last.then_some(now);
+                }
+                (_, Some((sender, requester)), Some(guard)) => sender.receive(
+                    header,
+                    payload,
+                    &mut SendQueue(requester, guard),
+                    &mut batch,
+                    now,
+                ),
+                _ => batch.count(Counter::Misaddressed),
+            }
+        }
+        let will_answer = self.prompt_answers >= STREAK && self.message_at.is_some();
+        // The progress thread acknowledges a stream of WRITEs when it has emptied the socket.
+        let is_write = |packet: &(Header, _)| packet.0.kind == Kind::Request(Opcode::Write);
+        let is_stream = || arrival.packets.len() > 1 && arrival.packets.iter().all(is_write);
+        Some(
+            self.receiver.owes_only_an_ack()
+                && if arrival.polled { will_answer } else { is_stream() },
+        )
+    }
+
+    /// Sends the requests that may go, and then what the responder owes.
+    pub fn advance(&mut self, mut sending: Option<(&mut Sender, &mut Requester)>) -> Stop {
+        // Another holder may have come to answer for an XRC receive QP.
+        if sending.is_some()
+            && self.path.kind.is_xrc()
+            && self.linked_at != self.port.fabric.changes()
+        {
+            self.follow(&{ self.path });
+        }
+        let (now, fabric, mtu) = (now(), &self.port.fabric, self.connection.mtu);
+        let Some(guard) = fabric.own.sender_state.guard(self.path.qpn.index().into()) else {
+            return Stop::Wait;
+        };
+        let held_back = self.prompt_answers >= STREAK && self.receiver.owes_only_an_ack();
+        let (mut stop, mut answered, window) = (Stop::Idle, false, self.outlet.link.window(mtu));
+        sending.is_some().then(|| fabric.links.note_use(&self.outlet.link));
+        let mut batch = self.outlet.batch(&fabric.segment, mtu, now);
+        if let Some((sender, requester)) = &mut sending {
+            let before = sender.psn();
+            stop = sender.transmit(window, &mut SendQueue(requester, &guard), &mut batch, now);
+            answered = sender.psn() != before;
+        }
+        self.receiver.answer(&mut self.destination, &mut batch);
+        drop((batch, guard));
+
+        if answered || held_back {
+            let prompt =
+                answered && self.message_at.take().is_some_and(|time| now - time < PROMPTLY);
+            self.prompt_answers = if prompt { self.prompt_answers.saturating_add(1) } else { 0 };
+        }
+        sending.inspect(|(sender, _)| self.share_link(sender.has_unacknowledged()));
+        // A packet that is too long for the interface will never get through.
+        let too_long = std::mem::take(&mut self.outlet.too_long) && self.sharing && answered;
+        if too_long { Stop::Failed(IBV_WC_LOC_QP_OP_ERR) } else { stop }
+    }
+}
+
+impl Drop for Engine {
+    /// What has arrived is acknowledged, however soon the program then ends the QP. The NAK of a
+    /// request that fails the QP also leaves here, so its sender finds the QP in the error state.
+    fn drop(&mut self) {
+        self.share_link(false);
+        self.advance(None);
+    }
+}
+
+/// Sends a datagram to QP `to`. One that has no link to take is lost.
+pub fn send_datagram(
+    port: &Port,
+    path: &QpPath,
+    buffers: &mut Buffers,
+    request: WorkRequest,
+    to: Qpn,
+    psn: Psn,
+) -> Result<(), Stop> {
+    let (wqe, address, fabric) =
+        (request.wqe, request.address.ok_or(IBV_WC_LOC_QP_OP_ERR)?, &port.fabric);
+    let Some(link) = port.link_to(path.kind, address, to) else { return Ok(()) };
+    fabric.links.note_use(&link);
+    let connection = Connection { dest_qp: to, ..Connection::of(path) };
+    let header = Header { other: path.qpn, ..connection.request(wqe, psn) };
+    let source_port = if address.is_global != 0 || link.device.is_some() { ROCE_PORT } else { 0 };
+    let destination = softhca_wire::group_on_the_wire(address.dgid);
+    let mut outlet = Outlet::new(link, Route { source_port, destination, ..address.route() });
+    let guard = fabric.own.sender_state.guard(path.qpn.index().into()).ok_or(Stop::Wait)?;
+    let payload = buffers.locate::<false>(&guard, request, Part::whole(wqe.len))?;
+    let mut batch = outlet.batch(&fabric.segment, wqe.len, now());
+    require(batch.has_room(false), Stop::Wait)?;
+    let fill = |data: &mut [u8]| copy([IoVec::target(data).in_packet()], [payload]);
+    batch.send(&header, wqe.len as usize, fill).or(Err(IBV_WC_LOC_PROT_ERR))?;
+    drop(batch);
+    require(!outlet.too_long, IBV_WC_LOC_LEN_ERR)?;
+    require(outlet.is_clear(), Stop::Wait)
+}

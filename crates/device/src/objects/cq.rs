@@ -1,0 +1,107 @@
+//! Completion queues, as objects of a context.
+
+use super::context::{Context, completion_vectors};
+use super::domain::Pd;
+use crate::diag::Capacity;
+use crate::runtime::{Object, ObjectId, Runtime};
+use softhca_core::{CompletionQueue, CqSettings, Events};
+use softhca_os::event_pipe::EventPipe;
+use softhca_shm::CqInfo;
+use softhca_types::limits::MAX_CQ;
+use softhca_types::reason::in_range;
+use softhca_types::{Cqe, Key, Result, Share, require_unused};
+use std::sync::Arc;
+
+#[derive(Default)]
+pub struct CqAttributes {
+    pub depth: u32,
+    pub vector: u32,
+    pub channel: Option<EventPipe>,
+    pub timestamps: bool,
+    pub ignore_overrun: bool,
+    pub parent: Option<Arc<Pd>>,
+    /// The notify region's key, and the offset bits that its mode keeps.
+    pub notify: Option<(Arc<Key>, u32)>,
+}
+
+pub struct Cq {
+    pub queue: Arc<CompletionQueue>,
+    runtime: Arc<Runtime>,
+    pub context: Arc<Context>,
+    pub(super) info: CqInfo,
+    /// With `--check`, unless it may overrun.
+    pub(super) capacity: Option<Arc<Capacity>>,
+    object: ObjectId,
+    _uses: (CqAttributes, Share),
+}
+
+impl Cq {
+    pub fn new(context: Arc<Context>, attributes: CqAttributes) -> Result<Arc<Cq>> {
+        let (hca, CqAttributes { depth, timestamps, ignore_overrun, .. }) =
+            (&context.hca, &attributes);
+        in_range("comp_vector", attributes.vector, 0..=completion_vectors() - 1)?;
+        let (share, object) = (hca.quotas.cqs.take(MAX_CQ)?, hca.runtime.objects.reserve()?);
+        let (diag, runtime) = (hca.diagnostics(), hca.runtime.clone());
+        let settings = CqSettings {
+            depth: *depth,
+            channel: attributes.channel.clone().map(Events::of_completions),
+            async_events: context.events(),
+            timestamps: *timestamps,
+            ignore_overrun: *ignore_overrun,
+            allocator: attributes.parent.as_ref().and_then(|pd| pd.allocator.clone()),
+            object: object.number,
+        };
+        let queue = CompletionQueue::new(&hca.heaps, diag.log.clone(), settings)?;
+        let (notify_key, notify_mask) =
+            attributes.notify.as_ref().map_or((Key(0), 0), |(key, mask)| (**key, *mask));
+        let info = CqInfo { notify_key, notify_mask, ..queue.info };
+        let capacity =
+            (diag.is_checking() && !ignore_overrun).then(|| Capacity::new(diag.clone(), *depth));
+        let cq = Arc::new(Cq {
+            queue,
+            runtime,
+            context,
+            info,
+            capacity,
+            object,
+            _uses: (attributes, share),
+        });
+        cq.object.open(cq.clone());
+        Ok(cq)
+    }
+
+    /// Hands up to `most` entries to `take`, and counts them.
+    #[inline(always)]
+    pub fn poll(&self, most: usize, mut take: impl FnMut(usize, &Cqe)) -> usize {
+        let helper = || self.runtime.needs_help().then_some(|| self.runtime.help());
+        self.queue.poll(most, helper, |at, cqe| {
+            match cqe.has_failed() && self.runtime.fabric.diag.is_checking() {
+                true => take(at, &cqe.poisoned()),
+                false => take(at, cqe),
+            }
+        })
+    }
+
+    pub fn arm(&self, solicited_only: bool) {
+        if self.queue.settings.channel.is_some() {
+            self.queue.arm(solicited_only);
+            self.runtime.hand_over();
+        }
+    }
+
+    pub fn resize(&self, depth: u32) -> Result<()> {
+        self.queue.resize(depth)?;
+        self.capacity.iter().for_each(|capacity| capacity.set_depth(depth));
+        Ok(())
+    }
+
+    pub fn close(self: &Arc<Cq>) -> Result<()> {
+        require_unused(self.queue.users(), "queue").map(|()| self.object.close(self, || {}))
+    }
+}
+
+impl Object for Cq {
+    fn on_interrupt(self: Arc<Cq>) {
+        self.queue.on_interrupt();
+    }
+}

@@ -1,0 +1,86 @@
+//! Protection domains, the thread and parent domains that wrap them, and address handles.
+
+use super::context::Context;
+use super::hca::Quotas;
+use crate::diag::Diagnostics;
+use rustix::io::Errno;
+use softhca_abi::*;
+use softhca_os::buffer::Allocator;
+use softhca_types::limits::{MAX_AH, MAX_PD};
+use softhca_types::{Address, Result, Share, demand};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+/// The program's promise to use certain objects from one thread at a time.
+pub struct ThreadDomain(());
+
+impl ThreadDomain {
+    /// # Safety
+    /// No two calls may post to a QP of this domain at once: see ibv_alloc_td(3).
+    pub unsafe fn new() -> Arc<ThreadDomain> {
+        Arc::new(ThreadDomain(()))
+    }
+}
+
+pub struct Pd {
+    pub context: Arc<Context>,
+    /// A parent domain has the id of the domain that it wraps.
+    pub id: u32,
+    pub(super) allocator: Option<Arc<dyn Allocator>>,
+    thread_domain: Option<Arc<ThreadDomain>>,
+    wrapped: Result<Arc<Pd>, Share>,
+}
+
+impl Pd {
+    pub fn new(context: Arc<Context>) -> Result<Arc<Pd>> {
+        let Quotas { pds, last_pd, .. } = &context.hca.quotas;
+        // The notify regions are in PD 0.
+        let (id, wrapped) =
+            (last_pd.fetch_add(1, Relaxed).wrapping_add(1).max(1), Err(pds.take(MAX_PD)?));
+        Ok(Arc::new(Pd { context, id, allocator: None, thread_domain: None, wrapped }))
+    }
+
+    pub fn wrap(
+        self: &Arc<Pd>,
+        thread_domain: Option<Arc<ThreadDomain>>,
+        allocator: Option<Arc<dyn Allocator>>,
+    ) -> Result<Arc<Pd>> {
+        demand!(!self.is_parent(), Errno::INVAL, "a parent domain cannot wrap another")?;
+        let (context, wrapped) = (self.context.clone(), Ok(self.clone()));
+        Ok(Arc::new(Pd { context, id: self.id, allocator, thread_domain, wrapped }))
+    }
+
+    pub fn is_parent(&self) -> bool {
+        self.wrapped.is_ok()
+    }
+
+    pub fn is_single_threaded(&self) -> bool {
+        self.thread_domain.is_some()
+    }
+}
+
+/// For `--check`. `reported` belongs to the object that has the address.
+pub(super) fn check_grh(address: &Address, diag: &Diagnostics, reported: &AtomicBool) {
+    if address.is_global == 0 {
+        let advice = "set is_global and grh.dgid";
+        diag.report_once(
+            reported,
+            format_args!("an address has no GRH, which RoCE hardware refuses; {advice}"),
+        );
+    }
+}
+
+pub struct Ah {
+    pub address: Address,
+    _uses: (Arc<Pd>, Share),
+}
+
+impl Ah {
+    pub fn new(pd: Arc<Pd>, attr: &ibv_ah_attr) -> Result<Ah> {
+        let (share, address) =
+            (pd.context.hca.quotas.ahs.take(MAX_AH)?, pd.context.port.resolve(attr)?);
+        check_grh(&address, pd.context.hca.diagnostics(), &false.into());
+        Ok(Ah { address, _uses: (pd, share) })
+    }
+}

@@ -1,0 +1,118 @@
+//! One member of a fabric, which all of its open contexts share.
+
+use crate::diag::Diagnostics;
+use crate::fabric::{Fabric, Service};
+use crate::memory::Memory;
+use crate::runtime::{ProgressThread, Runtime};
+use parking_lot::Mutex;
+use softhca_core::Keys;
+use softhca_shm::Heaps;
+use softhca_types::{Qpn, Quota, Result};
+use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+pub struct Config {
+    /// Whether to use packets with everyone.
+    pub wire: bool,
+    pub diagnostics: Arc<Diagnostics>,
+    /// Wraps the whole of the progress thread.
+    pub thread_scope: fn(&mut dyn FnMut()),
+}
+
+impl Default for Config {
+    fn default() -> Config {
+        Config { wire: false, diagnostics: Arc::default(), thread_scope: |run| run() }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Quotas {
+    pub pds: Quota,
+    pub mrs: Quota,
+    pub mws: Quota,
+    pub ahs: Quota,
+    pub cqs: Quota,
+    pub qps: Quota,
+    pub srqs: Quota,
+    pub device_memory: Mutex<u64>,
+    pub last_pd: AtomicU32,
+}
+
+pub struct Hca {
+    pub(super) fabric: Arc<Fabric>,
+    pub(super) runtime: Arc<Runtime>,
+    pub memory: Arc<dyn Memory>,
+    pub(super) heaps: Heaps,
+    pub(super) quotas: Quotas,
+    thread: Mutex<Option<ProgressThread>>,
+}
+
+impl Hca {
+    /// Joins the fabric of `service`. `memory` is told where it may put what peers should see.
+    pub fn join<M: Memory + 'static>(
+        service: Service,
+        config: Config,
+        memory: impl FnOnce(&Heaps) -> Result<M>,
+    ) -> Result<Arc<Hca>> {
+        // glibc ends the process if it cannot allocate for a new thread.
+        softhca_os::headroom::check()?;
+        softhca_os::lock::enable_bias();
+        let fabric = Fabric::join(service, config.wire, config.diagnostics)?;
+        let (runtime, heaps) = (Runtime::new(&fabric), Heaps::new(fabric.segment.clone()));
+        let memory: Arc<dyn Memory> = Arc::new(memory(&heaps)?);
+        let thread = ProgressThread::start(runtime.clone(), memory.clone(), config.thread_scope)?;
+        let (quotas, thread) = (Quotas::default(), Mutex::new(Some(thread)));
+        Ok(Arc::new(Hca { fabric, runtime, memory, heaps, quotas, thread }))
+    }
+
+    /// Ends the progress thread and leaves the fabric, as dropping it does.
+    pub fn leave(&self) {
+        if let Some(thread) = self.thread.lock().take() {
+            thread.stop(&self.fabric.segment);
+            // A forked child may still have the socket.
+            let _ = rustix::net::shutdown(self.service().socket(), rustix::net::Shutdown::Both);
+        }
+    }
+
+    pub fn service(&self) -> &Service {
+        &self.fabric.service
+    }
+
+    pub fn keys(&self) -> &Keys {
+        &self.fabric.keys
+    }
+
+    pub fn diagnostics(&self) -> &Arc<Diagnostics> {
+        &self.fabric.diag
+    }
+
+    /// Whether it has raised DEVICE_FATAL.
+    pub fn has_failed(&self) -> bool {
+        self.service().is_lost.load(Relaxed)
+    }
+
+    /// Completes what has reached QP `qpn`, so that no disconnection overtakes it.
+    pub fn catch_up(&self, qpn: Qpn) {
+        if !self.has_failed() {
+            self.runtime.catch_up();
+            self.runtime.scheduler.serve_urgent();
+            self.runtime.object_of(qpn).inspect(|qp| qp.wait_for_doorbell());
+        }
+    }
+
+    /// Sends the packets that are being held back, as the process exits.
+    pub fn before_exit(&self) {
+        if self.fabric.links.any_in_use() {
+            self.runtime.scheduler.take_turns(usize::MAX);
+            self.fabric.links.release(Duration::MAX);
+        }
+    }
+}
+
+impl Drop for Hca {
+    fn drop(&mut self) {
+        self.leave();
+    }
+}

@@ -1,0 +1,236 @@
+//! Queue pairs: how they are made and ended.
+//!
+//! Locks are taken in this order: `producer`, `core`, an access guard, a CQ, a receive queue.
+
+mod attributes;
+mod checks;
+mod explain;
+mod holdback;
+mod modify;
+mod multicast;
+mod run;
+mod xrc;
+
+pub use xrc::{XrcQp, Xrcd};
+
+use super::cq::Cq;
+use super::domain::Pd;
+use super::hca::Hca;
+use super::srq::Srq;
+use crate::engines::Engines;
+use crate::runtime::{ObjectId, OwnedQpn};
+use attributes::Attributes;
+use rustix::io::Errno;
+use softhca_abi::*;
+use softhca_core::{
+    Buffers, CqBinding, Events, MIN_INLINE, ReceiveQueue, Requester, SqProducer, SqSettings,
+    send_queue,
+};
+use softhca_os::lock::Lock;
+use softhca_shm::{GracePeriod, QpRecord, ResponderState};
+use softhca_types::limits::{MAX_INLINE, MAX_QP, MAX_SGE, MAX_WR};
+use softhca_types::reason::{in_range, only_bits};
+use softhca_types::{Opcode, QpState, QpType, Qpn, Result, Share, demand};
+use std::sync::Arc;
+use std::sync::atomic::AtomicU8;
+use std::sync::atomic::Ordering::Relaxed;
+use zerocopy::FromZeros;
+
+pub struct QpAttributes {
+    pub kind: QpType,
+    pub pd: Arc<Pd>,
+    pub send_cq: Arc<Cq>,
+    /// A QP that does not receive has neither this nor an SRQ.
+    pub receive_cq: Option<Arc<Cq>>,
+    pub srq: Option<Arc<Srq>>,
+    pub cap: ibv_qp_cap,
+    pub signal_all: bool,
+    pub skips_own_multicast: bool,
+    /// The `send_ops_flags`.
+    pub builders: u64,
+}
+
+struct Receiving {
+    queue: Arc<ReceiveQueue>,
+    binding: CqBinding,
+    /// Our use of the SRQ that owns the queue.
+    srq: Option<Share>,
+}
+
+/// What changes as the QP works.
+struct Core {
+    requester: Requester,
+    engines: Engines,
+    /// Whether it is in RTS with nothing pending or checked, so that a doorbell need only run an
+    /// engine.
+    steady: bool,
+    /// Whether the scheduler has it.
+    listed: bool,
+    attributes: Attributes,
+    record: QpRecord,
+    /// A bind or invalidate that has been done, and completes when this is over.
+    key_change: Option<GracePeriod>,
+    /// The QP has failed, and its receives are flushed when this is over.
+    closing: Option<GracePeriod>,
+    /// Whether its first message should still be reported.
+    listening: bool,
+    draining: bool,
+    groups: Vec<multicast::Membership>,
+    failure: explain::FailureLog,
+    holdback: Option<holdback::Holdback>,
+}
+
+pub struct Qp {
+    pub producer: Lock<SqProducer>,
+    core: Lock<Core>,
+    /// Changes only under `core`. Relaxed: posters check again under a lock.
+    state: AtomicU8,
+    pub events: Events,
+    checks: Option<Box<checks::Checks>>,
+    sending: CqBinding,
+    receiving: Option<Receiving>,
+    number: OwnedQpn,
+    object: ObjectId,
+    hca: Arc<Hca>,
+    /// With the capacities that were granted.
+    pub init: QpAttributes,
+    _share: Share,
+}
+
+impl QpAttributes {
+    /// Settles the capacities.
+    fn check(&mut self) -> Result<()> {
+        let cqs = self.receive_cq.iter().chain([&self.send_cq]).map(|cq| &cq.context);
+        let mut contexts = cqs.chain(self.srq.iter().map(|srq| &srq.pd.context));
+        let agree = contexts.all(|other| Arc::ptr_eq(other, &self.pd.context));
+        demand!(agree, Errno::INVAL, "a CQ or the SRQ belongs to another context than the PD")?;
+        let is_plain = self.srq.as_ref().is_none_or(|srq| srq.number().is_none());
+        demand!(is_plain, Errno::INVAL, "a QP cannot take from an XRC SRQ")?;
+        let standard = self.kind.traits().transport.opcodes() & !Opcode::WriteNotify.bit();
+        only_bits("send_ops_flags", self.builders, standard, Errno::OPNOTSUPP)?;
+        let cap = &mut self.cap;
+        if self.srq.is_some() || self.receive_cq.is_none() {
+            (cap.max_recv_wr, cap.max_recv_sge) = (0, 0);
+        }
+        in_range("max_send_wr", cap.max_send_wr, 0..=MAX_WR)?;
+        in_range("max_recv_wr", cap.max_recv_wr, 0..=MAX_WR)?;
+        in_range("max_send_sge", cap.max_send_sge, 0..=MAX_SGE)?;
+        in_range("max_recv_sge", cap.max_recv_sge, 0..=MAX_SGE)?;
+        in_range("max_inline_data", cap.max_inline_data, 0..=MAX_INLINE)?;
+        cap.max_inline_data = cap.max_inline_data.max(MIN_INLINE);
+        Ok(())
+    }
+
+    /// Also fills in what senders need to know of it.
+    fn receiving(&self, cq: &Cq, record: &mut QpRecord) -> Result<Receiving> {
+        let (heaps, ibv_qp_cap { max_recv_wr, max_recv_sge, .. }) =
+            (&self.pd.context.hca.heaps, self.cap);
+        let queue = match &self.srq {
+            Some(srq) => srq.queue.clone(),
+            None => Arc::new(ReceiveQueue::new(
+                heaps,
+                max_recv_wr,
+                max_recv_sge,
+                self.kind.is_datagram(),
+            )?),
+        };
+        let srq = self.srq.as_ref().map(|srq| srq.users.take(u32::MAX)).transpose()?;
+        let binding = cq.queue.bind(record.object, Some(queue.clone()));
+        record.receive_pd = self.srq.as_ref().map_or(&self.pd, |srq| &srq.pd).id;
+        (record.ring, record.cq, record.source) = (queue.ring.info, cq.info, binding.source);
+        Ok(Receiving { queue, binding, srq })
+    }
+}
+
+impl Qp {
+    pub fn new(mut init: QpAttributes) -> Result<Arc<Qp>> {
+        init.check()?;
+        let QpAttributes { kind, ref pd, cap, signal_all, .. } = init;
+        let (hca, events) = (pd.context.hca.clone(), pd.context.events());
+        let (_share, object) = (hca.quotas.qps.take(MAX_QP)?, hca.runtime.objects.reserve()?);
+        let (number, sending) =
+            (hca.runtime.qpns.take()?, init.send_cq.queue.bind(object.number, None));
+        hca.runtime.scheduler.reserve(object.number);
+
+        let (qpn, context, allocator) = (number.qpn, number.context.clone(), pd.allocator.as_ref());
+        let may_notify = init.builders & u64::from(IBV_QP_EX_WITH_RDMA_WRITE) != 0;
+        let settings = SqSettings { kind, qpn, cap, signal_all, may_notify, allocator, context };
+        let (producer, queue) = send_queue(settings, &sending)?;
+        let mut record = QpRecord::new(kind as u8, pd.id, object.number);
+        let receiving =
+            init.receive_cq.as_ref().map(|cq| init.receiving(cq, &mut record)).transpose()?;
+        number.context.set_state(ResponderState::Closed);
+
+        let (attributes, buffers) =
+            (Attributes::new_zeroed(), Buffers::new(hca.fabric.own.clone(), pd.id));
+        let path = attributes.path(kind, qpn, init.skips_own_multicast);
+        let (requester, engines) =
+            (Requester { queue, buffers, path }, Engines::new(pd.context.port.clone(), kind));
+        let (steady, listed, key_change, closing, listening, draining, groups, failure) =
+            Default::default();
+        let holdback = hca.diagnostics().faults.relaxed.then(Default::default);
+        let core = Lock::new(Core {
+            requester,
+            engines,
+            steady,
+            listed,
+            attributes,
+            record,
+            key_change,
+            closing,
+            listening,
+            draining,
+            groups,
+            failure,
+            holdback,
+        });
+        // SAFETY: whoever made the thread domain has promised.
+        let producer =
+            unsafe { softhca_os::lock::unless_single_threaded(pd.is_single_threaded(), producer) };
+        let checks = checks::Checks::new(qpn, &init.send_cq, &sending, receiving.as_ref());
+        hca.diagnostics().log.debug(format_args!("{qpn}: created, of type {kind} in PD {}", pd.id));
+        let state = AtomicU8::new(QpState::Reset as u8);
+        let qp = Arc::new(Qp {
+            producer,
+            core,
+            state,
+            events,
+            checks,
+            sending,
+            receiving,
+            number,
+            object,
+            hca,
+            init,
+            _share,
+        });
+        qp.set_state(&mut qp.core.lock(), QpState::Reset);
+        qp.object.open(qp.clone());
+        Ok(qp)
+    }
+
+    pub fn qpn(&self) -> Qpn {
+        self.number.qpn
+    }
+
+    #[inline]
+    fn state(&self) -> QpState {
+        QpState::from_repr(self.state.load(Relaxed)).unwrap_or(QpState::Error)
+    }
+
+    /// Ends the QP. Unless `forced`, one that is still in a multicast group refuses.
+    pub fn close(self: &Arc<Qp>, forced: bool) -> Result<()> {
+        let (mut core, qpn) = (self.core.lock(), self.qpn());
+        demand!(
+            forced || core.groups.is_empty(),
+            Errno::BUSY,
+            "{qpn} is still attached to a multicast group"
+        )?;
+        core.groups.drain(..).for_each(|membership| self.end_membership(membership));
+        self.shut(&mut core);
+        drop(core);
+        self.object.close(self, || self.hca.runtime.scheduler.remove(self.object.number));
+        self.number.context.stats.clear();
+        Ok(())
+    }
+}

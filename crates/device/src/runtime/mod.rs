@@ -1,0 +1,66 @@
+//! Does the work that no doorbell has finished, on any thread that polls or else on our own.
+
+mod intake;
+mod objects;
+mod qpns;
+mod scheduler;
+mod thread;
+
+pub use {objects::*, qpns::*, thread::ProgressThread};
+
+use crate::fabric::Fabric;
+use intake::Intake;
+use scheduler::Scheduler;
+use softhca_shm::{Checksum, QpRecord};
+use softhca_types::{QpType, Qpn};
+use std::sync::Arc;
+
+pub struct Runtime {
+    pub scheduler: Scheduler,
+    pub fabric: Arc<Fabric>,
+    pub objects: Arc<Objects>,
+    pub qpns: Arc<Qpns>,
+    intake: Intake,
+}
+
+impl Runtime {
+    pub fn new(fabric: &Arc<Fabric>) -> Arc<Runtime> {
+        let scheduler = Scheduler::new(fabric.segment.clone());
+        let qpns = Qpns::new(fabric.segment.clone(), fabric.is_networked);
+        let (objects, intake) = Default::default();
+        Arc::new(Runtime { scheduler, fabric: fabric.clone(), objects, qpns, intake })
+    }
+
+    /// Whether a poll that finds nothing could make something happen.
+    #[inline]
+    pub fn needs_help(&self) -> bool {
+        self.scheduler.any() || self.fabric.links.any_in_use()
+    }
+
+    #[inline(never)]
+    pub fn help(&self) {
+        self.scheduler.help();
+        if self.fabric.links.any_in_use() {
+            self.poll_sockets();
+        }
+    }
+
+    /// Called when a CQ is armed: the polling is probably about to stop.
+    pub fn hand_over(&self) {
+        self.scheduler.hand_over();
+        if self.fabric.links.any_in_use() {
+            self.need_thread();
+        }
+    }
+
+    /// What answers the packets of QP `qpn`.
+    pub fn object_of(&self, qpn: Qpn) -> Option<Arc<dyn Object>> {
+        // A record that `ibv_modify_qp` is rewriting keeps its object, and the object checks `qpn`.
+        let context = self.fabric.segment.qp_context(qpn);
+        let own = (context.filter(|context| context.record.checksum() != Checksum::EMPTY))
+            .map(|context| context.record.last_written::<QpRecord>())
+            .filter(|record| record.kind != QpType::XrcRecv as u8);
+        let first_handle = || self.objects.xrc_handles.lock().get(&qpn)?.first().copied();
+        self.objects.get(own.map(|record| record.object).or_else(first_handle)?)
+    }
+}

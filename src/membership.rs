@@ -1,0 +1,104 @@
+//! The one HCA that all of this process's open contexts share.
+
+use crate::memory::{HostMemory, locking};
+use crate::{last_thread, options};
+use parking_lot::Mutex;
+use rustix::fd::{AsFd, OwnedFd};
+use rustix::io::Errno;
+use softhca_control::client::Client;
+use softhca_control::command::HoldPipe;
+use softhca_control::debug::process_log;
+use softhca_device::{Config, Context, Hca, Service};
+use softhca_os::event_pipe::EventPipe;
+use softhca_os::fork::PerProcess;
+use softhca_os::{event_pipe, headroom};
+use softhca_types::Result;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
+
+/// With how many contexts use it.
+type Membership = (Arc<Hca>, usize);
+
+static MEMBERSHIP: PerProcess<Mutex<Option<Membership>>> = PerProcess::new();
+static FIRST_FABRIC: OnceLock<PathBuf> = OnceLock::new();
+
+fn connect(fabric: &Path) -> Result<Service> {
+    let client = Client::connect(fabric, &softhca_control::fabric::command()).map_err(|error| {
+        process_log().print(format_args!("cannot join the fabric: {error}"));
+        Errno::from_io_error(&error).unwrap_or(Errno::NODEV)
+    });
+    Service::new(client?)
+}
+
+fn join(fabric: &Path) -> Result<Arc<Hca>> {
+    let thread_scope = |run: &mut dyn FnMut()| {
+        let _own = last_thread::own_thread();
+        run()
+    };
+    let config = Config {
+        wire: options::wants_packets(),
+        diagnostics: options::diagnostics(),
+        thread_scope,
+    };
+    let adopt = options::wants_adoption()?;
+    headroom::check().and_then(|()| last_thread::follow_caller())?;
+    FIRST_FABRIC.get_or_init(|| fabric.into());
+    let hca = Hca::join(connect(fabric)?, config, |heaps| HostMemory::new(heaps, adopt))?;
+    locking::set_key_table(hca.keys().private_range());
+    Ok(hca)
+}
+
+pub fn current() -> Option<Arc<Hca>> {
+    Some(MEMBERSHIP.get().lock().as_ref()?.0.clone())
+}
+
+/// Opens a context, and joins the fabric if it is the first.
+pub fn open(fabric: &Path, device: u32, async_pipe: EventPipe) -> Result<Arc<Context>> {
+    let mut membership = MEMBERSHIP.get().lock();
+    let (hca, contexts) = match &mut *membership {
+        Some((hca, _)) if hca.has_failed() => {
+            process_log()
+                .print("the device has failed; close every context before opening it again");
+            return Err(Errno::IO);
+        }
+        Some(member) => member,
+        vacant => vacant.insert((join(fabric)?, 0)),
+    };
+    *contexts += 1;
+    let opened = Context::open(hca.clone(), device, async_pipe);
+    drop(membership);
+    opened.inspect_err(|_| release())
+}
+
+/// The last context ends the progress thread.
+pub fn close(context: &Context) {
+    context.close();
+    release();
+}
+
+fn release() {
+    let mut membership = MEMBERSHIP.get().lock();
+    membership.iter_mut().for_each(|(_, contexts)| *contexts -= 1);
+    if let Some((hca, _)) = membership.take_if(|(_, contexts)| *contexts == 0) {
+        locking::set_key_table(0..0);
+        hca.leave();
+    }
+}
+
+/// The program's end of a completion channel. libibverbs closes that without a word to us, so the
+/// service keeps the writing end, and lets go when nobody reads.
+pub fn create_channel() -> Result<OwnedFd> {
+    let (reader, writer) = event_pipe::create()?;
+    let hold = |service: &Service| service.call_with_fds(&HoldPipe {}, &[writer.as_fd()]);
+    match current() {
+        Some(hca) => hold(hca.service()),
+        // A forked child that has not used its parent's context yet.
+        None => hold(&connect(FIRST_FABRIC.get().ok_or(Errno::NODEV)?)?),
+    }
+    .map(|_| reader)
+}
+
+pub fn before_exit() {
+    let hca = MEMBERSHIP.get().try_lock().and_then(|member| Some(member.as_ref()?.0.clone()));
+    hca.inspect(|hca| hca.before_exit());
+}

@@ -1,0 +1,90 @@
+//! What the debugging options ask of this process.
+
+use rustix::io::Errno;
+use softhca_control::debug::fault::Faults;
+use softhca_control::debug::{
+    CHECK_VARIABLE, Check, FAULT_VARIABLE, LOG_VARIABLE, LogLevel, capture_path, process_log,
+};
+use softhca_control::fabric::{
+    ADDR_VARIABLE, ADOPT_VARIABLE, FABRIC_VARIABLE, NETDEV_VARIABLE, RUNTIME_DIR_VARIABLE,
+    WIRE_VARIABLE,
+};
+use softhca_control::host::Choices;
+use softhca_control::setting::{Adopt, from_variable};
+use softhca_control::{host, setting};
+use softhca_device::Diagnostics;
+use softhca_os::fork::PerProcess;
+use softhca_os::log::Level;
+use softhca_types::Result;
+use softhca_types::reason::EXPLAINS_CALLS;
+use std::sync::LazyLock;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
+
+/// With what was wrong in the variables, if anything.
+static SETTINGS: LazyLock<(Check, Faults, Option<String>)> = LazyLock::new(|| {
+    mention_late_variables();
+    let read = || {
+        from_variable::<LogLevel>(LOG_VARIABLE)?;
+        Ok((from_variable(CHECK_VARIABLE)?, from_variable(FAULT_VARIABLE)?, None))
+    };
+    read().unwrap_or_else(|problem| (Check::Off, Faults::default(), Some(problem)))
+});
+
+/// The variables that choose a fabric are read by the command alone.
+fn mention_late_variables() {
+    let here = host::name();
+    let Some(chosen) = Choices::all().find(|choices| choices.host == here) else { return };
+    for name in [FABRIC_VARIABLE, NETDEV_VARIABLE, ADDR_VARIABLE, RUNTIME_DIR_VARIABLE] {
+        if let Some(value) = setting::variable(name)
+            && !chosen.include(name.as_ref(), &value)
+        {
+            let value = value.display();
+            let advice = "set it before `softhca run` or `softhca env`";
+            let log = Some(process_log()).filter(|log| log.is_on(Level::Error));
+            log.inspect(|log| {
+                log.print(format_args!("{name}={value} has no effect here; {advice}"))
+            });
+        }
+    }
+}
+
+/// Call it before a device is opened.
+pub fn start() -> Result<()> {
+    if let Some(problem) = &SETTINGS.2 {
+        process_log().print(problem);
+        return Err(Errno::INVAL);
+    }
+    EXPLAINS_CALLS.store(process_log().is_on(Level::Info), Relaxed);
+    Ok(())
+}
+
+pub fn wants_adoption() -> Result<bool> {
+    let adopt =
+        from_variable::<Adopt>(ADOPT_VARIABLE).inspect_err(|problem| process_log().print(problem));
+    Ok(adopt.or(Err(Errno::INVAL))? == Adopt::Auto)
+}
+
+/// Whether `--wire` is on, or an option that implies it.
+pub fn wants_packets() -> bool {
+    let word = setting::variable(WIRE_VARIABLE).unwrap_or_default();
+    setting::wire(&word.to_string_lossy()) || faults().need_packets() || capture_path().is_some()
+}
+
+pub fn faults() -> &'static Faults {
+    &SETTINGS.1
+}
+
+/// A forked child counts its requests afresh.
+pub fn diagnostics() -> Arc<Diagnostics> {
+    static MADE: PerProcess<OnceLock<Arc<Diagnostics>>> = PerProcess::new();
+    let (log, check, requests) = (process_log(), SETTINGS.0, 0.into());
+    let make = || Diagnostics {
+        log: log.clone(),
+        check,
+        faults: faults().clone(),
+        capture: capture_path(),
+        requests,
+    };
+    MADE.get().get_or_init(|| Arc::new(make())).clone()
+}
