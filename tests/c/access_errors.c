@@ -4,6 +4,8 @@
 #include "support/host.h"
 #include "support/test.h"
 
+MODES(each_mode);
+
 #define SIZE (64 * KIB)
 #define WORD sizeof(uint64_t)
 

@@ -43,7 +43,7 @@ TEST(heap_is_adopted_and_given_back)
 }
 
 /* Run wherever the surroundings must rule adoption out. */
-TEST(nothing_is_adopted)
+TEST(nothing_is_adopted, elsewhere)
 {
 	check_left_alone(with_remote(OPTIONS()), map_pattern(SIZE, 1));
 }

@@ -174,7 +174,7 @@ TEST(dropped_pages_read_as_zero)
 }
 
 /* jemalloc drops freed pages, and then trusts them to be zero. */
-TEST(jemalloc_calloc_is_zero)
+TEST(jemalloc_calloc_is_zero, elsewhere)
 {
 	struct endpoint *ep = endpoint_open(OPTIONS());
 	int reused = 0;

@@ -12,7 +12,7 @@ static void expect_qp_event(struct endpoint *ep, enum ibv_event_type type)
 	EXPECT_NO_ASYNC_EVENT(ep->context);
 }
 
-TEST(responder_hears_of_bad_requests)
+TEST(responder_hears_of_bad_requests, each_mode)
 {
 	struct endpoint *ep = with_remote(OPTIONS());
 	uint64_t addr = (uintptr_t)ep->buffer.data;
@@ -28,7 +28,7 @@ TEST(responder_hears_of_bad_requests)
 	CHECK_EQ(qp_state(ep->qp), IBV_QPS_ERR);
 }
 
-TEST(first_message_in_rtr_establishes)
+TEST(first_message_in_rtr_establishes, each_mode)
 {
 	static const enum ibv_qp_state states[] = { IBV_QPS_RESET, IBV_QPS_INIT, IBV_QPS_RTR };
 	static const enum ibv_qp_type types[] = { IBV_QPT_RC, IBV_QPT_UC };

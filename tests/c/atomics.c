@@ -1,6 +1,8 @@
 /* Compare-and-swap and fetch-and-add. */
 #include "support/test.h"
 
+MODES(each_mode);
+
 #define WORD sizeof(uint64_t)
 #define MISALIGN 64
 
@@ -64,7 +66,7 @@ TEST_EACH_API(return_the_old_value)
 }
 
 /* More are outstanding than max_rd_atomic allows on the wire. */
-TEST_EACH_API(pipelined_in_order)
+TEST_EACH_API(pipelined_in_order, each_mode, lossy)
 {
 	enum { COUNT = 60 };
 	struct endpoint *ep = connect_pair(OPTIONS());

@@ -2,6 +2,8 @@
 #include "support/host.h"
 #include "support/mock.h"
 
+MODES(mock_peer);
+
 /* The next one wraps to 0. */
 #define PSN 0xffffff
 #define MTU 1024

@@ -4,6 +4,8 @@
 #include "support/mock.h"
 #include "support/srq.h"
 
+MODES(mock_peer);
+
 #define PSN 100
 #define MTU 1024
 

@@ -9,6 +9,8 @@
 #include "support/test.h"
 #include "support/usage.h"
 
+MODES(each_mode);
+
 /* Returns on both sides once the target's receive is complete. */
 static void deliver(struct endpoint *ep, uint64_t id, unsigned int flags)
 {
@@ -115,7 +117,7 @@ TEST_EACH_API(no_wakeup_is_lost)
 	}
 }
 
-TEST(descriptors_can_be_nonblocking)
+TEST(descriptors_can_be_nonblocking, once)
 {
 	struct endpoint *ep = endpoint_open(OPTIONS(.channel = true));
 	struct ibv_async_event event;
@@ -146,7 +148,7 @@ static uint32_t ready(int set, int timeout_ms)
 	return is_readable(set, timeout_ms) && epoll_wait(set, &event, 1, 0) ? event.events : 0;
 }
 
-TEST(descriptors_are_never_writable_and_each_event_is_an_edge)
+TEST(descriptors_are_never_writable_and_each_event_is_an_edge, once)
 {
 	struct endpoint *ep = endpoint_open(OPTIONS(.channel = true));
 	struct endpoint *on_srq = endpoint_on_srq(ep, create_srq(ep));
@@ -180,7 +182,7 @@ static void use_a_channel(struct ibv_context *context)
 	CHECK_OK(ibv_destroy_comp_channel(channel));
 }
 
-TEST(a_channel_is_quiet_without_a_cq_and_leaves_nothing_behind)
+TEST(a_channel_is_quiet_without_a_cq_and_leaves_nothing_behind, once)
 {
 	struct ibv_context *context = open_device();
 	struct usage own = usage_of(getpid()), service = usage_of(service_pid());
@@ -201,7 +203,7 @@ static void do_nothing(int signal)
 }
 
 /* qperf ends its tests this way. */
-TEST(a_signal_interrupts_the_wait)
+TEST(a_signal_interrupts_the_wait, once)
 {
 	struct endpoint *ep = endpoint_open(OPTIONS(.channel = true));
 	const struct itimerval every_10_ms = { { 0, 10000 }, { 0, 10000 } };

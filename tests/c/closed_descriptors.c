@@ -98,7 +98,7 @@ static void use_at_random(struct endpoint *ep)
 	}
 }
 
-TEST(reused_numbers_are_left_alone)
+TEST(reused_numbers_are_left_alone, each_mode)
 {
 	struct peer *remote = remote_spawn(OPTIONS());
 	struct usage before;
@@ -133,7 +133,7 @@ TEST(reused_numbers_are_left_alone)
 /* Eight time-outs take half a second. */
 #define IMPATIENT OPTIONS(.timeout = 14)
 
-TEST(the_connections_of_such_a_program_fail)
+TEST(the_connections_of_such_a_program_fail, mapped, udp)
 {
 	struct endpoint *ep = with_remote(IMPATIENT);
 	struct bait bait;
@@ -146,7 +146,7 @@ TEST(the_connections_of_such_a_program_fail)
 	check_bait(bait);
 }
 
-TEST(closing_only_the_port_is_noticed)
+TEST(closing_only_the_port_is_noticed, udp)
 {
 	struct endpoint *ep = with_remote(IMPATIENT);
 
@@ -227,7 +227,7 @@ TEST(a_forked_child_can_close_them_all)
 }
 
 /* A daemon would write to them, or put /dev/null there. */
-TEST(closed_standard_descriptors_stay_free)
+TEST(closed_standard_descriptors_stay_free, mapped, udp)
 {
 	struct peer *remote = remote_spawn(OPTIONS());
 	int errors = dup(STDERR_FILENO), taken = 0;

@@ -271,7 +271,7 @@ TEST(a_waiter_that_leaves_as_it_wakes_silences_no_later_event)
 }
 
 /* Makes calls on a channel of its own, and with BUG set on its parent's. */
-TEST(a_child_uses_a_channel)
+TEST(a_child_uses_a_channel, elsewhere)
 {
 	struct rdma_cm_id *id = new_id(new_channel(), RDMA_PS_TCP);
 	struct peer *peer = peer_fork();

@@ -6,7 +6,7 @@ static bool is_at(struct sockaddr *found, const char *ip, int port)
 	return !memcmp(found, address(ip, port), found->sa_family == AF_INET ? 8 : 24);
 }
 
-TEST(every_local_address_works)
+TEST(every_local_address_works, lone_host)
 {
 	static const char *const routes[][2] = {
 		{ LOOPBACK, LOOPBACK }, { "0.0.0.0", LOOPBACK }, { "0.0.0.0", "127.0.0.9" },
@@ -52,7 +52,7 @@ static struct ibv_qp_attr attributes(struct rdma_cm_id *id)
 	return attr;
 }
 
-TEST(parameters_and_options_reach_both_qps)
+TEST(parameters_and_options_reach_both_qps, each_mode)
 {
 	uint8_t question[56], answer[196], tos = 0x68, timeout = 12;
 	struct rdma_conn_param ask = { question, sizeof(question), .responder_resources = 2,
@@ -116,7 +116,7 @@ TEST(both_ends_hear_of_a_disconnection)
  * Over packets, its acknowledgement may still be in a socket when the sender ends the QP. The
  * sender's polling keeps the device's own thread from taking it.
  */
-TEST(a_message_that_arrived_is_not_flushed_by_the_disconnection)
+TEST(a_message_that_arrived_is_not_flushed_by_the_disconnection, packets)
 {
 	struct peer *peer = peer_fork();
 	struct rdma_cm_id *listener = listen_on(LOOPBACK, RDMA_PS_TCP, 1), *id;
@@ -206,7 +206,7 @@ static void check_datagram(struct rdma_cm_id *from, struct rdma_ud_param *ud, st
 	CHECK(!strcmp((char *)buffer.data + GRH_SIZE, text));
 }
 
-TEST(a_lookup_finds_a_datagram_service)
+TEST(a_lookup_finds_a_datagram_service, each_mode)
 {
 	uint8_t question[180], answer[136];
 	struct rdma_cm_id *listener = listen_on("0.0.0.0", RDMA_PS_UDP, 1), *passive;
@@ -227,7 +227,7 @@ TEST(a_lookup_finds_a_datagram_service)
 	check_datagram(active, &event.cm.param.ud, passive);
 }
 
-TEST(multicast_reaches_members)
+TEST(multicast_reaches_members, lone_host)
 {
 	static const char *const groups[] = { "239.1.2.3", "ff0e::123" };
 

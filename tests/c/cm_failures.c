@@ -133,7 +133,7 @@ static int occupy(struct rdma_event_channel *channel, const char *ip, int how)
 }
 
 /* The answers are those of Linux's cma_check_port(). */
-TEST(addresses_clash_as_in_linux)
+TEST(addresses_clash_as_in_linux, lone_host)
 {
 	static const struct {
 		const char *first;
@@ -180,7 +180,7 @@ TEST(addresses_clash_as_in_linux)
 	}
 }
 
-TEST(ipv6_keeps_to_itself_with_bindv6only)
+TEST(ipv6_keeps_to_itself_with_bindv6only, elsewhere)
 {
 	struct rdma_event_channel *channel = new_channel();
 
@@ -188,7 +188,7 @@ TEST(ipv6_keeps_to_itself_with_bindv6only)
 	CHECK_OK(occupy(channel, "0.0.0.0", LISTEN));
 }
 
-TEST(foreign_addresses_are_refused)
+TEST(foreign_addresses_are_refused, elsewhere)
 {
 	struct rdma_cm_id *id = new_id(new_channel(), RDMA_PS_TCP);
 

@@ -8,6 +8,8 @@
 
 #include "cm.h"
 
+MODES(packets);
+
 /* Gives `id` a QP whose CQ is armed. With `parent`, that allocates the CQ. */
 static struct ibv_cq *add_armed_qp(struct rdma_cm_id *id, struct ibv_pd *parent)
 {
@@ -191,7 +193,7 @@ static void send_slowly(struct rdma_cm_id *id)
 	CHECK_OK(pthread_create(&thread, NULL, send_in_thread, id));
 }
 
-TEST(a_send_completes_before_the_disconnection_though_its_thread_is_slow)
+TEST(a_send_completes_before_the_disconnection_though_its_thread_is_slow, once)
 {
 	struct ibv_parent_domain_init_attr attr = {
 		.comp_mask = IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS, .alloc = allocate, .free = release

@@ -2,6 +2,8 @@
 #include "support/remote.h"
 #include "support/srq.h"
 
+MODES(each_mode);
+
 #define SLOT 16
 #define ENTRIES 4
 
@@ -104,7 +106,7 @@ static void write_signaled(struct endpoint *ep, int count)
 		post_op(ep, IBV_WR_RDMA_WRITE, id, 0, 8);
 }
 
-TEST(sends_overrun_the_cq)
+TEST(sends_overrun_the_cq, once)
 {
 	struct endpoint *ep = with_small_cq();
 
@@ -125,7 +127,7 @@ TEST(receives_overrun_the_cq)
 	expect_overrun(ep);
 }
 
-TEST(overrun_can_be_ignored)
+TEST(overrun_can_be_ignored, once)
 {
 	struct ibv_cq_init_attr_ex attr = { .cqe = ENTRIES,
 					    .comp_mask = IBV_CQ_INIT_ATTR_MASK_FLAGS,
@@ -171,7 +173,7 @@ TEST_EACH_API(destroying_a_qp_purges_its_completions)
 	check_purge(false);
 }
 
-TEST(resetting_a_qp_purges_its_completions)
+TEST(resetting_a_qp_purges_its_completions, once)
 {
 	check_purge(true);
 }

@@ -16,6 +16,8 @@
 #include "support/srq.h"
 #include "support/usage.h"
 
+MODES(own_libc_hooks);
+
 /* Where the device keeps its descriptors. */
 #define FIRST 256
 #define TOP 300

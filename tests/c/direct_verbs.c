@@ -52,7 +52,7 @@ TEST(device_describes_itself)
 	CHECK_EQ(softhcadv_query_device(context, NULL), EINVAL);
 }
 
-TEST(adoption_flag_is_truthful)
+TEST(adoption_flag_is_truthful, each_mode)
 {
 	struct endpoint *ep = endpoint_open(OPTIONS());
 	bool claimed = query_device(ep->context, 0).flags & SOFTHCADV_CONTEXT_FLAGS_ADOPTION;
@@ -243,7 +243,7 @@ TEST(create_cq_refuses_bad_arguments)
 	CHECK_OK(softhcadv_dereg_notify(context, index));
 }
 
-TEST(allocated_memory_is_mapped_despite_threads)
+TEST(allocated_memory_is_mapped_despite_threads, each_mode)
 {
 	struct endpoint *ep = with_remote(OPTIONS());
 	size_t size = 3 * PAGE + 100;

@@ -108,7 +108,7 @@ static void use_parent_domain(const struct endpoint *base, struct ibv_pd *parent
 	CHECK_OK(ibv_dealloc_pd(parent));
 }
 
-TEST_EACH_API(single_threaded_objects_carry_data)
+TEST_EACH_API(single_threaded_objects_carry_data, each_mode)
 {
 	struct endpoint *ep = with_remote(OPTIONS());
 

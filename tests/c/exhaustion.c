@@ -11,6 +11,8 @@
 #include "support/rounds.h"
 #include "support/usage.h"
 
+MODES(mapped, udp);
+
 #define PAGE ((size_t)getpagesize())
 
 /* `begin` leaves little or none, and `end` undoes that. */
@@ -276,7 +278,7 @@ static void __attribute__((noinline)) grow_the_stack(void)
 	explicit_bzero(room, sizeof(room));
 }
 
-TEST(memory)
+TEST(memory, mapped, packets)
 {
 	/* A thread's arena has 64 MiB more, which take long to use up. */
 	mallopt(M_ARENA_MAX, 1);
@@ -284,7 +286,7 @@ TEST(memory)
 	run_rounds(&(struct shortage){ take_memory, free_memory, ENOMEM }, test_rounds(25));
 }
 
-TEST(mappings)
+TEST(mappings, once)
 {
 	FILE *file = MUST(fopen("/proc/sys/vm/max_map_count", "r"));
 

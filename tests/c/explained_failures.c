@@ -5,6 +5,8 @@
 #include "support/srq.h"
 #include "twins.h"
 
+MODES(elsewhere);
+
 #define IMPATIENT OPTIONS(.timeout = BUG ? 10 : usual_timeout(), .retry_cnt = 1)
 
 /* The initiator posts `wr` and a second request, whose flush needs no explanation. */

@@ -1,6 +1,8 @@
-/* Traffic under the packet faults that tests/packet_faults.rs asks for. */
+/* Traffic under the packet faults that tests/suite/packet_faults.rs asks for. */
 #include "support/host.h"
 #include "support/remote.h"
+
+MODES(elsewhere);
 
 #define DATAGRAMS 100
 

@@ -8,6 +8,8 @@
 #include "support/test.h"
 #include "support/usage.h"
 
+MODES(each_mode);
+
 static void exchange_messages(struct endpoint *ep)
 {
 	fill_pattern(ep->buffer.data, 200, ep->initiator);
@@ -155,7 +157,7 @@ static void *use_while_cancelled(void *endpoint)
 	return NULL;
 }
 
-TEST(cancellation_waits_for_a_verb_to_end)
+TEST(cancellation_waits_for_a_verb_to_end, once)
 {
 	struct endpoint *ep = connect_pair(OPTIONS(.type = IBV_QPT_UD));
 	pthread_t thread;
@@ -167,7 +169,7 @@ TEST(cancellation_waits_for_a_verb_to_end)
 }
 
 /* A service started for this process must not be its child, to be found by wait(). */
-TEST(no_child_process_appears)
+TEST(no_child_process_appears, once)
 {
 	open_device();
 	CHECK_EQ(waitpid(-1, NULL, WNOHANG | __WALL), -1);

@@ -1,6 +1,8 @@
 /* Scatter/gather lists and inline data. */
 #include "support/test.h"
 
+MODES(each_mode);
+
 #define PIECES 3
 #define TOTAL 108
 

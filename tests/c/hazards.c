@@ -3,6 +3,8 @@
 
 #include "twins.h"
 
+MODES(elsewhere);
+
 static void write_once(struct endpoint *ep)
 {
 	if (ep->initiator) {

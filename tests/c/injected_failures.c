@@ -1,6 +1,8 @@
 /* Each case expects the failures that the harness asks --fault for. */
 #include "support/test.h"
 
+MODES(elsewhere);
+
 static void third_request_fails(enum ibv_qp_type type)
 {
 	struct endpoint *ep = connect_pair(OPTIONS(.type = type));

@@ -229,7 +229,7 @@ TEST(xrc_holder_stops_at_each_instruction)
 }
 
 /* With one receive in the SRQ, which must be there for the next message. */
-TEST(abandoned_xrc_send_gives_back_its_receive)
+TEST(abandoned_xrc_send_gives_back_its_receive, each_mode)
 {
 	struct xrc xrc = xrc_to_self();
 	struct ibv_sge whole = buffer_sge(&xrc.sender->buffer, 0, LONG);

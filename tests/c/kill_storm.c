@@ -114,7 +114,7 @@ static int segments_of(pid_t pid)
 	return count;
 }
 
-TEST(storm)
+TEST(storm, elsewhere)
 {
 	int rounds = test_rounds(6), status;
 	pid_t lasting[BYSTANDERS + 1];

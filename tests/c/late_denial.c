@@ -3,6 +3,8 @@
 #include "support/remote.h"
 #include "support/srq.h"
 
+MODES(copied);
+
 #define LENGTH 500
 
 static void both_receives_complete(struct endpoint *ep)

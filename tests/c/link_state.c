@@ -5,6 +5,8 @@
 #include "support/host.h"
 #include "support/remote.h"
 
+MODES(ipv4);
+
 #define LENGTH (16 * KIB)
 
 /* For a QP that is meant to give up soon. */
@@ -230,7 +232,7 @@ static int find_gid(const struct endpoint *ep, const char *text)
 	return -1;
 }
 
-TEST(gids_follow_the_addresses)
+TEST(gids_follow_the_addresses, two_hosts)
 {
 	/* Over IPv6, whose GID must stay put when an IPv4 address is added. */
 	struct endpoint *ep = start_traffic(OPTIONS(.gid_index = 1));

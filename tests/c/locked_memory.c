@@ -5,6 +5,8 @@
 #include "support/remote.h"
 #include "support/usage.h"
 
+MODES(leave_to_lock);
+
 #define FEW_MIB_IN_KIB (6 * 1024)
 
 static long resident_kib(void)
@@ -47,7 +49,7 @@ static void lock_then_open(void)
 	check_is_locked(map_pages(NULL, 4 * PAGE));
 }
 
-TEST(the_device_works_under_the_usual_limit)
+TEST(the_device_works_under_the_usual_limit, each_mode)
 {
 	CHECK_OK(setrlimit(RLIMIT_MEMLOCK, &(struct rlimit){ 8 * MIB, 8 * MIB }));
 	lock_then_open();

@@ -2,6 +2,8 @@
 #include "support/remote.h"
 #include "support/srq.h"
 
+MODES(each_mode);
+
 /* The window's place in the buffer. */
 #define START (4 * KIB + 8)
 #define LENGTH (12 * KIB)
@@ -212,7 +214,7 @@ TEST(send_cannot_invalidate_other_keys)
 	CHECK_OPEN(ep, type_1);
 }
 
-TEST_EACH_API(bad_binds_fail)
+TEST_EACH_API(bad_binds_fail, once)
 {
 	struct endpoint *ep = with_remote(WINDOW_OPTIONS());
 	struct ibv_mr *mr = ep->buffer.mr;

@@ -3,6 +3,8 @@
 #include "support/remote.h"
 #include "support/srq.h"
 
+MODES(each_mode);
+
 #define MULTICAST_QPN 0xffffff
 #define LENGTH 300
 #define UD OPTIONS(.type = IBV_QPT_UD)
@@ -137,7 +139,7 @@ TEST(sender_hears_itself_and_survives_a_dead_member)
 }
 
 /* On a network a membership has its own socket, which a program must not starve by using another. */
-TEST(member_hears_while_busy_with_other_traffic)
+TEST(member_hears_while_busy_with_other_traffic, udp)
 {
 	struct endpoint *ep = listening_pair(), *busy = endpoint_open(OPTIONS());
 	struct request *group = REQUEST(.seed = 0);
@@ -159,7 +161,7 @@ TEST(member_hears_while_busy_with_other_traffic)
 	CHECK_OK(remote_result(ep));
 }
 
-TEST(misuse_is_refused)
+TEST(misuse_is_refused, once)
 {
 	struct endpoint *ep = endpoint_open(UD);
 	union ibv_gid unicast = endpoint_address(ep).gid;

@@ -2,6 +2,8 @@
 #include "support/pages.h"
 #include "support/remote.h"
 
+MODES(newest_rdma_core);
+
 #define FLUSHABLE (ACCESS_ALL | IBV_ACCESS_FLUSH_GLOBAL)
 #define WRITES 20000
 

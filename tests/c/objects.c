@@ -12,7 +12,7 @@ static uint8_t *map_pages(size_t count)
 	return pages;
 }
 
-TEST_EACH_API(objects_in_use_are_busy)
+TEST_EACH_API(objects_in_use_are_busy, each_mode)
 {
 	struct endpoint *ep = connect_pair(OPTIONS(.channel = true));
 
@@ -56,7 +56,7 @@ TEST(each_kind_of_object_holds_its_pd)
 	CHECK_OK(ibv_dealloc_pd(ep->pd));
 }
 
-TEST(registration_needs_accessible_memory)
+TEST(registration_needs_accessible_memory, each_mode)
 {
 	struct ibv_pd *pd = MUST(ibv_alloc_pd(open_device()));
 	size_t page = getpagesize();
@@ -90,7 +90,7 @@ TEST(registration_checks_its_arguments)
 	MUST(ibv_reg_mr(pd, page, 8, ACCESS_ALL | IBV_ACCESS_RELAXED_ORDERING));
 }
 
-TEST_EACH_API(read_only_memory_can_be_sent_and_read)
+TEST_EACH_API(read_only_memory_can_be_sent_and_read, each_mode)
 {
 	struct endpoint *ep = connect_pair(OPTIONS());
 	size_t size = 3 * getpagesize();

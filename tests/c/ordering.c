@@ -9,6 +9,8 @@
 #include "support/srq.h"
 #include "support/test.h"
 
+MODES(each_mode);
+
 #define WORD sizeof(uint64_t)
 
 /* More than one doorbell moves. */
@@ -267,7 +269,7 @@ static void overtake_largest(struct endpoint *ep, size_t size, size_t piece)
 	CHECK_EQ(words[1], operand(FIRST));
 }
 
-TEST(order_holds_at_the_advertised_size)
+TEST(order_holds_at_the_advertised_size, mapped, copied, udp)
 {
 	size_t pieces = 16, size = 2048 * MIB, piece = size / pieces;
 	struct peer *peer = peer_fork();
@@ -293,7 +295,7 @@ TEST(order_holds_at_the_advertised_size)
 }
 
 /* Only the last byte of a message is ordered, which is less than this call would promise. */
-TEST(data_in_order_is_not_claimed)
+TEST(data_in_order_is_not_claimed, once)
 {
 	static const enum operation operations[] = { SEND, WRITE, READ };
 	struct endpoint *ep = connect_pair(OPTIONS());

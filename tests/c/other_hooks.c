@@ -7,6 +7,8 @@
 #include "support/pages.h"
 #include "support/remote.h"
 
+MODES(beside_other_hooks);
+
 #define SIZE (16 * PAGE)
 
 static const int advice_that_differs[] = { MADV_DONTNEED, MADV_FREE, MADV_DONTFORK, MADV_DOFORK };

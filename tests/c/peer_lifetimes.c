@@ -46,7 +46,7 @@ static void serve_one_client(struct endpoint *ep)
 	close(ep->peer->socket);
 }
 
-TEST(ud_server_forgets_its_clients)
+TEST(ud_server_forgets_its_clients, each_mode)
 {
 	struct endpoint *ep = endpoint_open(OPTIONS(.type = IBV_QPT_UD));
 	size_t descriptors;

@@ -4,13 +4,15 @@
 #include "support/srq.h"
 #include "support/test.h"
 
+MODES(each_mode);
+
 #define TIMESTAMPS \
 	(IBV_WC_EX_WITH_COMPLETION_TIMESTAMP | IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK)
 #define CQ_EX(context, ...) ibv_create_cq_ex(context, &(struct ibv_cq_init_attr_ex){ __VA_ARGS__ })
 
 static struct ibv_poll_cq_attr no_options;
 
-TEST(bad_attributes_are_refused)
+TEST(bad_attributes_are_refused, once)
 {
 	struct ibv_context *context = open_device();
 	int vectors = context->num_comp_vectors;
@@ -154,7 +156,7 @@ static uint64_t wall_clock(void)
 	return now.tv_sec * 1000000000ull + now.tv_nsec;
 }
 
-TEST(clock_runs_at_the_advertised_rate)
+TEST(clock_runs_at_the_advertised_rate, once)
 {
 	struct ibv_context *context = open_device();
 	uint64_t outer = now_ns(), ticks = device_clock(context), inner = now_ns();
@@ -215,7 +217,7 @@ static void flush_receives(struct endpoint *ep, uint64_t id, int count)
 	move_qp(ep, IBV_QPS_ERR);
 }
 
-TEST_EACH_API(entries_of_an_ended_qp_vanish_and_free_their_room)
+TEST_EACH_API(entries_of_an_ended_qp_vanish_and_free_their_room, once)
 {
 	struct endpoint *ep = endpoint_open(OPTIONS(.depth = 16));
 	struct endpoint *other = endpoint_on_srq(ep, NULL);

@@ -4,6 +4,8 @@
 #include "support/remote.h"
 #include "support/srq.h"
 
+MODES(each_mode);
+
 #define LENGTH 5000
 
 /* For a QP that is meant to give up soon. */
@@ -26,7 +28,7 @@ static void switch_port(const struct endpoint *ep, bool up)
 	CHECK_EQ(EXPECT_ASYNC_EVENT(ep->context, event).element.port_num, PORT);
 }
 
-TEST(each_change_raises_one_event)
+TEST(each_change_raises_one_event, once)
 {
 	struct endpoint *ep = endpoint_open(OPTIONS());
 
@@ -140,7 +142,7 @@ TEST(mtu_limits_datagrams_and_new_paths)
 }
 
 /* These two have the remote on another host, whose port stays up. */
-TEST(other_host_is_not_reached)
+TEST(other_host_is_not_reached, two_hosts)
 {
 	struct endpoint *ep = with_remote(OPTIONS(IMPATIENT));
 
@@ -157,7 +159,7 @@ TEST(other_host_is_not_reached)
 	CHECK_UNTOUCHED(&ep->buffer);
 }
 
-TEST(other_host_gets_no_answer)
+TEST(other_host_gets_no_answer, two_hosts)
 {
 	struct endpoint *ep = with_remote(OPTIONS(IMPATIENT));
 

@@ -99,7 +99,7 @@ static void expect_dropped(struct endpoint *ep)
 	CHECK_EQ(qp_state(ep->qp), IBV_QPS_RTS);
 }
 
-TEST(two_limited_members_cannot_talk)
+TEST(two_limited_members_cannot_talk, each_mode)
 {
 	static const enum ibv_qp_type types[] = { IBV_QPT_UD, IBV_QPT_UC, IBV_QPT_RC };
 
@@ -127,7 +127,7 @@ TEST(two_limited_members_cannot_talk)
 	}
 }
 
-TEST_EACH_API(wrong_qkey_is_dropped_and_counted)
+TEST_EACH_API(wrong_qkey_is_dropped_and_counted, each_mode)
 {
 	struct endpoint *ep = with_remote(OPTIONS(.type = IBV_QPT_UD));
 	uint32_t before = query_port(ep->context).qkey_viol_cntr;

@@ -237,7 +237,7 @@ TEST_EACH_API(sending_needs_rts)
 }
 
 /* The sender retries while its peer is in INIT, and gets through once that is in RTR. */
-TEST_EACH_API(receiving_needs_rtr)
+TEST_EACH_API(receiving_needs_rtr, each_mode)
 {
 	struct peer *peer = peer_fork();
 	struct endpoint *ep = endpoint_open(OPTIONS(.timeout = 17));
@@ -285,7 +285,7 @@ static struct endpoint *with_work_outstanding(void)
 	return ep;
 }
 
-TEST_EACH_API(error_state_flushes_once_in_order)
+TEST_EACH_API(error_state_flushes_once_in_order, each_mode)
 {
 	struct endpoint *ep = with_work_outstanding();
 
@@ -309,7 +309,7 @@ TEST_EACH_API(error_state_flushes_once_in_order)
 	expect_flushed(ep->recv_cq, ep->qp, 8, 9);
 }
 
-TEST_EACH_API(reset_discards_work_and_the_qp_works_again)
+TEST_EACH_API(reset_discards_work_and_the_qp_works_again, each_mode)
 {
 	struct endpoint *ep = with_work_outstanding();
 

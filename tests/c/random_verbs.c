@@ -279,7 +279,7 @@ static void run_seed(int seed)
 	}
 }
 
-TEST_EACH_API(device_follows_the_model)
+TEST_EACH_API(device_follows_the_model, each_mode)
 {
 	static const enum ibv_wc_status outcomes[] = {
 		IBV_WC_SUCCESS, IBV_WC_LOC_LEN_ERR, IBV_WC_LOC_PROT_ERR, IBV_WC_WR_FLUSH_ERR,

@@ -231,7 +231,7 @@ static void run_round(struct peer *peer, size_t length)
 		close_side(side);
 }
 
-TEST(a_healthy_process_survives)
+TEST(a_healthy_process_survives, mapped, copied, packets)
 {
 	static const size_t lengths[] = { 1, 4, 8, 64, PAGE, 0 };
 	struct peer *peer = peer_fork();

@@ -1,6 +1,8 @@
 /* SQD and SQE: the send queue stops while the receive queue carries on. */
 #include "support/remote.h"
 
+MODES(each_mode);
+
 #define LENGTH 100
 
 static void drain(struct endpoint *ep, bool notify)

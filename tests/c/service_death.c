@@ -86,7 +86,7 @@ static void check_new_programs_work(void)
 	_exit(0);
 }
 
-TEST(programs_hear_of_it_and_new_ones_start)
+TEST(programs_hear_of_it_and_new_ones_start, each_mode)
 {
 	bool uses_the_port = getenv("SOFTHCA_ADDR") && *getenv("SOFTHCA_ADDR");
 

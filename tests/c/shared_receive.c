@@ -2,6 +2,8 @@
 #include "support/remote.h"
 #include "support/srq.h"
 
+MODES(each_mode);
+
 #define SLOT 256
 #define SENDERS 3
 #define BURST 500
@@ -193,7 +195,7 @@ TEST(destroyed_qp_frees_its_slots)
 	deliver(receiver.ep[1], 2);
 }
 
-TEST(misuse_is_refused)
+TEST(misuse_is_refused, once)
 {
 	struct endpoint *base = endpoint_open(OPTIONS(.depth = 4, .max_sge = 1));
 	struct ibv_srq *srq = create_srq(base);

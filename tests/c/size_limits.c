@@ -135,12 +135,12 @@ static void fill_queues(bool shared)
 		EXPECT_SUCCESS(ep->initiator ? ep->send_cq : ep->recv_cq, id);
 }
 
-TEST_EACH_API(deepest_queues)
+TEST_EACH_API(deepest_queues, each_mode)
 {
 	fill_queues(false);
 }
 
-TEST(deepest_srq)
+TEST(deepest_srq, each_mode)
 {
 	fill_queues(true);
 }
@@ -166,7 +166,7 @@ TEST(deepest_cq)
 	EXPECT_NO_WC(ep->recv_cq);
 }
 
-TEST_EACH_API(widest_requests)
+TEST_EACH_API(widest_requests, each_mode)
 {
 	const int width = limits().max_sge, piece = 100;
 	struct endpoint *ep = connect_pair(OPTIONS(.max_sge = width, .max_inline = MAX_INLINE));

@@ -2,6 +2,8 @@
 #include "support/pages.h"
 #include "support/remote.h"
 
+MODES(each_mode);
+
 #define SIZE (16 * KIB)
 #define ON_DEMAND (ACCESS_ALL | IBV_ACCESS_ON_DEMAND)
 
@@ -159,7 +161,7 @@ TEST(device_memory_carries_data)
 	CHECK_OK(ibv_free_dm(dm));
 }
 
-TEST(device_memory_has_bounds)
+TEST(device_memory_has_bounds, once)
 {
 	static const uint64_t offsets[] = { 96, UINT64_MAX - 3 };
 	struct endpoint *ep = endpoint_open(OPTIONS());
@@ -253,7 +255,7 @@ static int advise(struct endpoint *ep, enum ibv_advise_mr_advice advice, struct 
 	return ibv_advise_mr(ep->pd, advice, IBV_ADVISE_MR_FLAG_FLUSH, &sge, 1);
 }
 
-TEST(advice_brings_pages_in)
+TEST(advice_brings_pages_in, once)
 {
 	const enum ibv_advise_mr_advice write = IBV_ADVISE_MR_ADVICE_PREFETCH_WRITE;
 	struct endpoint *ep = endpoint_open(OPTIONS());

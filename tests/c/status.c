@@ -7,6 +7,8 @@
 #include "support/remote.h"
 #include "support/srq.h"
 
+MODES(elsewhere);
+
 static void __attribute__((noreturn)) stay(void)
 {
 	puts("ready");

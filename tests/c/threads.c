@@ -164,7 +164,7 @@ static uint64_t swap_while_polling(uint64_t mine)
 	return theirs;
 }
 
-TEST_EACH_API(eight_at_once)
+TEST_EACH_API(eight_at_once, each_mode)
 {
 	struct worker workers[THREADS] = {};
 	uint64_t theirs;

@@ -3,11 +3,13 @@
 
 #include "support/remote.h"
 
+MODES(ipv4, ipv6);
+
 #define MULTICAST_QPN 0xffffff
 #define LENGTH 300
 #define PROCESSES 40
 
-/* tests/two_hosts.rs looks for the same values on the wire. */
+/* tests/suite/modes.rs looks for the same values on the wire. */
 #define TRAFFIC_CLASS 0x68
 #define HOP_LIMIT 9
 #define MARKED(...) OPTIONS(.traffic_class = TRAFFIC_CLASS, .hop_limit = HOP_LIMIT, __VA_ARGS__)
@@ -33,7 +35,7 @@ static uint64_t hear(struct endpoint *ep, const struct request *request)
 	return wc.src_qp;
 }
 
-TEST(rc_packets_are_marked)
+TEST(rc_packets_are_marked, dscp_and_hop_limit)
 {
 	struct endpoint *ep = with_remote(MARKED(.type = IBV_QPT_RC));
 

@@ -1,6 +1,8 @@
 /* Programs that lean on order that is not promised. Only --fault relaxed makes them fail. */
 #include "twins.h"
 
+MODES(elsewhere);
+
 #define SIZE (16 * KIB)
 
 static struct endpoint *connect_with_data(enum ibv_qp_type type)

@@ -3,6 +3,8 @@
 
 #include "support/test.h"
 
+MODES(each_mode);
+
 #define UD_MTU 4096
 
 static void send_pattern(struct endpoint *ep, enum ibv_wr_opcode opcode, size_t length,
@@ -52,7 +54,7 @@ static void datagram_sizes(const struct options *options)
 	}
 }
 
-TEST_EACH_API(ud_sizes_up_to_the_mtu)
+TEST_EACH_API(ud_sizes_up_to_the_mtu, each_mode, ipv4, ipv6)
 {
 	datagram_sizes(OPTIONS(.type = IBV_QPT_UD));
 }

@@ -5,6 +5,8 @@
 #include "support/remote.h"
 #include "support/srq.h"
 
+MODES(each_mode);
+
 #define REGION_SIZE (8 * KIB)
 #define BY_WORD SOFTHCADV_CQ_NOTIFY_MODE_4B_ALIGN
 
@@ -92,7 +94,7 @@ static void take_word(uint8_t *region, size_t size, size_t offset, uint8_t value
 	CHECK_BLANK(region, size);
 }
 
-TEST(each_mode_places_the_value)
+TEST(each_mode_places_the_value, each_mode, ipv4, ipv6)
 {
 	static const struct {
 		uint8_t mode;
@@ -185,7 +187,7 @@ TEST(refused_payload_is_not_notified)
 	CHECK_UNTOUCHED(&ep->buffer);
 }
 
-TEST(only_rc_can_notify)
+TEST(only_rc_can_notify, once)
 {
 	static const enum ibv_qp_type types[] = { IBV_QPT_UC, IBV_QPT_UD, IBV_QPT_XRC_SEND };
 

@@ -4,6 +4,8 @@
 #include "support/remote.h"
 #include "support/srq.h"
 
+MODES(each_mode);
+
 #define DOMAIN_FILE "domain"
 #define LENGTH 5000
 #define XRC_OPTIONS OPTIONS(.type = IBV_QPT_XRC_SEND, .timeout = 14, .retry_cnt = 3)
@@ -82,7 +84,7 @@ static struct ibv_qp *open_qp(struct ibv_xrcd *domain, uint32_t qpn)
 	return ibv_open_qp(domain->context, &attr);
 }
 
-TEST_EACH_API(every_operation_works)
+TEST_EACH_API(every_operation_works, each_mode, ipv4, ipv6)
 {
 	struct endpoint *ep = receive_in(NULL);
 	uint64_t *word = (uint64_t *)ep->buffer.data, addr = (uintptr_t)word;
@@ -201,13 +203,13 @@ TEST(opened_qp_outlives_its_creators_handle)
 	outlive_creator(LETS_GO);
 }
 
-TEST(opened_qp_outlives_a_creator_that_is_killed)
+TEST(opened_qp_outlives_a_creator_that_is_killed, each_mode, ipv4, ipv6)
 {
 	outlive_creator(IS_KILLED);
 }
 
 /* librdmacm takes the PD of an id from its QP. */
-TEST(receiving_qp_keeps_what_it_was_created_with)
+TEST(receiving_qp_keeps_what_it_was_created_with, once)
 {
 	struct endpoint *ep = endpoint_open(XRC_OPTIONS);
 	struct ibv_qp_init_attr_ex attr = { .qp_type = IBV_QPT_XRC_RECV, .pd = ep->pd,
@@ -223,7 +225,7 @@ TEST(receiving_qp_keeps_what_it_was_created_with)
 	CHECK(MUST(ibv_create_qp_ex(ep->context, &attr))->recv_cq == ep->recv_cq);
 }
 
-TEST(domain_is_opened_like_a_file)
+TEST(domain_is_opened_like_a_file, once)
 {
 	struct endpoint *neighbour = spawn_neighbour();
 	struct ibv_context *context = open_device();
@@ -239,7 +241,7 @@ TEST(domain_is_opened_like_a_file)
 	WAIT_UNTIL(open_domain(context, DOMAIN_FILE, O_CREAT | O_EXCL));
 }
 
-TEST(misuse_is_refused)
+TEST(misuse_is_refused, once)
 {
 	struct endpoint *ep = receive_in(NULL);
 	struct ibv_xrcd *other = MUST(open_domain(ep->context, NULL, O_CREAT));

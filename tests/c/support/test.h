@@ -8,6 +8,15 @@
  *
  *		if (ep->initiator) ... else ...
  *	}
+ *
+ * Each case becomes the tests cases::FILE::CASE::MODE. Its modes follow its name, on the same line,
+ * or else are those of its file, or else `once`:
+ *
+ *	MODES(each_mode);
+ *	TEST(stopped_target, mapped, copied)
+ *
+ * A mode is a function of tests/suite/modes.rs. `each_mode` stands for mapped, copied, packets and
+ * udp. A case that is marked `elsewhere` is run by a Rust test, which judges more than its status.
  */
 #ifndef SUPPORT_TEST_H
 #define SUPPORT_TEST_H
@@ -37,9 +46,12 @@ void register_case(struct test_case *test);
 	}                                                                        \
 	static void case_##name(void)
 
-#define TEST(name) DEFINE_CASE(name, false)
+/* tests/cases/build.rs reads the modes. */
+#define MODES(...) _Static_assert(true, "")
+
+#define TEST(name, ...) DEFINE_CASE(name, false)
 
 /* Runs twice, in fresh processes: with extended_api clear, then set. */
-#define TEST_EACH_API(name) DEFINE_CASE(name, true)
+#define TEST_EACH_API(name, ...) DEFINE_CASE(name, true)
 
 #endif
