@@ -97,8 +97,8 @@ unsafe extern "C" fn command(fd: c_int, request: *const c_void, len: usize) -> i
     answered.unwrap_or(-1)
 }
 
-extern "C" fn catch_up(qpn: u32) {
-    let _ = std::panic::catch_unwind(|| membership::current().map(|hca| hca.catch_up(Qpn(qpn))));
+extern "C" fn catch_up(qpn: Qpn) {
+    let _ = std::panic::catch_unwind(|| membership::current().map(|hca| hca.catch_up(qpn)));
 }
 
 fn outcome(status: c_int) -> Result<()> {

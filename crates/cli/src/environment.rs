@@ -2,17 +2,16 @@
 
 use crate::libraries::{self, Libraries};
 use crate::options::Options;
-use crate::service::DEVICES_FILE;
 use anyhow::{Context, Result, ensure};
 use softhca_control::client::Client;
 use softhca_control::fabric::{self, ADOPT_VARIABLE, COMMAND_VARIABLE, DIR_VARIABLE, SYSFS};
+use softhca_control::fabric::{DEVICES_FILE, short_hash};
 use softhca_control::fabric::{
     DRIVERS_VARIABLE, FABRIC_VARIABLE, RUNTIME_DIR_VARIABLE, SYSFS_VARIABLE,
 };
 use softhca_control::host::{self, Choices};
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
@@ -25,12 +24,6 @@ const IBV_SYSFS_PATH_MAX: usize = 256;
 /// libibverbs adds its ABI number to a driver's name. Numbers that we do not know get a link too,
 /// so that the provider can say why it declines.
 const ABI_NUMBERS: std::ops::RangeInclusive<u32> = 16..=99;
-
-pub fn short_hash(value: impl Hash) -> u64 {
-    let mut hasher = DefaultHasher::new();
-    value.hash(&mut hasher);
-    hasher.finish()
-}
 
 /// Makes a folder of links to the libraries, under the names that libibverbs asks for.
 fn link_libraries(runtime: &Path, libraries: &Libraries) -> Result<PathBuf> {

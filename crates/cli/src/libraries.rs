@@ -4,9 +4,6 @@
 //! other looks beside itself, then in the library folders of the tree it is installed in.
 
 use anyhow::{Context, Result, bail};
-use std::ffi::CString;
-use std::mem::MaybeUninit;
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::{env, fs, io, process};
 
@@ -103,14 +100,7 @@ impl Bundle {
 }
 
 fn refuse_noexec(folder: &Path) -> io::Result<()> {
-    let path = CString::new(folder.as_os_str().as_bytes())?;
-    let mut status = MaybeUninit::uninit();
-    // SAFETY: `path` is a C string and `status` has room for the answer.
-    if unsafe { libc::statvfs(path.as_ptr(), status.as_mut_ptr()) } != 0 {
-        return Err(io::Error::last_os_error());
-    }
-    // SAFETY: the call succeeded, so it filled `status`.
-    if unsafe { status.assume_init() }.f_flag & libc::ST_NOEXEC != 0 {
+    if rustix::fs::statvfs(folder)?.f_flag.contains(rustix::fs::StatVfsMountFlags::NOEXEC) {
         return Err(io::Error::other("its file system is mounted noexec"));
     }
     Ok(())

@@ -1,13 +1,19 @@
 //! The `softhca` command.
 
+#![deny(unsafe_code)]
+
+#[expect(unsafe_code, reason = "it forks, and sheds what it inherits")]
+mod daemon;
 mod debugging;
+#[expect(unsafe_code, reason = "it calls libibverbs")]
 mod doctor;
 mod environment;
 mod libraries;
 mod options;
 mod port;
 mod running;
-mod service;
+#[expect(unsafe_code, reason = "it runs before `main`")]
+mod sigpipe;
 mod status;
 mod typed;
 
@@ -21,7 +27,6 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{self, ExitCode};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 /// Our own failures, kept apart from the usual statuses of a command, as `env` does.
 const FAILED: u8 = 125;
@@ -75,32 +80,10 @@ impl RunOptions {
     }
 }
 
-/// Rust ignores SIGPIPE before `main`, so what our caller chose must be read before that.
-static SIGPIPE_IGNORED: AtomicBool = AtomicBool::new(false);
-
-#[used]
-#[unsafe(link_section = ".init_array")]
-static READ_SIGPIPE: extern "C" fn() = {
-    extern "C" fn read() {
-        // SAFETY: there is one thread, and Rust is about to ignore the signal anyway.
-        let before = unsafe { libc::signal(libc::SIGPIPE, libc::SIG_IGN) };
-        SIGPIPE_IGNORED.store(before == libc::SIG_IGN, Relaxed);
-    }
-    read
-};
-
 fn run(options: &RunOptions, words: &[OsString]) -> anyhow::Result<ExitCode> {
     let mut command = process::Command::new(&words[0]);
     command.args(&words[1..]).envs(options.variables()?);
-    if SIGPIPE_IGNORED.load(Relaxed) {
-        // SAFETY: `signal` is async-signal-safe.
-        unsafe {
-            command.pre_exec(|| {
-                libc::signal(libc::SIGPIPE, libc::SIG_IGN);
-                Ok(())
-            })
-        };
-    }
+    sigpipe::pass_on(&mut command);
     let error = command.exec();
     eprintln!("softhca: cannot run {}: {error}", words[0].display());
     Ok(ExitCode::from(if error.kind() == ErrorKind::NotFound { 127 } else { 126 }))
@@ -126,7 +109,7 @@ fn main() -> ExitCode {
         Action::Env(options) => print_environment(&options),
         Action::Doctor(options) => Ok(doctor::run(&options)),
         Action::Probe { probe, provider } => Ok(probe.run(&provider)),
-        Action::Service { dir } => service::start(&dir).map(|()| ExitCode::SUCCESS),
+        Action::Service { dir } => daemon::start(&dir).map(|()| ExitCode::SUCCESS),
     };
     outcome.unwrap_or_else(|error| {
         eprintln!("softhca: {error:#}");

@@ -2,9 +2,9 @@
 
 use crate::environment::fabric_dir;
 use crate::options::Options;
-use crate::service::DEVICES_FILE;
 use anyhow::Result;
 use softhca_control::client::Client;
+use softhca_control::fabric::DEVICES_FILE;
 use softhca_control::fabric::runtime_dir;
 use std::fs;
 use std::path::Path;

@@ -4,7 +4,7 @@
 //! followed, if it is 0, by the reply struct. Both are one message, in native byte order.
 
 use softhca_types::limits::{GID_TABLE_LEN, MAX_MULTICAST_MEMBERS, RECORD_WORDS};
-use softhca_types::{COUNTER_NAMES, Gid, Plain, plain};
+use softhca_types::{COUNTER_NAMES, Gid, Plain, Qpn, plain};
 
 pub trait Command: Plain {
     const NUMBER: u32;
@@ -150,23 +150,23 @@ plain! {
     struct CloseXrcd { id: u32 }
 
     /// Takes a reference to an XRC receive QP, which outlives its creator while others hold it.
-    struct HoldQp { qpn: u32, xrcd: u32, create: u32 }
-    struct ReleaseQp { qpn: u32 }
-    struct QuerySharedQp { qpn: u32 }
+    struct HoldQp { qpn: Qpn, xrcd: u32, create: u32 }
+    struct ReleaseQp { qpn: Qpn }
+    struct QuerySharedQp { qpn: Qpn }
     /// An XRC receive QP's `ibv_qp_attr`, which the service keeps for its holders, and its QP
     /// context's record. The service writes that, as a holder could die halfway or meet another.
-    struct SharedQp { qpn: u32, attributes: [u8; 144], record: [u8; 8 * RECORD_WORDS] }
+    struct SharedQp { qpn: Qpn, attributes: [u8; 144], record: [u8; 8 * RECORD_WORDS] }
     /// Has the holders of an XRC receive QP look at its state.
-    struct NotifyHolders { qpn: u32 }
+    struct NotifyHolders { qpn: Qpn }
     /// Asks which process answers an XRC receive QP's packets: the one that has held it longest.
-    struct FindResponder { qpn: u32 }
+    struct FindResponder { qpn: Qpn }
 
     /// Carries the writing end of a pipe, which the service keeps open while it has a reader.
     struct HoldPipe {}
 
-    struct SetMembership { group: Gid, qpn: u32, member: u32 }
+    struct SetMembership { group: Gid, qpn: Qpn, member: u32 }
     struct QueryGroup { group: Gid }
-    struct Group { len: u32, qpns: [u32; MAX_MULTICAST_MEMBERS] }
+    struct Group { len: u32, qpns: [Qpn; MAX_MULTICAST_MEMBERS] }
 }
 
 const _: () = assert!(size_of::<DeviceConfig>() == 128 && size_of::<PortConfig>() == 170);

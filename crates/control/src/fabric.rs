@@ -2,6 +2,7 @@
 
 use crate::setting::variable;
 use std::fs::{self, DirBuilder};
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
@@ -75,4 +76,13 @@ pub fn runtime_dir() -> io::Result<PathBuf> {
         }
         result => result,
     }
+}
+
+/// In the fabric's folder: a line for each networked device.
+pub const DEVICES_FILE: &str = "devices";
+
+pub fn short_hash(value: impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    hasher.finish()
 }

@@ -1,6 +1,7 @@
 //! What the provider registers with the preload, which cannot look into a dlopened library.
 
 use core::ffi::{CStr, c_int, c_void};
+use softhca_types::Qpn;
 
 #[repr(C)]
 pub struct Hooks {
@@ -13,7 +14,7 @@ pub struct Hooks {
     pub madvise: unsafe extern "C" fn(*mut c_void, usize, c_int, Madvise) -> c_int,
     /// Finishes what a NIC would have by now: packets that have arrived, acknowledgements that are
     /// owed, and the completions that another thread is writing for QP `qpn`, unless that is 0.
-    pub catch_up: extern "C" fn(qpn: u32),
+    pub catch_up: extern "C" fn(qpn: Qpn),
     /// Wraps `mlockall` in the same way.
     pub mlockall: unsafe extern "C" fn(c_int, Mlockall) -> c_int,
     /// Runs on the main thread if that ends before the process does.

@@ -89,3 +89,9 @@ pub fn receive<'a>(socket: BorrowedFd, buffer: &'a mut [u8]) -> Result<Message<'
     let (word, body) = buffer[..got.bytes].split_first_chunk().ok_or(Errno::PIPE)?;
     Ok(Message { word: u32::from_ne_bytes(*word), body, fds })
 }
+
+/// Sends a reply that is only an errno. EMFILE would blame the client for our own lack.
+pub fn refuse(socket: BorrowedFd, errno: Errno) -> Result<()> {
+    let errno = if errno == Errno::MFILE { Errno::NFILE } else { errno };
+    send(socket, errno.raw_os_error() as u32, &[], &[])
+}

@@ -41,3 +41,8 @@ pub fn while_alive(word: &AtomicU32, body: impl FnOnce()) {
     word.store(0, SeqCst);
     let _ = set_robust_list(std::ptr::null());
 }
+
+pub fn thread_exists(pid: i32, thread: u32) -> bool {
+    // SAFETY: signal 0 sends nothing.
+    unsafe { libc::syscall(libc::SYS_tgkill, pid, thread, 0) == 0 }
+}

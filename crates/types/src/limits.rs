@@ -26,6 +26,8 @@ pub const GID_TABLE_LEN: usize = 64;
 pub const PKEYS: [u16; 2] = [0xffff, 0x7fff];
 pub const PORT: u8 = 1;
 pub const LID: u16 = 1;
+/// `local_ca_ack_delay`.
+pub const ACK_DELAY: u8 = 15;
 
 /// The releases of rdma-core whose private layouts the provider knows.
 pub const RELEASES: std::ops::RangeInclusive<u32> = 36..=65;

@@ -75,18 +75,23 @@ fn table(from: QpState, to: QpState) -> Option<[(u32, u32); 3]> {
     })
 }
 
-/// The attributes of `mask` that apply, if the move is allowed.
-pub fn check_move(kind: QpType, from: QpState, to: QpState, mask: u32) -> Result<u32> {
-    let [reliable, connected, datagram] = table(from, to)
-        .ok_or_else(|| because!(Errno::INVAL, "a QP cannot move from {from} to {to}"))?;
+/// The required and the optional attributes of a move, if it exists.
+pub fn move_attributes(kind: QpType, from: QpState, to: QpState) -> Option<(u32, u32)> {
+    let [reliable, connected, datagram] = table(from, to)?;
     let (required, optional) = match (kind.is_datagram(), kind.is_reliable()) {
         (true, _) => datagram,
         (false, true) => reliable,
         (false, false) => connected,
     };
-    let (ignored, mask) = (kind.traits().ignores, mask & !kind.traits().ignores);
-    let (missing, excess) =
-        (required & !ignored & !mask, mask & !(required | optional | IBV_QP_STATE));
+    Some((required & !kind.traits().ignores, optional))
+}
+
+/// The attributes of `mask` that apply, if the move is allowed.
+pub fn check_move(kind: QpType, from: QpState, to: QpState, mask: u32) -> Result<u32> {
+    let (required, optional) = move_attributes(kind, from, to)
+        .ok_or_else(|| because!(Errno::INVAL, "a QP cannot move from {from} to {to}"))?;
+    let mask = mask & !kind.traits().ignores;
+    let (missing, excess) = (required & !mask, mask & !(required | optional | IBV_QP_STATE));
     for (bits, complaint) in [(missing, "also needs"), (excess, "does not take")] {
         demand!(
             bits == 0,

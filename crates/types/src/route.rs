@@ -2,7 +2,7 @@
 
 use crate::ids::Gid;
 use crate::plain;
-use std::net::{Ipv4Addr, Ipv6Addr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 pub const ROCE_PORT: u16 = 4791;
 pub const UDP: u8 = 17;
@@ -17,6 +17,17 @@ plain! {
         traffic_class: u8,
         hop_limit: u8,
     }
+}
+
+pub fn gid_of(ip: IpAddr) -> Gid {
+    match ip {
+        IpAddr::V4(ip) => ip.to_ipv6_mapped().octets(),
+        IpAddr::V6(ip) => ip.octets(),
+    }
+}
+
+pub fn ip_of(gid: Gid) -> IpAddr {
+    Ipv6Addr::from(gid).to_canonical()
 }
 
 pub fn ipv4(gid: &Gid) -> Option<Ipv4Addr> {

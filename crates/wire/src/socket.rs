@@ -4,6 +4,7 @@ use libc::{SOL_IP, SOL_IPV6, SOL_SOCKET, SOL_UDP, c_int};
 use rustix::fd::{AsFd, AsRawFd, OwnedFd};
 use rustix::io::{Errno, Result};
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
+use softhca_os::last_errno;
 use softhca_types::{Gid, ROCE_PORT, ipv4};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
 
@@ -11,10 +12,6 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
 pub const BUFFER_SIZE: usize = 4 << 20;
 const UDP_NO_CHECK6_RX: c_int = 102;
 const UDP_GRO: c_int = 104;
-
-pub fn last_errno() -> Errno {
-    Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::IO)
-}
 
 /// Sets a socket option that rustix has no call for.
 pub fn set<T>(socket: impl AsFd, level: c_int, name: c_int, value: &T) -> Result<()> {

@@ -2,10 +2,11 @@
 //!
 //! A batch is packets of one length laid end to end, of which the last may be shorter.
 
-use crate::socket::{Place, last_errno};
+use crate::socket::Place;
 use libc::{SOL_IP, SOL_IPV6, SOL_UDP, c_int, in_addr, in6_addr, msghdr};
 use rustix::fd::{AsRawFd, BorrowedFd};
 use rustix::io::{Errno, Result};
+use softhca_os::last_errno;
 use softhca_types::{ROCE_PORT, Route, ipv4};
 use std::mem::zeroed;
 use std::net::Ipv4Addr;

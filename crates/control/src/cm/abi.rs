@@ -4,7 +4,7 @@
 //! at their ends. Commands that only serve AF_IB are left out.
 
 use rustix::io::{Errno, Result};
-use softhca_types::{Gid, plain};
+use softhca_types::{Gid, Psn, Qpn, plain};
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
 use zerocopy::{FromBytes, FromZeros};
 
@@ -70,7 +70,7 @@ plain! {
     struct WriteEvent { id: u32, reserved: u32, event: u32, status: i32, argument: [u8; 8] }
 
     struct Parameters {
-        qpn: u32,
+        qpn: Qpn,
         qkey: u32,
         data: [u8; 256],
         data_len: u8,
@@ -84,7 +84,7 @@ plain! {
     }
 
     struct DatagramParameters {
-        qpn: u32,
+        qpn: Qpn,
         qkey: u32,
         address: AddressVector,
         data: [u8; 256],
@@ -149,9 +149,9 @@ plain! {
         path_mtu: u32,
         migration_state: u32,
         qkey: u32,
-        rq_psn: u32,
-        sq_psn: u32,
-        dest_qpn: u32,
+        rq_psn: Psn,
+        sq_psn: Psn,
+        dest_qpn: Qpn,
         access: u32,
         address: AddressVector,
         alternate_address: AddressVector,

@@ -12,7 +12,7 @@ pub mod abi;
 
 use abi::{Event, QpAttributes, Query, Route, Written};
 use rustix::io::{Errno, Result};
-use softhca_types::plain;
+use softhca_types::{Qpn, plain};
 use zerocopy::IntoBytes;
 
 /// Holds the socket, inside the fabric's folder.
@@ -38,8 +38,8 @@ plain! {
     /// queries, which the preload can answer from this.
     struct Description {
         id: u32,
-        valid: u32,
-        qpn: u64,
+        qpn: Qpn,
+        valid: u64,
         route: Route,
         /// For INIT, RTR and RTS. The mask is 0 where they are not known yet.
         attributes: [QpAttributes; 3],

@@ -171,7 +171,7 @@ impl Fabric {
 
     pub fn members(&self, group: &Gid) -> Arc<[Qpn]> {
         let ask = || match self.service.call(&QueryGroup { group: *group }) {
-            Ok(found) => found.qpns.iter().take(found.len as usize).map(|&qpn| Qpn(qpn)).collect(),
+            Ok(found) => found.qpns.iter().take(found.len as usize).copied().collect(),
             Err(_) => Arc::default(),
         };
         self.known().groups.entry(*group).or_insert_with(ask).clone()
@@ -179,12 +179,12 @@ impl Fabric {
 
     /// The process that answers the packets of an XRC receive QP in this fabric.
     pub fn responder_of(&self, qpn: Qpn) -> u8 {
-        let found = self.service.call(&FindResponder { qpn: qpn.0 });
+        let found = self.service.call(&FindResponder { qpn });
         found.map_or(qpn.process(), |found| found.process as u8)
     }
 
     /// Has the holders of an XRC receive QP look at its state.
     pub fn notify_holders(&self, qpn: Option<Qpn>) {
-        qpn.map(|qpn| self.service.call(&NotifyHolders { qpn: qpn.0 }));
+        qpn.map(|qpn| self.service.call(&NotifyHolders { qpn }));
     }
 }

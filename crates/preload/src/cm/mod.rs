@@ -15,6 +15,7 @@ use softhca_control::cm::abi::{self, Query, Resolve, SetOption, Written};
 use softhca_control::cm::{Reply, Request};
 use softhca_control::debug;
 use softhca_os::{headroom, signals};
+use softhca_types::Qpn;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use zerocopy::FromBytes;
 
@@ -161,7 +162,7 @@ fn silence(link: &mut Link, fd: c_int, channel: u64) {
 
 /// On hardware, a message that the peer received before it disconnected has completed by the time
 /// that the program hears of the disconnection.
-fn catch_up(qpn: u32) {
+fn catch_up(qpn: Qpn) {
     let _undisturbed = (signals::defer_cancellation(), signals::block());
     crate::PROVIDER.get().inspect(|provider| (provider.catch_up)(qpn));
 }
@@ -220,7 +221,7 @@ unsafe fn execute(fd: c_int, channel: u64, bytes: &[u8]) -> Result<()> {
         // SAFETY: by the caller's promise.
         abi::SET_OPTION => request.operand = unsafe { option_value(written.read()?)? },
         // Our acknowledgements leave before the request to disconnect.
-        abi::DISCONNECT | abi::DESTROY_ID => catch_up(0),
+        abi::DISCONNECT | abi::DESTROY_ID => catch_up(Qpn(0)),
         abi::MIGRATE_ID => {
             let old = written.read::<Query>()?.value as c_int;
             request.operand = self::channel(old).ok_or(Errno::INVAL)?;
@@ -242,7 +243,7 @@ unsafe fn execute(fd: c_int, channel: u64, bytes: &[u8]) -> Result<()> {
     if written.command == abi::GET_EVENT
         && event.is_some_and(|event| event.event == abi::EventType::Disconnected as u32)
     {
-        catch_up(reply.description.qpn as u32);
+        catch_up(reply.description.qpn);
     }
     respond(reply.response.get(..reply.response_len as usize).ok_or(Errno::PROTO)?);
     if reply.flags & Reply::NEEDS_NETWORK != 0 {

@@ -16,7 +16,7 @@ pub struct Membership {
 
 impl Qp {
     fn set_membership(&self, group: Gid, member: bool) -> Result<()> {
-        self.hca.service().call(&SetMembership { group, qpn: self.qpn().0, member: member.into() })
+        self.hca.service().call(&SetMembership { group, qpn: self.qpn(), member: member.into() })
     }
 
     fn listen_to(&self, group: Gid) -> Result<Option<Arc<Link>>> {

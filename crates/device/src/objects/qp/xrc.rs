@@ -95,7 +95,7 @@ impl XrcQp {
         let missing = || because!(Errno::INVAL, "no XRC receive QP has the number {:#x}", qpn.0);
         let home = hca.fabric.peer(qpn.process()).map_err(|_| missing())?;
         let context = home.segment().qp_context(qpn).ok_or_else(missing)?;
-        let hold = HoldQp { qpn: qpn.0, xrcd: domain.id, create: number.is_some().into() };
+        let hold = HoldQp { qpn, xrcd: domain.id, create: number.is_some().into() };
         hca.service().call(&hold).map_err(|errno| match errno {
             Errno::INVAL => missing(),
             Errno::ACCESS => because!(Errno::INVAL, "{qpn} belongs to another XRC domain"),
@@ -128,7 +128,7 @@ impl XrcQp {
     }
 
     fn load(&self) -> Result<(QpState, Attributes, QpRecord)> {
-        let shared = self.hca.service().call(&QuerySharedQp { qpn: self.qpn.0 })?;
+        let shared = self.hca.service().call(&QuerySharedQp { qpn: self.qpn })?;
         let (stored, _) = Stored::read_from_prefix(&shared.attributes).or(Err(Errno::PROTO))?;
         let state = QpState::from_repr(stored.state).filter(|_| !self.context.state().has_failed());
         Ok((
@@ -141,7 +141,7 @@ impl XrcQp {
     /// Has the service keep the attributes and publish the record.
     fn store(&self, state: QpState, attributes: Attributes, record: QpRecord) -> Result<()> {
         let mut shared =
-            SharedQp { qpn: self.qpn.0, attributes: [0; _], record: zerocopy::transmute!(record) };
+            SharedQp { qpn: self.qpn, attributes: [0; _], record: zerocopy::transmute!(record) };
         Stored { state: state as u8, attributes }
             .write_to_prefix(&mut shared.attributes)
             .or(Err(Errno::PROTO))?;
@@ -217,8 +217,7 @@ impl Drop for XrcQp {
     fn drop(&mut self) {
         self.packets.get_mut().engine = None;
         // The service empties the context when the last holder lets go.
-        if self.hca.service().call(&ReleaseQp { qpn: self.qpn.0 }).is_err() && self.number.is_some()
-        {
+        if self.hca.service().call(&ReleaseQp { qpn: self.qpn }).is_err() && self.number.is_some() {
             self.context.record.clear();
         }
         self.wait_for_senders();

@@ -1,0 +1,80 @@
+//! Everything that the service knows.
+
+use crate::{cm, device, interfaces, multicast, pipes, processes, sysfs, xrc};
+use anyhow::{Context, Result};
+use rustix::fd::OwnedFd;
+use softhca_types::{Counter, Qpn};
+use std::path::{Path, PathBuf};
+
+pub struct Fabric {
+    pub dir: PathBuf,
+    /// Readable when an interface has changed.
+    pub watcher: Option<OwnedFd>,
+    /// Whether the devices or the tree still lack a change, because something failed.
+    pub is_behind: bool,
+    pub devices: Vec<device::Device>,
+    pub processes: processes::Processes,
+    pub domains: xrc::Domains,
+    pub groups: multicast::Groups,
+    pub pipes: pipes::Pipes,
+    pub cm: cm::ConnectionManager,
+}
+
+impl Fabric {
+    pub fn new(dir: &Path) -> Result<Fabric> {
+        let fabric = Fabric {
+            dir: dir.into(),
+            // Before the devices, so that no change is missed.
+            watcher: interfaces::watch().ok(),
+            is_behind: false,
+            devices: device::Device::all_of(dir)?,
+            processes: processes::Processes::new()?,
+            domains: xrc::Domains::default(),
+            groups: multicast::Groups::default(),
+            pipes: pipes::Pipes::new()?,
+            cm: cm::ConnectionManager::new(dir).context("cannot start the connection manager")?,
+        };
+        sysfs::write_tree(dir, &fabric.devices)
+            .with_context(|| format!("cannot write the sysfs tree in {}", dir.display()))?;
+        Ok(fabric)
+    }
+
+    /// Takes the packets on a device's port that are for no process.
+    pub fn receive(&mut self, device: usize) {
+        let mads = self.devices[device].receive_mads(&mut self.processes.counters);
+        let foreign = self.cm.receive(&self.devices, device, &mads);
+        self.processes.counters[Counter::Misaddressed as usize] += foreign;
+    }
+
+    /// Releases all that a process held.
+    pub fn leave(&mut self, process: u8) {
+        self.devices
+            .iter_mut()
+            .flat_map(|device| &mut device.port)
+            .for_each(|port| port.release(process));
+        let released = self.domains.leave(process);
+        if self.groups.leave(process) {
+            self.processes.announce_change(0);
+        }
+        self.processes.leave(process);
+        self.settle(&released);
+    }
+
+    /// Ends or hands on XRC QPs that have lost a holder, and frees the ids of departed processes
+    /// that have none.
+    pub fn settle(&mut self, released: &[Qpn]) {
+        let mut has_moved = false;
+        for &qpn in released {
+            has_moved |= self.domains.settle(qpn);
+            if self.domains.qp(qpn).is_err() {
+                self.processes.clear_qp_record(qpn);
+            }
+        }
+        if has_moved {
+            let ports = self.devices.iter_mut().flat_map(|device| &mut device.port);
+            ports.for_each(|port| port.divert(&self.domains.moved));
+            self.processes.announce_change(0);
+        }
+        self.processes.reap(|process| self.domains.holds_qp_of(process));
+    }
+}

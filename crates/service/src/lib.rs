@@ -1,0 +1,30 @@
+//! The service: one process per fabric that answers control commands and notices deaths. No data
+//! passes through it.
+//!
+//! Each module uses only those below it:
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `server` | the lock, the socket and the event loop |
+//! | `commands` | the command table |
+//! | `fabric` | all that the service knows, which is in the modules below |
+//! | `cm`, `sysfs` | the connection manager's descriptors, and the tree |
+//! | `device`, `port`, `interfaces` | the devices |
+//! | `processes`, `xrc`, `multicast`, `pipes` | the processes, and what they hold |
+
+#![forbid(unsafe_code)]
+
+mod cm;
+mod commands;
+mod device;
+mod fabric;
+mod interfaces;
+mod multicast;
+mod pipes;
+mod port;
+mod processes;
+mod server;
+mod sysfs;
+mod xrc;
+
+pub use server::Service;

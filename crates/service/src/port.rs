@@ -1,0 +1,177 @@
+//! A device's UDP port, which the fabric's processes share.
+//!
+//! Each process gets its own socket in one SO_REUSEPORT group, and a filter steers each packet by
+//! the top byte of its QP number. The service's own socket takes QP 1 and whatever is for nobody.
+
+use crate::processes::Counters;
+use anyhow::bail;
+use libc::{
+    BPF_ABS, BPF_ALU, BPF_AND, BPF_B, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W, sock_filter,
+};
+use rustix::fd::{AsFd, OwnedFd};
+use rustix::io::{Errno, Result};
+use rustix::net::{RecvFlags, recv, sockopt};
+use softhca_roce::icrc;
+use softhca_types::{Counter, Gid, Qpn, ROCE_PORT, Route};
+use softhca_wire::socket::{self, Place};
+use softhca_wire::udp;
+use std::collections::BTreeMap;
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+/// Long enough for another fabric's idle service to exit and free the port.
+const BIND_WAIT: Duration = Duration::from_secs(3);
+/// The BTH and DETH of a UD SEND from QP 1 to QP 1, with the well-known Q_Key.
+const MAD_HEADERS: [u8; 20] =
+    [0x64, 0x40, 0xff, 0xff, 0, 0, 0, 1, 0, 0, 0, 0, 0x80, 0x01, 0, 0, 0, 0, 0, 1];
+const MAD_LEN: usize = 256;
+
+/// A management datagram, as a whole packet.
+pub struct Mad {
+    pub route: Route,
+    pub packet: [u8; MAD_HEADERS.len() + MAD_LEN + icrc::LEN],
+}
+
+impl Mad {
+    pub fn new(source: Gid, destination: Gid, bytes: &[u8; MAD_LEN]) -> Mad {
+        let route =
+            Route { source, destination, source_port: ROCE_PORT, traffic_class: 0, hop_limit: 0 };
+        let mut mad = Mad { route, packet: [0; _] };
+        mad.packet[..MAD_HEADERS.len()].copy_from_slice(&MAD_HEADERS);
+        mad.packet[MAD_HEADERS.len()..][..MAD_LEN].copy_from_slice(bytes);
+        icrc::seal(&route, 0, &mut mad.packet);
+        mad
+    }
+
+    pub fn bytes(&self) -> [u8; MAD_LEN] {
+        std::array::from_fn(|at| self.packet[MAD_HEADERS.len() + at])
+    }
+}
+
+pub struct Port {
+    pub place: Place,
+    /// In the group's order, with the process that has each. None is ever closed, as that would
+    /// move the last into its place.
+    sockets: Vec<(Rc<OwnedFd>, Option<u8>)>,
+    /// XRC receive QPs that their creators have let go of, with the processes that answer for them.
+    diverted: Vec<(Qpn, u8)>,
+    checker: icrc::Checker,
+}
+
+impl Port {
+    /// `name` is for messages.
+    pub fn open(place: Place, name: &str) -> anyhow::Result<Port> {
+        let start = Instant::now();
+        // Alone at first, or another of this user's services would be joined without a word.
+        let first = loop {
+            match socket::bind(place, false) {
+                Ok(first) => break first,
+                Err(Errno::ADDRINUSE) if start.elapsed() < BIND_WAIT => {
+                    std::thread::sleep(Duration::from_millis(50))
+                }
+                Err(Errno::ADDRINUSE) => bail!(
+                    "UDP port {ROCE_PORT} on {name} is in use, by another of these devices, by another softhca fabric or by Soft-RoCE (`rdma link` lists its devices)"
+                ),
+                Err(errno) => bail!("cannot listen on UDP port {ROCE_PORT} of {name}: {errno}"),
+            }
+        };
+        sockopt::set_socket_reuseport(&first, true)?;
+        socket::read_whole_headers(&first);
+        let (diverted, checker) = Default::default();
+        Ok(Port { place, sockets: vec![(Rc::new(first), None)], diverted, checker })
+    }
+
+    pub fn own_socket(&self) -> &OwnedFd {
+        &self.sockets[0].0
+    }
+
+    fn steer(&self) -> Result<()> {
+        // The word of the BTH that ends in the QP number, and that number's top byte.
+        const QPN_WORD: u32 = 4;
+        const PROCESS_BYTE: u32 = 5;
+        let step = |code: u32, jf, k| sock_filter { code: code as u16, jt: 0, jf, k };
+        let rule = |value, process| {
+            let index = self.sockets.iter().position(|socket| socket.1 == Some(process))? as u32;
+            Some([step(BPF_JMP | BPF_JEQ | BPF_K, 1, value), step(BPF_RET | BPF_K, 0, index)])
+        };
+        let mut program = vec![
+            step(BPF_LD | BPF_W | BPF_ABS, 0, QPN_WORD),
+            step(BPF_ALU | BPF_AND | BPF_K, 0, Qpn::MULTICAST.0),
+        ];
+        program.extend(
+            self.diverted.iter().filter_map(|&(qpn, process)| rule(qpn.0, process)).flatten(),
+        );
+        program.push(step(BPF_LD | BPF_B | BPF_ABS, 0, PROCESS_BYTE));
+        let processes = self.sockets.iter().filter_map(|socket| socket.1);
+        program.extend(processes.filter_map(|process| rule(process.into(), process)).flatten());
+        program.push(step(BPF_RET | BPF_K, 0, 0));
+        let filter = libc::sock_fprog { len: program.len() as u16, filter: program.as_mut_ptr() };
+        socket::set(self.own_socket(), libc::SOL_SOCKET, libc::SO_ATTACH_REUSEPORT_CBPF, &filter)
+    }
+
+    /// Steers the packets of these QPs to these processes, for as many as fit in a filter.
+    pub fn divert(&mut self, qps: &BTreeMap<Qpn, u8>) {
+        const MOST: usize = 512;
+        self.diverted = qps.iter().map(|(&qpn, &process)| (qpn, process)).take(MOST).collect();
+        let _ = self.steer();
+    }
+
+    pub fn socket_for(&mut self, process: u8) -> Result<Rc<OwnedFd>> {
+        let held_by = |holder| {
+            self.sockets.iter().skip(1).position(|socket| socket.1 == holder).map(|at| at + 1)
+        };
+        let index = held_by(Some(process)).or(held_by(None)).unwrap_or(self.sockets.len());
+        if index == self.sockets.len() {
+            self.sockets.push((Rc::new(socket::bind(self.place, true)?), None));
+        }
+        self.sockets[index].1 = Some(process);
+        self.steer().map(|()| self.sockets[index].0.clone())
+    }
+
+    pub fn release(&mut self, process: u8) {
+        if let Some(index) = self.sockets.iter().position(|socket| socket.1 == Some(process)) {
+            self.sockets[index].1 = None;
+            let _ = self.steer();
+            // The socket's next user must not get these.
+            let _ = (0..1 << 16).try_for_each(|_| {
+                recv(&self.sockets[index].0, &mut [0; 1], RecvFlags::DONTWAIT).map(drop)
+            });
+        }
+    }
+
+    pub fn send_mad(&self, Mad { route, packet }: &Mad) {
+        // Its sender repeats one that is lost.
+        let _ = udp::send(self.own_socket().as_fd(), &self.place, route, packet, packet.len());
+    }
+
+    pub fn receive_mads(&mut self, counters: &mut Counters) -> Vec<Mad> {
+        let (mut buffer, mut mads) = (vec![0; 1 << 16], Vec::new());
+        // A flood must not keep the service from its other work.
+        for _ in 0..64 {
+            let Ok((route, len, segment)) =
+                udp::receive(self.own_socket().as_fd(), &self.place, &mut buffer)
+            else {
+                break;
+            };
+            for (index, packet) in
+                buffer[..len].chunks(segment).chain((len == 0).then_some(&[][..])).enumerate()
+            {
+                counters[Counter::PacketsReceived as usize] += 1;
+                let matches =
+                    |fields: std::ops::Range<usize>| packet[fields.clone()] == MAD_HEADERS[fields];
+                let counter = match packet.try_into() {
+                    _ if packet.len() < 12 + icrc::LEN => Counter::Malformed,
+                    _ if !self.checker.is_valid(&route, index, packet) => Counter::BadIcrc,
+                    // The opcode, the QP and the Q_Key.
+                    Ok(packet) if matches(0..1) && matches(5..8) && matches(12..16) => {
+                        mads.push(Mad { route, packet });
+                        continue;
+                    }
+                    _ => Counter::Misaddressed,
+                };
+                counters[counter as usize] += 1;
+            }
+        }
+        mads
+    }
+}
