@@ -68,7 +68,9 @@ pub fn wants_adoption() -> Result<bool> {
 /// Whether `--wire` is on, or an option that implies it.
 pub fn wants_packets() -> bool {
     let word = setting::variable(WIRE_VARIABLE).unwrap_or_default();
-    setting::wire(&word.to_string_lossy()) || faults().need_packets() || capture_path().is_some()
+    softhca_control::fabric::wants_wire(&word.to_string_lossy())
+        || faults().need_packets()
+        || capture_path().is_some()
 }
 
 pub fn faults() -> &'static Faults {

@@ -2,8 +2,8 @@
 
 use clap::Args;
 use softhca_control::fabric::{ADDR_VARIABLE, FABRIC_VARIABLE, NETDEV_VARIABLE};
-use softhca_control::fabric::{ADOPT_VARIABLE, WIRE_VARIABLE};
-use softhca_control::setting::{self, Adopt};
+use softhca_control::fabric::{ADOPT_VARIABLE, WIRE_VARIABLE, wants_wire};
+use softhca_control::setting::Adopt;
 use softhca_types::Result;
 use std::collections::HashSet;
 use std::net::IpAddr;
@@ -77,7 +77,7 @@ impl Options {
 
     /// The variables that make a nested `softhca` choose the same devices.
     pub fn device_variables(&self) -> [(&'static str, String); 3] {
-        let wire = if setting::wire(&self.wire) { "1" } else { "" };
+        let wire = if wants_wire(&self.wire) { "1" } else { "" };
         [
             (NETDEV_VARIABLE, distinct(&self.netdev).join(",")),
             (ADDR_VARIABLE, distinct(&self.addr).join(",")),

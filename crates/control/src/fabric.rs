@@ -1,6 +1,7 @@
 //! Where a fabric keeps its socket, lock and sysfs tree, and the variables that point there.
 
-use crate::setting::variable;
+use crate::debug::process_log;
+use crate::setting::{switch, variable};
 use std::fs::{self, DirBuilder};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{self, ErrorKind};
@@ -28,6 +29,16 @@ pub const DEVICE_PREFIX: &str = "softhca";
 /// The command with which a program restarts the service.
 pub fn command() -> PathBuf {
     variable(COMMAND_VARIABLE).map_or("/usr/bin/softhca".into(), PathBuf::from)
+}
+
+/// Whether a value of `--wire` turns it on. Any word that does not mean off does, with a warning
+/// if it is unknown.
+pub fn wants_wire(word: &str) -> bool {
+    switch(word).unwrap_or_else(|| {
+        process_log()
+            .print(format_args!("{WIRE_VARIABLE}: {word:?} is taken for on; use on or off"));
+        true
+    })
 }
 
 fn uid() -> u32 {

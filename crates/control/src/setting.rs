@@ -38,17 +38,6 @@ pub fn switch(word: &str) -> Option<bool> {
     }
 }
 
-/// Whether a value of `--wire` turns it on. Any word that does not mean off does, with a warning
-/// if it is unknown.
-pub fn wire(word: &str) -> bool {
-    switch(word).unwrap_or_else(|| {
-        let name = crate::fabric::WIRE_VARIABLE;
-        crate::debug::process_log()
-            .print(format_args!("{name}: {word:?} is taken for on; use on or off"));
-        true
-    })
-}
-
 /// Whether registered memory may be moved into shared pages.
 #[derive(Clone, Copy, PartialEq, Eq, Default)]
 pub enum Adopt {
