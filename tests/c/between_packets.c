@@ -52,6 +52,35 @@ TEST(stray_packet_for_another_srq)
 	check_two_packets(ep);
 }
 
+static void abandon_a_send(bool destroying)
+{
+	struct endpoint *ep = endpoint_open(OPTIONS());
+	struct ibv_srq *srq = create_srq(ep);
+	struct endpoint *first = face_mock(endpoint_on_srq(ep, srq), PSN);
+
+	ep = face_mock(endpoint_on_srq(ep, srq), PSN);
+	CHECK_OK(post_srq_recv(ep, srq, 1, 0, 2 * MTU));
+	accepted(with_payload(first, RC_SEND_FIRST, PSN, MTU));
+	if (destroying)
+		CHECK_OK(ibv_destroy_qp(first->qp));
+	else
+		CHECK_OK(ibv_modify_qp(first->qp, &(struct ibv_qp_attr){}, IBV_QP_STATE));
+	accepted(with_payload(ep, RC_SEND_FIRST, PSN, MTU));
+	accepted(with_payload(ep, RC_SEND_LAST, PSN + 1, MTU));
+	EXPECT_SUCCESS(ep->recv_cq, 1);
+	check_two_packets(ep);
+}
+
+TEST(a_reset_qp_gives_its_receive_back_to_the_srq)
+{
+	abandon_a_send(false);
+}
+
+TEST(a_destroyed_qp_gives_its_receive_back_to_the_srq)
+{
+	abandon_a_send(true);
+}
+
 TEST(modifying_a_drained_qp)
 {
 	struct endpoint *ep = connect_to_mock(OPTIONS(), PSN);
