@@ -8,11 +8,11 @@ use rustix::io::Errno;
 use softhca_control::client::Client;
 use softhca_control::command::HoldPipe;
 use softhca_control::debug::process_log;
-use softhca_device::{Config, Context, Hca, Service};
+use softhca_device::{CATCH_UP_WAIT, Config, Context, Hca, Service};
 use softhca_os::event_pipe::EventPipe;
 use softhca_os::fork::PerProcess;
-use softhca_os::{event_pipe, headroom};
-use softhca_types::Result;
+use softhca_os::{event_pipe, headroom, wait_until};
+use softhca_types::{Qpn, Result};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
@@ -52,8 +52,26 @@ pub fn current() -> Option<Arc<Hca>> {
     Some(MEMBERSHIP.get().lock().as_ref()?.0.clone())
 }
 
-/// Opens a context, and joins the fabric if it is the first.
-pub fn open(fabric: &Path, device: u32, async_pipe: EventPipe) -> Result<Arc<Context>> {
+/// As `current`, or `None` if the lock is taken, perhaps by the thread that a signal handler interrupts.
+fn try_current() -> Option<Option<Arc<Hca>>> {
+    let Some(membership) = MEMBERSHIP.peek() else { return Some(None) };
+    Some(membership.try_lock()?.as_ref().map(|member| member.0.clone()))
+}
+
+pub fn catch_up(qpn: Qpn) {
+    wait_until(CATCH_UP_WAIT, || {
+        try_current().inspect(|hca| hca.iter().for_each(|hca| hca.catch_up(qpn))).is_some()
+    });
+}
+
+/// Opens a context, and joins the fabric if it is the first. The service keeps `writer`, so that
+/// closing the context does not wake a thread that waits for an event.
+pub fn open(
+    fabric: &Path,
+    device: u32,
+    async_pipe: EventPipe,
+    writer: OwnedFd,
+) -> Result<Arc<Context>> {
     let mut membership = MEMBERSHIP.get().lock();
     let (hca, contexts) = match &mut *membership {
         Some((hca, _)) if hca.has_failed() => {
@@ -65,7 +83,8 @@ pub fn open(fabric: &Path, device: u32, async_pipe: EventPipe) -> Result<Arc<Con
         vacant => vacant.insert((join(fabric)?, 0)),
     };
     *contexts += 1;
-    let opened = Context::open(hca.clone(), device, async_pipe);
+    let held = hca.service().call_with_fds(&HoldPipe {}, &[writer.as_fd()]);
+    let opened = held.and_then(|_| Context::open(hca.clone(), device, async_pipe));
     drop(membership);
     opened.inspect_err(|_| release())
 }
@@ -99,6 +118,5 @@ pub fn create_channel() -> Result<OwnedFd> {
 }
 
 pub fn before_exit() {
-    let hca = MEMBERSHIP.get().try_lock().and_then(|member| Some(member.as_ref()?.0.clone()));
-    hca.inspect(|hca| hca.before_exit());
+    try_current().flatten().inspect(|hca| hca.before_exit());
 }

@@ -1,6 +1,6 @@
 //! Registers with each libibverbs, claims our devices, and opens and closes contexts.
 
-use super::library::{self, Library, Loaded, NEWEST_RELEASE, OLDEST_RELEASE};
+use super::library::{self, Library, LoadedFile, NEWEST_RELEASE, OLDEST_RELEASE};
 use super::object::{ContextHandle, ContextTail};
 use super::{calls, guard, hooks, ops};
 use crate::{membership, options};
@@ -13,15 +13,17 @@ use softhca_control::debug::process_log;
 use softhca_control::fabric::DEVICE_PREFIX;
 use softhca_device::{Context, completion_vectors};
 use softhca_os::event_pipe::EventPipe;
+use softhca_os::fork::PerProcess;
 use softhca_os::{event_pipe, last_errno, reserve, signals};
 use softhca_types::{Result, require};
 use std::ffi::{CStr, OsStr, c_char, c_int, c_void};
 use std::mem::ManuallyDrop;
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
-use std::ptr::null;
+use std::path::{Path, PathBuf};
+use std::ptr::{null, null_mut};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Acquire;
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::{Acquire, Release};
 
 /// Its address tells this copy of the provider from any other.
 static NAME: [u8; 8] = *b"softhca\0";
@@ -108,7 +110,7 @@ extern "C" fn start() {
         let file = library::file_of(NAME.as_ptr().cast()).unwrap_or_default();
         let as_driver =
             file.file_name().is_some_and(|name| name.to_string_lossy().contains("-rdmav"));
-        if as_driver && KNOWN.lock().is_empty() {
+        if as_driver && known().all(|known| known.address.is_none()) {
             process_log().print(
                 "cannot find the libibverbs that loaded the provider, so it has no device; its file must have \"ibverbs\" in its name",
             );
@@ -116,24 +118,50 @@ extern "C" fn start() {
     });
 }
 
-/// The copies of libibverbs that we have registered with, or declined.
-static KNOWN: Mutex<Vec<Loaded>> = Mutex::new(Vec::new());
-
-/// Registers with each libibverbs that is new. Only the first to load us runs our constructor, so
-/// the preload also calls this whenever one starts to list the devices.
-pub extern "C" fn register() {
-    let _uncancellable = signals::defer_cancellation();
-    let _ = std::panic::catch_unwind(|| Loaded::all().into_iter().for_each(register_with));
+/// A file that we have registered with, or declined.
+struct Known {
+    file: LoadedFile,
+    /// An address in its libibverbs, if it has one.
+    address: Option<usize>,
+    next: Option<&'static Known>,
 }
 
-fn register_with(loaded: Loaded) {
+/// A list that only grows, so that reading it takes no lock. `ADDING` is held to add to it.
+static KNOWN: AtomicPtr<Known> = AtomicPtr::new(null_mut());
+static ADDING: PerProcess<Mutex<()>> = PerProcess::new();
+
+fn known() -> impl Iterator<Item = &'static Known> {
+    // SAFETY: an entry is never changed or freed. Acquire: pairs with `examine`.
+    std::iter::successors(unsafe { KNOWN.load(Acquire).as_ref() }, |known| known.next)
+}
+
+/// Registers with each libibverbs that is new. Only the first to load us runs our constructor, so
+/// the preload also calls this whenever one starts to list the devices. That one then holds a lock
+/// which a constructor may be waiting for, so known files must not need the loader.
+pub extern "C" fn register() {
+    let _uncancellable = signals::defer_cancellation();
+    let is_new = |file: &LoadedFile| known().all(|known| known.file != *file);
+    let _ =
+        std::panic::catch_unwind(|| LoadedFile::all().into_iter().filter(is_new).for_each(examine));
+}
+
+fn examine(file: LoadedFile) {
     // The loader is never called under our lock, which the constructor takes under the loader's.
-    let (library, file) = (Library::identify(&loaded), library::file_of(loaded.address));
-    let mut known = KNOWN.lock();
-    if known.iter().any(|other| other.address == loaded.address) {
-        return;
+    let Some(loaded) = file.open() else { return };
+    let (address, library) = (loaded.address(), Library::identify(&loaded));
+    let path = address.and_then(|address| library::file_of(address as *const c_void));
+    let _adding = ADDING.get().lock();
+    if address.is_some() && known().all(|known| known.address != address) {
+        register_with(library, path);
+        // It must stay in the process.
+        std::mem::forget(loaded);
     }
-    known.push(loaded);
+    // Only now, as a thread that finds the entry goes straight on to list the devices.
+    let entry = Known { file, address, next: known().next() };
+    KNOWN.store(Box::into_raw(Box::new(entry)), Release);
+}
+
+fn register_with(library: Option<Library>, file: Option<PathBuf>) {
     let Some(library) = library else {
         return process_log().print(format_args!(
             "{} has a provider layout that softhca does not know; it supports rdma-core {OLDEST_RELEASE} to {NEWEST_RELEASE}",
@@ -211,8 +239,8 @@ unsafe extern "C" fn alloc_context(
     guard::pointer(guard::Verb::ibv_open_device, || unsafe { open(device, uverbs) })
 }
 
-/// Joins the fabric of `device`. `events` is a pipe for its asynchronous events.
-unsafe fn join(device: &ibv_device, events: RawFd) -> Result<Arc<Context>> {
+/// Joins the fabric of `device`. `events` and `writer` are a pipe for its asynchronous events.
+unsafe fn join(device: &ibv_device, events: RawFd, writer: OwnedFd) -> Result<Arc<Context>> {
     // SAFETY: libibverbs ends its strings with a zero.
     let (index, path, events) = unsafe {
         (
@@ -224,7 +252,7 @@ unsafe fn join(device: &ibv_device, events: RawFd) -> Result<Arc<Context>> {
     // The path is FABRIC/sys/class/infiniband/NAME.
     let fabric =
         Path::new(OsStr::from_bytes(path.to_bytes())).ancestors().nth(4).ok_or(Errno::NODEV)?;
-    membership::open(fabric, index.ok_or(Errno::NODEV)?, events)
+    membership::open(fabric, index.ok_or(Errno::NODEV)?, events, writer)
 }
 
 /// Opens an inherited context afresh, so that a forked child can make objects of its own in it.
@@ -236,19 +264,19 @@ pub unsafe fn reopen(public: *mut ibv_context) -> Result<Box<ContextHandle>> {
     unsafe {
         // The parent must not read the child's events.
         let mut events = ManuallyDrop::new(OwnedFd::from_raw_fd((*public).async_fd));
-        let (fresh, _writer) = event_pipe::create()?;
+        let (fresh, writer) = event_pipe::create()?;
         rustix::fs::fcntl_setfl(&fresh, rustix::fs::fcntl_getfl(&*events)?)?;
         rustix::io::dup3(&fresh, &mut events, DupFlags::CLOEXEC)?;
-        Ok(ContextHandle::new(join(&*(*public).device, events.as_raw_fd())?, public))
+        Ok(ContextHandle::new(join(&*(*public).device, events.as_raw_fd(), writer)?, public))
     }
 }
 
 unsafe fn open(device: *mut ibv_device, uverbs: OwnedFd) -> Result<*mut u8> {
     drop(uverbs);
     let commands = hooks::open_commands()?;
-    let (events, _writer) = event_pipe::create()?;
+    let (events, writer) = event_pipe::create()?;
     // SAFETY: the pipe is open.
-    let context = unsafe { join(&*device, events.as_raw_fd()) }?;
+    let context = unsafe { join(&*device, events.as_raw_fd(), writer) }?;
 
     // SAFETY: the block has room for this release's `verbs_context`, which ends in the
     // `ibv_context` and has its own size just before that. libibverbs takes over both descriptors.

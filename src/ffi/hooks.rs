@@ -98,7 +98,7 @@ unsafe extern "C" fn command(fd: c_int, request: *const c_void, len: usize) -> i
 }
 
 extern "C" fn catch_up(qpn: Qpn) {
-    let _ = std::panic::catch_unwind(|| membership::current().map(|hca| hca.catch_up(qpn)));
+    let _ = std::panic::catch_unwind(|| membership::catch_up(qpn));
 }
 
 fn outcome(status: c_int) -> Result<()> {

@@ -5,7 +5,6 @@
 
 use softhca_abi::{ibv_comp_channel, ibv_context, ibv_cq, ibv_device, ibv_qp, ibv_qp_ex};
 use softhca_types::limits::RELEASES;
-use softhca_types::require;
 use std::ffi::{CStr, CString, OsStr, c_int, c_void};
 use std::mem::offset_of;
 use std::os::unix::ffi::OsStrExt;
@@ -80,50 +79,57 @@ fn release_in_name(symbol: *mut c_void) -> Option<u32> {
     path.file_name()?.to_str()?.split_once(".so.1.")?.1.split('.').nth(1)?.parse().ok()
 }
 
-/// A libibverbs, which stays in the process as long as this does.
-pub struct Loaded {
-    handle: *mut c_void,
-    /// An address in it, which tells it from other copies.
-    pub address: *const c_void,
+/// A file in the process that may be a libibverbs.
+#[derive(PartialEq)]
+pub struct LoadedFile {
+    base: u64,
+    name: CString,
 }
 
-// SAFETY: the loader's handles belong to no thread.
-unsafe impl Send for Loaded {}
+/// The loader's handle of one.
+pub struct Loaded {
+    handle: *mut c_void,
+}
 
-impl Loaded {
-    /// Every copy, whether or not its symbols are global. One may be listed twice.
-    pub fn all() -> Vec<Loaded> {
+impl LoadedFile {
+    /// Every one, whether or not its symbols are global.
+    pub fn all() -> Vec<LoadedFile> {
         unsafe extern "C" fn note(
             object: *mut libc::dl_phdr_info,
             _: usize,
-            names: *mut c_void,
+            files: *mut c_void,
         ) -> c_int {
             // SAFETY: the loader passes a C string, and the vector below.
-            let (name, names) = unsafe {
-                (CStr::from_ptr((*object).dlpi_name), &mut *names.cast::<Vec<CString>>())
+            let (base, name, files) = unsafe {
+                let files = &mut *files.cast::<Vec<LoadedFile>>();
+                ((*object).dlpi_addr, CStr::from_ptr((*object).dlpi_name), files)
             };
             let file = Path::new(OsStr::from_bytes(name.to_bytes())).file_name();
             if file.is_some_and(|file| file.to_string_lossy().contains("ibverbs")) {
-                names.push(name.into());
+                files.push(LoadedFile { base, name: name.into() });
             }
             0
         }
         // They are opened afterwards, since `dlopen` takes the loader's locks in the other order.
-        let mut names = Vec::<CString>::new();
+        let mut files = Vec::<LoadedFile>::new();
         // SAFETY: `note` expects this vector.
-        unsafe { libc::dl_iterate_phdr(Some(note), (&raw mut names).cast()) };
-        names.iter().filter_map(|name| Loaded::open(name)).collect()
+        unsafe { libc::dl_iterate_phdr(Some(note), (&raw mut files).cast()) };
+        files
     }
 
-    fn open(name: &CStr) -> Option<Loaded> {
+    pub fn open(&self) -> Option<Loaded> {
         // SAFETY: RTLD_NOLOAD loads nothing. `dlerror` clears the error that a miss leaves.
         let (handle, _) = unsafe {
-            (libc::dlopen(name.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD), libc::dlerror())
+            (libc::dlopen(self.name.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD), libc::dlerror())
         };
-        require(!handle.is_null(), ()).ok()?;
-        let mut loaded = Loaded { handle, address: std::ptr::null() };
-        loaded.address = loaded.symbol(c"verbs_set_ops")?;
-        Some(loaded)
+        (!handle.is_null()).then(|| Loaded { handle })
+    }
+}
+
+impl Loaded {
+    /// An address that tells its libibverbs from other copies. `None` if it has none.
+    pub fn address(&self) -> Option<usize> {
+        self.symbol(c"verbs_set_ops").map(|symbol| symbol.addr())
     }
 
     fn symbol(&self, name: &CStr) -> Option<*mut c_void> {

@@ -67,7 +67,7 @@ static void stop_thread(pid_t thread)
 	CHECK_EQ(waitpid(thread, NULL, __WALL), thread);
 }
 
-/* Takes one message and ends the connection, with a thread of the peer stopped if one is given. */
+/* Takes one message and ends the connection, with a thread of the peer held up if one is given. */
 static void receive_and_leave(struct rdma_cm_id *listener, struct peer *peer, pid_t thread)
 {
 	struct rdma_cm_id *id = EXPECT_EVENT(listener, CONNECT_REQUEST, 0).cm.id;
@@ -81,12 +81,14 @@ static void receive_and_leave(struct rdma_cm_id *listener, struct peer *peer, pi
 		stop_thread(thread);
 	peer_sync(peer);
 	EXPECT_SUCCESS(id->recv_cq, 0);
-	if (thread)
+	if (thread) {
 		CHECK_OK(rdma_disconnect(id));
-	else
+		sleep_ms(10 * QUIET_MS);
+		CHECK_OK(ptrace(PTRACE_DETACH, thread, NULL, NULL));
+	} else {
 		rdma_destroy_event_channel(id->channel);
+	}
 	peer_sync(peer);
-	CHECK(!thread || !ptrace(PTRACE_DETACH, thread, NULL, NULL));
 }
 
 static void send_nothing(struct rdma_cm_id *id)
@@ -129,6 +131,7 @@ TEST(a_message_is_acknowledged_before_its_receiver_disconnects)
 	struct rdma_cm_id *id = listen_on(LOOPBACK, RDMA_PS_TCP, 1);
 	int port = peer_swap(peer, port_of(id)), found;
 	struct ibv_wc wc;
+	bool is_early;
 	pid_t thread;
 
 	if (!peer->is_child) {
@@ -148,9 +151,12 @@ TEST(a_message_is_acknowledged_before_its_receiver_disconnects)
 	stop_thread(thread = peer_swap(peer, 0));
 	send_nothing(id);
 	peer_sync(peer);
+	/* The thread is held up for a while, or until the test is decided. */
+	is_early = is_readable(id->channel->fd, 10 * QUIET_MS);
+	CHECK(is_early || !ptrace(PTRACE_DETACH, thread, NULL, NULL));
 	EXPECT_EVENT(id, DISCONNECTED, 0);
 	found = ibv_poll_cq(id->send_cq, 1, &wc);
-	CHECK_OK(ptrace(PTRACE_DETACH, thread, NULL, NULL));
+	CHECK(!is_early || !ptrace(PTRACE_DETACH, thread, NULL, NULL));
 	peer_sync(peer);
 	CHECK_EQ(found, 1);
 	CHECK_EQ(wc.status, IBV_WC_SUCCESS);

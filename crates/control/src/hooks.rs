@@ -14,6 +14,7 @@ pub struct Hooks {
     pub madvise: unsafe extern "C" fn(*mut c_void, usize, c_int, Madvise) -> c_int,
     /// Finishes what a NIC would have by now: packets that have arrived, acknowledgements that are
     /// owed, and the completions that another thread is writing for QP `qpn`, unless that is 0.
+    /// It may be called from a signal handler.
     pub catch_up: extern "C" fn(qpn: Qpn),
     /// Wraps `mlockall` in the same way.
     pub mlockall: unsafe extern "C" fn(c_int, Mlockall) -> c_int,

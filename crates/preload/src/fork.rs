@@ -1,8 +1,13 @@
-//! Fork handlers, registered when the library loads so that they run inside the program's own.
+//! Fork handlers, registered first so that they run inside all others. Those may wait for a thread
+//! that is in a verb, and so must not find the provider's locks held.
 
 use crate::cm::link;
+use crate::next;
+use libc::{c_int, c_void};
 use std::cell::Cell;
+use std::ptr::null_mut;
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 struct Handlers {
     prepare: extern "C" fn(),
@@ -41,12 +46,34 @@ extern "C" fn child() {
     unsafe { link::start_afresh() };
 }
 
+type Handler = Option<unsafe extern "C" fn()>;
+
+/// Registers ours before any others. libc then runs them closest to the fork.
+extern "C" fn register_ours() {
+    // Not a `Once`: libc may allocate here, and an allocator may register handlers as it starts.
+    static DONE: AtomicBool = AtomicBool::new(false);
+    if !DONE.swap(true, Relaxed) {
+        // SAFETY: the handlers are functions of this library, which is never unloaded.
+        unsafe { __register_atfork(Some(prepare), Some(parent), Some(child), null_mut()) };
+    }
+}
+
+/// What `pthread_atfork` calls, perhaps from a constructor that runs before ours.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn __register_atfork(
+    prepare: Handler,
+    parent: Handler,
+    child: Handler,
+    library: *mut c_void,
+) -> c_int {
+    register_ours();
+    // SAFETY: the caller's arguments are passed on unchanged.
+    unsafe {
+        next!(__register_atfork: fn(Handler, Handler, Handler, *mut c_void) -> c_int)
+            .map_or(libc::ENOSYS, |real| real(prepare, parent, child, library))
+    }
+}
+
 #[used]
 #[unsafe(link_section = ".init_array")]
-static REGISTER: extern "C" fn() = {
-    extern "C" fn register() {
-        // SAFETY: the handlers are functions of this library, which is never unloaded.
-        unsafe { libc::pthread_atfork(Some(prepare), Some(parent), Some(child)) };
-    }
-    register
-};
+static AT_LOAD: extern "C" fn() = register_ours;

@@ -1,4 +1,4 @@
-//! The writing ends of completion channels. Without one, a channel would read as ended.
+//! The writing ends of the pipes for events. Without one, a pipe would read as ended.
 
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
@@ -16,6 +16,10 @@ pub struct Pipes {
 impl Pipes {
     pub fn new() -> Result<Pipes> {
         Ok(Pipes { epoll: epoll::create(CreateFlags::CLOEXEC)?, held: BTreeMap::new() })
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.held.is_empty()
     }
 
     pub fn hold(&mut self, pipe: OwnedFd) -> Result<()> {

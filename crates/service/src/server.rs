@@ -219,7 +219,9 @@ fn serve(listener: &OwnedFd, fabric: Fabric) -> Result<()> {
     loop {
         // Stray packets must not keep the service alive.
         let Some(left) = IDLE_EXIT.checked_sub(busy_at.elapsed()) else { return Ok(()) };
-        let idle = server.connections.is_empty() && server.fabric.cm.is_idle();
+        let idle = server.connections.is_empty()
+            && server.fabric.cm.is_idle()
+            && server.fabric.pipes.is_idle();
         let waits =
             [(idle, left), (server.fabric.is_behind, RETRY), (!server.leaving.is_empty(), SEE_OFF)];
         let wait = waits.into_iter().filter_map(|(wanted, wait)| wanted.then_some(wait)).min();

@@ -93,13 +93,10 @@ impl Hca {
         self.service().is_lost.load(Relaxed)
     }
 
-    /// Completes what has reached QP `qpn`, so that no disconnection overtakes it.
+    /// Completes what has reached QP `qpn`, so that no disconnection overtakes it. It is
+    /// async-signal-safe, and gives up after [`CATCH_UP_WAIT`](crate::CATCH_UP_WAIT).
     pub fn catch_up(&self, qpn: Qpn) {
-        if !self.has_failed() {
-            self.runtime.catch_up();
-            self.runtime.scheduler.serve_urgent();
-            self.runtime.object_of(qpn).inspect(|qp| qp.wait_for_doorbell());
-        }
+        self.runtime.catch_up(qpn);
     }
 
     /// Sends the packets that are being held back, as the process exits.

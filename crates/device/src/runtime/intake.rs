@@ -70,7 +70,7 @@ impl Runtime {
     }
 
     /// Takes the packets that have arrived. Hardware would already have acted on them.
-    pub fn catch_up(&self) {
+    pub(super) fn drain_sockets(&self) {
         // Enough for a full socket, and yet a flood cannot keep the caller.
         const MOST: usize = 16 << 10;
         let reader = &mut *self.intake.reader.lock();

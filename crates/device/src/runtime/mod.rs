@@ -1,12 +1,13 @@
 //! Does the work that no doorbell has finished, on any thread that polls or else on our own.
 
+mod catch_up;
 mod intake;
 mod objects;
 mod qpns;
 mod scheduler;
 mod thread;
 
-pub use {objects::*, qpns::*, thread::ProgressThread};
+pub use {catch_up::CATCH_UP_WAIT, objects::*, qpns::*, thread::ProgressThread};
 
 use crate::fabric::Fabric;
 use intake::Intake;
@@ -14,6 +15,7 @@ use scheduler::Scheduler;
 use softhca_shm::{Checksum, QpRecord};
 use softhca_types::{QpType, Qpn};
 use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
 
 pub struct Runtime {
     pub scheduler: Scheduler,
@@ -21,14 +23,22 @@ pub struct Runtime {
     pub objects: Arc<Objects>,
     pub qpns: Arc<Qpns>,
     intake: Intake,
+    catch_up_request: AtomicU32,
 }
 
 impl Runtime {
     pub fn new(fabric: &Arc<Fabric>) -> Arc<Runtime> {
         let scheduler = Scheduler::new(fabric.segment.clone());
         let qpns = Qpns::new(fabric.segment.clone(), fabric.is_networked);
-        let (objects, intake) = Default::default();
-        Arc::new(Runtime { scheduler, fabric: fabric.clone(), objects, qpns, intake })
+        let (objects, intake, catch_up_request) = Default::default();
+        Arc::new(Runtime {
+            scheduler,
+            fabric: fabric.clone(),
+            objects,
+            qpns,
+            intake,
+            catch_up_request,
+        })
     }
 
     /// Whether a poll that finds nothing could make something happen.

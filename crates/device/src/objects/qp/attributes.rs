@@ -164,7 +164,7 @@ impl Transition {
         let asked = (mask & IBV_QP_STATE != 0).then_some(attr.qp_state);
         if asked == Some(IBV_QPS_ERR) {
             // Work whose packet is waiting in a socket has succeeded, and must not be flushed.
-            context.hca.runtime.catch_up();
+            context.hca.runtime.catch_up(Qpn(0));
         }
         let (locked, from, mut attributes, mut record) = lock()?;
         let to = asked.map_or(Some(from), |state| QpState::from_repr(state.try_into().ok()?));
