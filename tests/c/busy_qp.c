@@ -1,18 +1,74 @@
-/* After many requests from one thread, a QP takes a shorter way. Every rule must still hold. */
+/* After many requests from one thread, a QP takes the fast path. Every rule must still hold. */
+#include <linux/membarrier.h>
+#include <pthread.h>
+#include <sys/syscall.h>
+
 #include "support/test.h"
+#include "support/trace.h"
 
 #define DEPTH 16
 
-/* Connects afresh, and makes the initiator's QP a busy one. It writes only blanks. */
+/* For the initiator. It writes only blanks. */
+static void *write_many(void *endpoint)
+{
+	struct endpoint *ep = endpoint;
+
+	for (int i = 0; i < 1200; i++) {
+		post_op(ep, IBV_WR_RDMA_WRITE, 0, ep->buffer.size / 2, 8);
+		EXPECT_SUCCESS(ep->send_cq, 0);
+	}
+	return NULL;
+}
+
+/* Tells the target how many instructions the initiator takes to post a list of 0 to 2 WRITEs. */
+static int cost_of_posting(struct endpoint *ep, int count)
+{
+	struct ibv_sge sge = buffer_sge(&ep->buffer, ep->buffer.size / 2, 8);
+	struct ibv_send_wr last = make_wr(ep, IBV_WR_RDMA_WRITE, 0, &sge, ep->buffer.size / 2);
+	struct ibv_send_wr first = last;
+
+	if (!ep->initiator)
+		return count_instructions(ep->peer);
+	first.next = count == 2 ? &last : NULL;
+	watched_from_here(ep->peer);
+	CHECK(!count || !post_wr(ep->qp, &first));
+	watched_until_here();
+	while (count--)
+		EXPECT_SUCCESS(ep->send_cq, 0);
+	return 0;
+}
+
+/*
+ * A list is always queued, and its requests share the cost of the call. So a lone request is
+ * cheaper than one of those only if it is not queued.
+ */
+static bool takes_the_fast_path(struct endpoint *ep)
+{
+	int nothing, list, lone;
+
+	/* The first use of a function has the loader look it up. */
+	cost_of_posting(ep, 0);
+	nothing = cost_of_posting(ep, 0);
+	list = cost_of_posting(ep, 2) - nothing;
+	lone = cost_of_posting(ep, 1) - nothing;
+	/* Only the target knows. */
+	return peer_swap(ep->peer, lone < list / 2) || lone < list / 2;
+}
+
+/* Connects afresh, and makes the initiator's QP a busy one. */
 static void warm_up(struct endpoint *ep)
 {
 	peer_sync(ep->peer);
 	endpoint_connect(ep, ep->peer);
-	for (int i = 0; ep->initiator && i < 1200; i++) {
-		post_op(ep, IBV_WR_RDMA_WRITE, 0, ep->buffer.size / 2, 8);
-		EXPECT_SUCCESS(ep->send_cq, 0);
+	/* A timer of the last connection may bring the progress thread by, which ends the streak. */
+	for (int attempt = 1;; attempt++) {
+		if (ep->initiator)
+			write_many(ep);
+		if (takes_the_fast_path(ep))
+			break;
+		if (attempt == 3)
+			FAIL("a lone request does not take the fast path");
 	}
-	peer_sync(ep->peer);
 }
 
 static struct endpoint *busy_pair(const struct options *options)
@@ -102,8 +158,8 @@ TEST_EACH_API(bad_accesses_fail)
 		struct ibv_sge sge = buffer_sge(&ep->buffer, 0, 8);
 		struct ibv_send_wr wr = make_wr(ep, IBV_WR_RDMA_WRITE, 1, &sge, 0);
 
-		note("case %d", bad);
 		warm_up(ep);
+		note("case %d", bad);
 		if (bad == (ep->initiator ? OURS_IN_ERR : PEER_IN_ERR))
 			move_qp(ep, IBV_QPS_ERR);
 		peer_sync(ep->peer);
@@ -163,4 +219,39 @@ TEST(an_aborted_request_does_nothing)
 	peer_sync(ep->peer);
 	if (!ep->initiator)
 		CHECK_UNTOUCHED(&ep->buffer);
+}
+
+/*
+ * A busy thread leaves out its fences, and whoever comes second makes up for them. The races that
+ * this prevents are too rare to provoke, so these two cases look for the system call.
+ */
+TEST(deregistering_fences_a_busy_sender)
+{
+	struct endpoint *ep = busy_pair(OPTIONS());
+
+	if (ep->initiator) {
+		CHECK(count_successful_calls(ep->peer, SYS_membarrier,
+					     MEMBARRIER_CMD_GLOBAL_EXPEDITED));
+	} else {
+		watched_from_here(ep->peer);
+		CHECK_OK(ibv_dereg_mr(ep->buffer.mr));
+		watched_until_here();
+	}
+}
+
+TEST(a_second_thread_fences_the_busy_one)
+{
+	struct endpoint *ep = connect_pair(OPTIONS());
+	pthread_t busy;
+
+	if (ep->initiator) {
+		CHECK_OK(pthread_create(&busy, NULL, write_many, ep));
+		CHECK_OK(pthread_join(busy, NULL));
+		watched_from_here(ep->peer);
+		post_op(ep, IBV_WR_RDMA_WRITE, 0, 0, 8);
+		watched_until_here();
+	} else {
+		CHECK(count_successful_calls(ep->peer, SYS_membarrier,
+					     MEMBARRIER_CMD_PRIVATE_EXPEDITED));
+	}
 }

@@ -1,13 +1,13 @@
 /* A process that is interrupted at the worst moment harms no other. */
 #include <fcntl.h>
 #include <signal.h>
-#include <sys/auxv.h>
 #include <sys/ptrace.h>
 #include <sys/wait.h>
 
 #include "support/pages.h"
 #include "support/remote.h"
 #include "support/srq.h"
+#include "support/trace.h"
 
 #define DOMAIN_FILE "domain"
 
@@ -20,15 +20,6 @@ static void bound_steps(bool first)
 {
 	CHECK(!first || !ptrace(PTRACE_TRACEME, 0, NULL, NULL));
 	CHECK_OK(raise(SIGSTOP));
-}
-
-/* That starts again at every tick, so it must be stepped through quickly. */
-static bool is_reading_the_clock(const struct peer *child)
-{
-	siginfo_t trap;
-
-	CHECK_OK(ptrace(PTRACE_GETSIGINFO, child->pid, NULL, &trap));
-	return (uintptr_t)trap.si_addr - getauxval(AT_SYSINFO_EHDR) < 2 * PAGE;
 }
 
 /* Runs one instruction of the child's. Returns false after the last, and lets it go. */

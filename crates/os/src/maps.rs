@@ -248,7 +248,11 @@ mod tests {
         let mut name = [0; 256];
         match query(&open(MAPS).unwrap(), address, &mut name) {
             Ok((area, name)) => queried.push((area, name.to_vec())),
-            Err(errno) => return eprintln!("SKIPPED: PROCMAP_QUERY needs Linux 6.11: {errno}"),
+            // Before Linux 6.11. In CI, a test that cannot run fails.
+            Err(Errno::NOTTY) if std::env::var_os("CI").is_none() => {
+                return eprintln!("SKIPPED: the kernel has no PROCMAP_QUERY");
+            }
+            Err(errno) => panic!("PROCMAP_QUERY failed: {errno}"),
         }
         each_area(|area, name| {
             parsed.extend(area.within(&(address..address + 1)).map(|_| (area, name.to_vec())));
