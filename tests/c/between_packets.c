@@ -106,23 +106,23 @@ static uint32_t bind_window(struct endpoint *ep)
 	return wr.bind_mw.rkey;
 }
 
-TEST(full_lane_before_a_send_with_invalidate)
+TEST(full_cqe_ring_before_a_send_with_invalidate)
 {
-	enum { LONGEST_LANE = 4095 };
+	enum { LONGEST_RING = 4095 };
 	struct endpoint *ep = connect_to_mock(
-		OPTIONS(.depth = 2 * LONGEST_LANE, .mr_access = ACCESS_ALL | IBV_ACCESS_MW_BIND), PSN);
+		OPTIONS(.depth = 2 * LONGEST_RING, .mr_access = ACCESS_ALL | IBV_ACCESS_MW_BIND), PSN);
 	struct endpoint *other = face_mock(endpoint_on_srq(ep, NULL), PSN);
 	uint32_t rkey = bind_window(ep);
 
 	post_recv(ep, 1, 0, 2 * MTU);
 	accepted(with_payload(ep, RC_SEND_FIRST, PSN, MTU));
-	for (int i = 0; i < LONGEST_LANE; i++) {
+	for (int i = 0; i < LONGEST_RING; i++) {
 		post_recv(other, 0, 0, 0);
 		accepted(packet_to(other, RC_SEND_ONLY, PSN + i));
 	}
 	mock_send(with_word(ep, RC_SEND_LAST_WITH_INV, PSN + 1, rkey));
 	mock_expect_answer(NAK_SEQUENCE, PSN + 1);
-	for (int i = 0; i < LONGEST_LANE; i++)
+	for (int i = 0; i < LONGEST_RING; i++)
 		EXPECT_SUCCESS(ep->recv_cq, 0);
 	accepted(with_word(ep, RC_SEND_LAST_WITH_INV, PSN + 1, rkey));
 	CHECK_EQ(EXPECT_SUCCESS(ep->recv_cq, 1).invalidated_rkey, rkey);

@@ -46,7 +46,7 @@ static struct board {
 	} members[MEMBERS];
 } *board;
 
-struct lane {
+struct flow {
 	struct link *link;
 	struct endpoint *ep;
 	enum kind kind;
@@ -63,7 +63,7 @@ struct link {
 	bool connected, open;
 	/* For each kind: a window for the peer, and room for what we fetch. */
 	struct buffer buffer;
-	struct lane lanes[KINDS];
+	struct flow flows[KINDS];
 };
 
 static struct {
@@ -144,7 +144,7 @@ static uint64_t stamp(uint32_t from, uint32_t to)
 	return (uint64_t)from << 32 | to;
 }
 
-static struct endpoint *make_lane(enum kind kind)
+static struct endpoint *make_flow(enum kind kind)
 {
 	struct endpoint model = *me.ep;
 	struct ibv_qp_init_attr_ex attr;
@@ -169,12 +169,12 @@ static void add_link(int peer, uint32_t generation)
 	memset(link->buffer.data, 0, link->buffer.size);
 	our_offer(link)->made = 0;
 	for (enum kind kind = 0; kind < KINDS; kind++) {
-		struct lane *lane = &link->lanes[kind];
+		struct flow *flow = &link->flows[kind];
 
-		*lane = (struct lane){ link, make_lane(kind), kind };
-		lane->ep->ah = NULL;
-		lane->ep->buffer = link->buffer;
-		our_offer(link)->addresses[kind] = endpoint_address(lane->ep);
+		*flow = (struct flow){ link, make_flow(kind), kind };
+		flow->ep->ah = NULL;
+		flow->ep->buffer = link->buffer;
+		our_offer(link)->addresses[kind] = endpoint_address(flow->ep);
 	}
 	our_offer(link)->srqn = srq_number(me.srqs[XRC]);
 	our_offer(link)->made = stamp(me.generation, generation);
@@ -189,123 +189,123 @@ static void connect_link(struct link *link)
 	if (offer->made != wanted)
 		return;
 	link->srqn = offer->srqn;
-	FOR_EACH(lane, link->lanes) {
+	FOR_EACH(flow, link->flows) {
 		static const enum kind partners[KINDS] = { RC, XRC_TARGET, UD, UC, XRC };
 
-		lane->ep->remote = offer->addresses[partners[lane->kind]];
+		flow->ep->remote = offer->addresses[partners[flow->kind]];
 	}
 	/* Its successor may have begun to write. */
 	if (offer->made != wanted)
 		return;
-	FOR_EACH(lane, link->lanes) {
-		struct ibv_ah_attr path = path_to_remote(lane->ep);
+	FOR_EACH(flow, link->flows) {
+		struct ibv_ah_attr path = path_to_remote(flow->ep);
 
-		if (lane->kind == UD)
-			lane->ep->ah = MUST(ibv_create_ah(me.ep->pd, &path));
+		if (flow->kind == UD)
+			flow->ep->ah = MUST(ibv_create_ah(me.ep->pd, &path));
 		else
-			bring_up(lane->ep);
+			bring_up(flow->ep);
 	}
 	link->connected = true;
 	our_offer(link)->connected = stamp(me.generation, link->generation);
 }
 
-static uint8_t *fetched(const struct lane *lane)
+static uint8_t *fetched(const struct flow *flow)
 {
-	return lane->link->buffer.data + (KINDS + lane->kind) * WINDOW;
+	return flow->link->buffer.data + (KINDS + flow->kind) * WINDOW;
 }
 
-static void post_request(struct lane *lane)
+static void post_request(struct flow *flow)
 {
 	static const enum ibv_wr_opcode opcodes[] = {
 		IBV_WR_SEND_WITH_IMM, IBV_WR_RDMA_WRITE_WITH_IMM, IBV_WR_SEND, IBV_WR_RDMA_WRITE,
 		IBV_WR_RDMA_READ, IBV_WR_ATOMIC_FETCH_AND_ADD, IBV_WR_ATOMIC_CMP_AND_SWP,
 	};
-	int choices = lane->kind == UD ? 1 : lane->kind == UC ? 2 : ARRAY_SIZE(opcodes);
-	enum ibv_wr_opcode opcode = lane->opcode = opcodes[random_below(choices)];
+	int choices = flow->kind == UD ? 1 : flow->kind == UC ? 2 : ARRAY_SIZE(opcodes);
+	enum ibv_wr_opcode opcode = flow->opcode = opcodes[random_below(choices)];
 	bool is_send = opcode == IBV_WR_SEND || opcode == IBV_WR_SEND_WITH_IMM;
-	uint32_t token = first_token(me.slot, me.generation, lane->link->peer, lane->kind) +
-			 lane->sent;
-	struct ibv_sge sge = { (uintptr_t)fetched(lane), 8, lane->link->buffer.mr->lkey };
-	/* The counter is in the window that no lane writes to. */
-	size_t offset = is_atomic(opcode) ? XRC_TARGET * WINDOW + 8 * lane->kind :
-					    lane->kind * WINDOW;
-	struct ibv_send_wr wr = make_wr(lane->ep, opcode, (uintptr_t)lane, &sge, offset);
+	uint32_t token = first_token(me.slot, me.generation, flow->link->peer, flow->kind) +
+			 flow->sent;
+	struct ibv_sge sge = { (uintptr_t)fetched(flow), 8, flow->link->buffer.mr->lkey };
+	/* The counter is in the window that no flow writes to. */
+	size_t offset = is_atomic(opcode) ? XRC_TARGET * WINDOW + 8 * flow->kind :
+					    flow->kind * WINDOW;
+	struct ibv_send_wr wr = make_wr(flow->ep, opcode, (uintptr_t)flow, &sge, offset);
 
 	if (opcode == IBV_WR_RDMA_READ) {
-		sge.length = lane->written ? length_of(lane->written, lane->kind, false) : 0;
+		sge.length = flow->written ? length_of(flow->written, flow->kind, false) : 0;
 	} else if (is_atomic(opcode)) {
-		wr.wr.atomic.compare_add = opcode == IBV_WR_ATOMIC_CMP_AND_SWP ? lane->sum : 1;
-		wr.wr.atomic.swap = lane->sum + 1;
+		wr.wr.atomic.compare_add = opcode == IBV_WR_ATOMIC_CMP_AND_SWP ? flow->sum : 1;
+		wr.wr.atomic.swap = flow->sum + 1;
 	} else {
 		if (opcode == IBV_WR_RDMA_WRITE)
 			token = random_below(UINT32_MAX);
 		else
-			lane->sent++;
+			flow->sent++;
 		if (!is_send)
-			lane->written = token;
+			flow->written = token;
 		sge = (struct ibv_sge){ (uintptr_t)bytes_of(token),
-					length_of(token, lane->kind, is_send), me.pool->lkey };
+					length_of(token, flow->kind, is_send), me.pool->lkey };
 	}
 	wr.imm_data = token;
-	wr.qp_type.xrc.remote_srqn = lane->link->srqn;
-	lane->busy = true;
-	CHECK_OK(post_wr(lane->ep->qp, &wr));
+	wr.qp_type.xrc.remote_srqn = flow->link->srqn;
+	flow->busy = true;
+	CHECK_OK(post_wr(flow->ep->qp, &wr));
 }
 
 static void finish_request(const struct ibv_wc *wc)
 {
-	struct lane *lane = (struct lane *)wc->wr_id;
+	struct flow *flow = (struct flow *)wc->wr_id;
 
-	note("member %d, kind %d to %d, opcode %d", me.slot, lane->kind, lane->link->peer,
-	     lane->opcode);
-	lane->busy = false;
+	note("member %d, kind %d to %d, opcode %d", me.slot, flow->kind, flow->link->peer,
+	     flow->opcode);
+	flow->busy = false;
 	if (wc->status != IBV_WC_SUCCESS) {
-		CHECK_EQ(wc->status, lane->failed ? IBV_WC_WR_FLUSH_ERR : IBV_WC_RETRY_EXC_ERR);
-		CHECK(is_doomed(lane->link) && (lane->kind < UD || lane->failed));
-		lane->failed = true;
+		CHECK_EQ(wc->status, flow->failed ? IBV_WC_WR_FLUSH_ERR : IBV_WC_RETRY_EXC_ERR);
+		CHECK(is_doomed(flow->link) && (flow->kind < UD || flow->failed));
+		flow->failed = true;
 		return;
 	}
-	lane->completed++;
-	if (lane->opcode == IBV_WR_RDMA_READ)
-		CHECK_OK(memcmp(fetched(lane), bytes_of(lane->written), wc->byte_len));
-	if (is_atomic(lane->opcode))
-		CHECK_EQ(*(uint64_t *)fetched(lane), lane->sum++);
+	flow->completed++;
+	if (flow->opcode == IBV_WR_RDMA_READ)
+		CHECK_OK(memcmp(fetched(flow), bytes_of(flow->written), wc->byte_len));
+	if (is_atomic(flow->opcode))
+		CHECK_EQ(*(uint64_t *)fetched(flow), flow->sum++);
 }
 
-static struct lane *lane_of(uint32_t qpn)
+static struct flow *flow_of(uint32_t qpn)
 {
 	for (struct link *link = me.links; link; link = link->next)
-		FOR_EACH(lane, link->lanes)
-			if (lane->ep->qp->qp_num == qpn)
-				return lane;
+		FOR_EACH(flow, link->flows)
+			if (flow->ep->qp->qp_num == qpn)
+				return flow;
 	FAIL("there is no QP %#x", qpn);
 }
 
 static void check_message(const struct ibv_wc *wc)
 {
-	struct lane *lane = lane_of(wc->qp_num);
-	struct link *link = lane->link;
-	size_t skip = lane->kind == UD ? GRH_SIZE : 0;
+	struct flow *flow = flow_of(wc->qp_num);
+	struct link *link = flow->link;
+	size_t skip = flow->kind == UD ? GRH_SIZE : 0;
 	uint32_t token = wc->imm_data;
 
-	note("member %d, kind %d from %d", me.slot, lane->kind, link->peer);
+	note("member %d, kind %d from %d", me.slot, flow->kind, link->peer);
 	if (wc->status != IBV_WC_SUCCESS) {
 		CHECK_EQ(wc->status, IBV_WC_WR_FLUSH_ERR);
-		CHECK(is_doomed(link) && lane->kind != UD);
+		CHECK(is_doomed(link) && flow->kind != UD);
 		return;
 	}
-	if (lane->kind == XRC_TARGET)
-		lane = &link->lanes[XRC];
-	if (lane->kind != UD) {
-		uint32_t first = first_token(link->peer, link->generation, me.slot, lane->kind);
+	if (flow->kind == XRC_TARGET)
+		flow = &link->flows[XRC];
+	if (flow->kind != UD) {
+		uint32_t first = first_token(link->peer, link->generation, me.slot, flow->kind);
 
 		if (!(wc->wc_flags & IBV_WC_WITH_IMM))
-			token = first + lane->received;
-		CHECK_GE(token - first, lane->received);
-		CHECK(token - first == lane->received || lane->kind == UC);
-		lane->received = token - first + 1;
+			token = first + flow->received;
+		CHECK_GE(token - first, flow->received);
+		CHECK(token - first == flow->received || flow->kind == UC);
+		flow->received = token - first + 1;
 	}
-	CHECK_EQ(wc->byte_len - skip, length_of(token, lane->kind, wc->opcode == IBV_WC_RECV));
+	CHECK_EQ(wc->byte_len - skip, length_of(token, flow->kind, wc->opcode == IBV_WC_RECV));
 	if (wc->opcode == IBV_WC_RECV)
 		CHECK_OK(memcmp(receive_buffer(wc->wr_id) + skip, bytes_of(token),
 				wc->byte_len - skip));
@@ -334,28 +334,28 @@ static void close_link(struct link *link)
 {
 	struct link **place = &me.links;
 
-	FOR_EACH(lane, link->lanes) {
-		if (!link->connected || lane->kind == UD)
+	FOR_EACH(flow, link->flows) {
+		if (!link->connected || flow->kind == UD)
 			continue;
-		lane->failed = true;
-		move_qp(lane->ep, IBV_QPS_ERR);
+		flow->failed = true;
+		move_qp(flow->ep, IBV_QPS_ERR);
 	}
 	/* Only then have they given back the shared receives that they had taken. */
-	while (link->connected && !(link->lanes[RC].emptied && link->lanes[UC].emptied)) {
+	while (link->connected && !(link->flows[RC].emptied && link->flows[UC].emptied)) {
 		struct ibv_async_event event =
 			EXPECT_ASYNC_EVENT(me.ep->context, IBV_EVENT_QP_LAST_WQE_REACHED);
 
-		lane_of(event.element.qp->qp_num)->emptied = true;
+		flow_of(event.element.qp->qp_num)->emptied = true;
 	}
-	for (uint64_t start = now_ns(); take_completion() || link->lanes[UD].busy;)
-		if (link->lanes[UD].busy)
+	for (uint64_t start = now_ns(); take_completion() || link->flows[UD].busy;)
+		if (link->flows[UD].busy)
 			keep_waiting(HERE, "a datagram to leave", start);
-	FOR_EACH(lane, link->lanes) {
-		if (lane->kind != UD)
-			CHECK_OK(ibv_destroy_qp(lane->ep->qp));
-		else if (lane->ep->ah)
-			CHECK_OK(ibv_destroy_ah(lane->ep->ah));
-		free(lane->ep);
+	FOR_EACH(flow, link->flows) {
+		if (flow->kind != UD)
+			CHECK_OK(ibv_destroy_qp(flow->ep->qp));
+		else if (flow->ep->ah)
+			CHECK_OK(ibv_destroy_ah(flow->ep->ah));
+		free(flow->ep);
 	}
 	buffer_destroy(&link->buffer);
 	while (*place != link)
@@ -367,19 +367,19 @@ static void close_link(struct link *link)
 /* A link to a dead member goes on until its reliable QPs have failed by themselves. */
 static void tend_link(struct link *link, bool sending)
 {
-	struct lane *lanes = link->lanes;
+	struct flow *flows = link->flows;
 
 	if (!link->connected)
 		connect_link(link);
 	link->open |= link->connected &&
 		      their_offer(link)->connected == stamp(link->generation, me.generation);
-	if (is_dead(link) && (!link->open || (lanes[RC].failed && lanes[XRC].failed)))
+	if (is_dead(link) && (!link->open || (flows[RC].failed && flows[XRC].failed)))
 		return close_link(link);
 	for (enum kind kind = 0; kind < XRC_TARGET && link->open && sending; kind++)
-		if (!lanes[kind].busy && !lanes[kind].failed && !(kind >= UD && is_dead(link)))
-			post_request(&lanes[kind]);
-	if (!is_dead(link) && lanes[RC].completed > 2 && lanes[XRC].completed > 2) {
-		lanes[RC].completed = lanes[XRC].completed = 0;
+		if (!flows[kind].busy && !flows[kind].failed && !(kind >= UD && is_dead(link)))
+			post_request(&flows[kind]);
+	if (!is_dead(link) && flows[RC].completed > 2 && flows[XRC].completed > 2) {
+		flows[RC].completed = flows[XRC].completed = 0;
 		our_offer(link)->progress++;
 	}
 }
@@ -438,14 +438,14 @@ static void count_messages(void)
 {
 	for (struct link *link = me.links; link; link = link->next)
 		for (enum kind kind = RC; kind <= XRC; kind++)
-			our_offer(link)->sent[kind] = stamp(1, link->lanes[kind].sent);
+			our_offer(link)->sent[kind] = stamp(1, link->flows[kind].sent);
 	for (struct link *link = me.links; link; link = link->next) {
 		for (enum kind kind = RC; kind <= XRC; kind++) {
 			_Atomic uint64_t *sent = &their_offer(link)->sent[kind];
-			struct lane *lane = &link->lanes[kind];
+			struct flow *flow = &link->flows[kind];
 
-			WORK_UNTIL(*sent == stamp(1, lane->received), false);
-			WORK_UNTIL(!lane->busy, false);
+			WORK_UNTIL(*sent == stamp(1, flow->received), false);
+			WORK_UNTIL(!flow->busy, false);
 		}
 	}
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use crate::harness::{IPV4, IPV6, Network, Output, Port, Sandbox, both_succeed, with_guest};
 
 /// Most of these programs spin, and slow down a lot on a busy machine.
-const PATIENCE: Duration = Duration::from_secs(90);
+const RUN_TIME: Duration = Duration::from_secs(90);
 
 /// The server's host and the client's, which may be the same. The server has `IPV4[0]`.
 #[derive(Clone, Copy)]
@@ -26,11 +26,11 @@ impl Hosts<'_> {
             let line = line.replace("PORT", &port.number.to_string());
             line.replace("HOST6", IPV6[0]).replace("HOST", IPV4[0])
         };
-        let server = self.server.run_line(&fill(server)).timeout(PATIENCE).spawn();
+        let server = self.server.run_line(&fill(server)).timeout(RUN_TIME).spawn();
         server.wait_until("the server listens", |server| {
             self.server.has_cm_listener(port.number) || port.is_listening(server)
         });
-        both_succeed(server, self.client.run_line(&fill(client)).timeout(PATIENCE).spawn())
+        both_succeed(server, self.client.run_line(&fill(client)).timeout(RUN_TIME).spawn())
     }
 }
 
@@ -184,11 +184,11 @@ fn open_mpi(hosts: Hosts) {
     .args([shell, program])
     .env("HOME", hosts.server.dir())
     .env("TMPDIR", hosts.server.dir())
-    .timeout(PATIENCE)
+    .timeout(RUN_TIME)
     .spawn();
     let _daemon = apart.then(|| {
         mpirun.wait_until("it starts its daemon", |_| remote.exists());
-        let daemon = hosts.client.run("sh").arg(&remote).timeout(PATIENCE);
+        let daemon = hosts.client.run("sh").arg(&remote).timeout(RUN_TIME);
         daemon.env("HOME", hosts.client.dir()).env("TMPDIR", hosts.client.dir()).spawn()
     });
     let output = mpirun.wait().success();
