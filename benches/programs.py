@@ -48,7 +48,7 @@ class Job:
 
     def launcher(self, side: int) -> list[str]:
         """What to put before the client (0) or the server (1) to run it on the device."""
-        softhca = str(TARGET / "release/softhca")
+        softhca = str(TARGET / os.environ.get("SOFTHCA_PROFILE", "release") / "softhca")
         return [softhca, "run", "--fabric=bench", self.way.value[side], "--"] if self.way else []
 
 

@@ -7,6 +7,8 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.."
 # The scripts, the tests and the documents all speak of target/.
 export CARGO_TARGET_DIR=$PWD/target
 tools=$CARGO_TARGET_DIR/tools
+# The Cargo profile that the scripts build and run.
+export SOFTHCA_PROFILE=${SOFTHCA_PROFILE:-release}
 PATH=$tools/bin:$PATH:${CARGO_HOME:-${HOME:-}/.cargo}/bin
 
 step() {
@@ -47,13 +49,17 @@ need_packages() {
 		--no-install-recommends -o DPkg::Lock::Timeout=120 "${missing[@]}" >&2
 }
 
+oldest_rust() {
+	sed -n 's/^rust-version = "\(.*\)"/\1/p' Cargo.toml
+}
+
 # Stops, saying how to get Rust, unless the release that Cargo.toml asks for is here.
 need_rust() {
 	local wanted found
 	local rustup="Get it from https://rustup.rs:
     curl --proto '=https' --tlsv1.2 -sSf https://sh.rustup.rs | sh"
 
-	wanted=$(sed -n 's/^rust-version = "\(.*\)"/\1/p' Cargo.toml)
+	wanted=$(oldest_rust)
 	if ! have cargo || ! found=$(rustc --version | cut -d' ' -f2); then
 		die "softhca needs Rust $wanted or later, and none is installed. $rustup"
 	fi
@@ -73,7 +79,31 @@ need_to_build() {
 	need_packages "${packages[@]}" "$@"
 }
 
-build_release() {
+build_product() {
 	step "Building"
-	cargo build --release --locked
+	cargo build --profile "$SOFTHCA_PROFILE" --locked
+}
+
+# Says why a check cannot run here. In CI that is a failure.
+skip() {
+	[[ -z ${CI:-} ]] || die "cannot run: $*"
+	echo "SKIPPED: $*" >&2
+}
+
+# need_cargo_tool NAME VERSION: builds it from crates.io, unless it is in target/tools.
+need_cargo_tool() {
+	[[ $("$1" --version 2>/dev/null) != "$1 $2" ]] || return 0
+	step "Installing $1 $2 in target/tools"
+	CARGO_TARGET_DIR=$tools/build CARGO_PROFILE_DEV_DEBUG=false cargo install --quiet --debug \
+		--locked --force --root "$tools" --version "$2" "$1"
+	hash -r
+}
+
+# need_conda PREFIX ARGS...: has micromamba install packages from conda-forge there, once.
+need_conda() {
+	[[ ! -e $1/complete ]] || return 0
+	step "Installing ${1#"$PWD/"}"
+	rm -rf "$1"
+	micromamba create --yes --quiet --prefix "$1" --override-channels --channel conda-forge "${@:2}"
+	touch "$1/complete"
 }

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import shlex
 import subprocess
 import tempfile
@@ -11,7 +12,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 TOP = Path(__file__).resolve().parents[2]
-SOFTHCA = str(TOP / "target/release/softhca")
+SOFTHCA = str(TOP / "target" / os.environ.get("SOFTHCA_PROFILE", "release") / "softhca")
 SYSTEM_PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
 TIMEOUT_S = 120
 ADDRESSES = ["192.0.2.1", "192.0.2.2"]

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use crate::harness::{Cmd, Sandbox, release_dir, source_dir};
+use crate::harness::{Cmd, Sandbox, product_dir, source_dir};
 
 const HEADER: &str = "include/infiniband/softhcadv.h";
 
@@ -92,7 +92,7 @@ fn layouts_and_values_hold_in_c_and_cxx() {
         compiler(&sandbox, name, language, standard)
             .arg(source_dir().join("tests/c/header.c"))
             .arg("-L")
-            .arg(release_dir())
+            .arg(product_dir())
             .args(["-Wl,-rpath,$ORIGIN", "-lsofthca", "-o"])
             .arg(&program)
             .succeeds();

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{env, fs};
 
-use crate::harness::{Output, Sandbox, release_dir, run_pair, skip, source_dir};
+use crate::harness::{Output, Sandbox, product_dir, run_pair, skip, source_dir};
 
 const BUILD_TIME: Duration = Duration::from_secs(900);
 
@@ -46,17 +46,22 @@ impl Site {
             .fold(command, |command, (name, value)| command.env(&name, value))
             .env("SOURCE", source_dir())
             .env("REPOSITORY", self.path(&self.name))
-            .env("RELEASE_DIR", release_dir())
+            .env("PRODUCT_DIR", product_dir())
+            // Speed is not judged here, and optimising is most of a build.
+            .env("CARGO_PROFILE_RELEASE_OPT_LEVEL", "0")
+            .env("CARGO_PROFILE_RELEASE_LTO", "off")
+            .env("CARGO_PROFILE_RELEASE_DEBUG", "false")
+            .env("CARGO_PROFILE_RELEASE_OVERFLOW_CHECKS", "true")
             .args(["-ec", &format!("umask 022\n{script}")])
             .succeeds()
     }
 
-    /// Starts a Cargo target folder off with what the main build made, to save compiling the
-    /// third-party crates again. Ours are compiled afresh, because they come from a new place.
+    /// Starts a Cargo target folder off with what the main build made, to save compiling
+    /// third-party macros and build scripts again.
     fn share_dependencies(&self, target_dir: &str) {
         self.shell(&format!(
             r#"mkdir -p {target_dir}/release
-            cp -a "$RELEASE_DIR/.fingerprint" "$RELEASE_DIR/build" "$RELEASE_DIR/deps" {target_dir}/release
+            cp -a "$PRODUCT_DIR/.fingerprint" "$PRODUCT_DIR/build" "$PRODUCT_DIR/deps" {target_dir}/release
             rm -rf {target_dir}/release/*/*softhca* {target_dir}/release/.fingerprint/softhca*"#
         ));
     }

@@ -1,4 +1,4 @@
-//! Builds the release binaries and the C programs, at most once however many tests ask at a time.
+//! Builds the product and the C programs, at most once however many tests ask at a time.
 
 use std::fs::{self, File};
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -31,20 +31,20 @@ pub fn cache_dir() -> &'static Path {
     dir
 }
 
-/// The folder that holds an up-to-date release build.
-pub fn release_dir() -> &'static Path {
+/// The folder that holds an up-to-date build: the release, with overflow checks.
+pub fn product_dir() -> &'static Path {
     static DIR: OnceLock<PathBuf> = OnceLock::new();
     DIR.get_or_init(|| {
         let target = cache_dir().parent().unwrap();
-        let release = target.join("release");
+        let dir = target.join("checked");
         let sources = PRODUCT_SOURCES.map(|name| source_dir().join(name));
-        refresh(&release.join("softhca"), &sources, || {
+        refresh(&dir.join("softhca"), &sources, || {
             run(Command::new(env!("CARGO"))
-                .args(["build", "--release", "--workspace", "--target-dir"])
+                .args(["build", "--profile=checked", "--target-dir"])
                 .arg(target)
                 .current_dir(source_dir()));
         });
-        release
+        dir
     })
 }
 
@@ -63,7 +63,7 @@ pub fn c_program(name: &str, flags: &[&str]) -> PathBuf {
         run(compiler()
             .args([&source, &support])
             .arg("-L")
-            .arg(release_dir())
+            .arg(product_dir())
             // A sandbox keeps the program and the libraries in one folder.
             .args(["-Wl,-rpath,$ORIGIN", "-Wl,--as-needed"])
             .args(flags)

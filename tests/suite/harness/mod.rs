@@ -1,4 +1,4 @@
-//! What the integration tests share: the release build, a private fabric for each test, C programs
+//! What the integration tests share: the built product, a private fabric for each test, C programs
 //! compiled on demand, and processes that are bounded in time and never outlive their test.
 
 mod apart;
@@ -19,7 +19,7 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 pub use apart::run_apart;
-pub use build::{cache_dir, release_dir};
+pub use build::{cache_dir, product_dir};
 pub use cases::{LIBRARIES, MODES, flags_of, run_case};
 pub use checker::Checker;
 pub use command::Cmd;

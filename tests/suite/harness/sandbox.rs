@@ -46,7 +46,7 @@ impl Sandbox {
     }
 
     fn make(run_flags: &[&str], namespace: Option<Namespace>) -> Self {
-        let release = build::release_dir();
+        let product = build::product_dir();
         let sandbox = Self {
             dir: make_unique_dir(),
             run_flags: run_flags.iter().map(|flag| flag.to_string()).collect(),
@@ -56,7 +56,7 @@ impl Sandbox {
         sandbox.make_dir("bin");
         hand_over(&sandbox.make_dir("run"), 0o700);
         for name in PRODUCT {
-            sandbox.stage(&release.join(name), name);
+            sandbox.stage(&product.join(name), name);
         }
         symlink("libsofthca.so", sandbox.bin_dir().join("libsofthca.so.1")).unwrap();
         if sandbox.namespace.is_some() {
