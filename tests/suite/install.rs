@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{env, fs};
 
-use crate::harness::{Output, Sandbox, product_dir, run_pair, skip, source_dir};
+use crate::harness::{Output, Sandbox, run_pair, skip, source_dir};
 
 const BUILD_TIME: Duration = Duration::from_secs(900);
 
@@ -46,7 +46,6 @@ impl Site {
             .fold(command, |command, (name, value)| command.env(&name, value))
             .env("SOURCE", source_dir())
             .env("REPOSITORY", self.path(&self.name))
-            .env("PRODUCT_DIR", product_dir())
             // Speed is not judged here, and optimising is most of a build.
             .env("CARGO_PROFILE_RELEASE_OPT_LEVEL", "0")
             .env("CARGO_PROFILE_RELEASE_LTO", "off")
@@ -54,16 +53,6 @@ impl Site {
             .env("CARGO_PROFILE_RELEASE_OVERFLOW_CHECKS", "true")
             .args(["-ec", &format!("umask 022\n{script}")])
             .succeeds()
-    }
-
-    /// Starts a Cargo target folder off with what the main build made, to save compiling
-    /// third-party macros and build scripts again.
-    fn share_dependencies(&self, target_dir: &str) {
-        self.shell(&format!(
-            r#"mkdir -p {target_dir}/release
-            cp -a "$PRODUCT_DIR/.fingerprint" "$PRODUCT_DIR/build" "$PRODUCT_DIR/deps" {target_dir}/release
-            rm -rf {target_dir}/release/*/*softhca* {target_dir}/release/.fingerprint/softhca*"#
-        ));
     }
 
     #[track_caller]
@@ -83,7 +72,6 @@ fn cmake_installs_a_movable_tree_and_makes_a_package() {
     site.shell(
         r#"git clone --quiet "file://$REPOSITORY" clone && cd clone && cmake -S . -B build"#,
     );
-    site.share_dependencies("clone/build/cargo");
     site.shell(
         r#"cd clone && cmake --build build && cmake --install build --prefix "$PWD/../first""#,
     );
@@ -165,7 +153,6 @@ fn check_package(site: &Site) {
 #[test]
 fn cargo_installs_one_self_contained_command() {
     let site = Site::new();
-    site.share_dependencies("target");
     site.shell(&format!(
         r#"checkouts="${{CARGO_HOME:-$HOME/.cargo}}/git"
         trap 'rm -rf target "$REPOSITORY" "$checkouts"/*/{name}-*' EXIT
