@@ -14,6 +14,7 @@ pub mod lock;
 pub mod log;
 pub mod mapping;
 pub mod maps;
+pub mod pause;
 pub mod reserve;
 pub mod signals;
 

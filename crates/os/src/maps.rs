@@ -224,6 +224,24 @@ pub fn fault_in(range: Range<usize>, writing: bool) -> Result<()> {
     }
 }
 
+/// Reads our own memory through the kernel, which reports what is not mapped.
+pub fn read_own(address: u64, to: &mut [u8]) -> Result<()> {
+    let local = libc::iovec { iov_base: to.as_mut_ptr().cast(), iov_len: to.len() };
+    let remote = libc::iovec { iov_base: address as *mut _, iov_len: to.len() };
+    // SAFETY: it writes only to `to`.
+    let moved = unsafe {
+        libc::process_vm_readv(
+            rustix::thread::gettid().as_raw_nonzero().get(),
+            &local,
+            1,
+            &remote,
+            1,
+            0,
+        )
+    };
+    require(moved >= 0, crate::last_errno()).and(require(moved as usize == to.len(), Errno::FAULT))
+}
+
 /// Calls `visit` with each two-letter flag of the mapping at `address`. This is slow.
 pub fn each_flag(address: usize, mut visit: impl FnMut(&[u8])) -> Result<()> {
     let mut found = false;
