@@ -18,4 +18,4 @@ mod memory;
 mod options;
 
 #[global_allocator]
-static ALLOCATOR: softhca_os::reserve::Reserving = softhca_os::reserve::Reserving;
+static ALLOCATOR: softhca_os::heap::Heap = softhca_os::heap::Heap;

@@ -11,7 +11,7 @@ use softhca_control::debug::process_log;
 use softhca_device::{CATCH_UP_WAIT, Config, Context, Hca, Service};
 use softhca_os::event_pipe::EventPipe;
 use softhca_os::fork::PerProcess;
-use softhca_os::{event_pipe, headroom, wait_until};
+use softhca_os::{event_pipe, heap, wait_until};
 use softhca_types::{Qpn, Result};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
@@ -40,10 +40,12 @@ fn join(fabric: &Path) -> Result<Arc<Hca>> {
         diagnostics: options::diagnostics(),
         thread_scope,
     };
-    let adopt = options::wants_adoption()?;
-    headroom::check().and_then(|()| last_thread::follow_caller())?;
+    let adopt = options::adoption()?;
+    heap::check_malloc().and_then(|()| last_thread::follow_caller())?;
     FIRST_FABRIC.get_or_init(|| fabric.into());
-    let hca = Hca::join(connect(fabric)?, config, |heaps| HostMemory::new(heaps, adopt))?;
+    // SAFETY: only C's calls register memory, and they vouch for it as they would to a NIC.
+    let memory = |heaps: &_, quiesce| unsafe { HostMemory::new(heaps, quiesce, adopt) };
+    let hca = Hca::join(connect(fabric)?, config, memory).inspect_err(|_| HostMemory::close())?;
     locking::set_key_table(hca.keys().private_range());
     Ok(hca)
 }
@@ -100,6 +102,7 @@ fn release() {
     membership.iter_mut().for_each(|(_, contexts)| *contexts -= 1);
     if let Some((hca, _)) = membership.take_if(|(_, contexts)| *contexts == 0) {
         locking::set_key_table(0..0);
+        HostMemory::close();
         hca.leave();
     }
 }

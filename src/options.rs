@@ -59,10 +59,10 @@ pub fn start() -> Result<()> {
     Ok(())
 }
 
-pub fn wants_adoption() -> Result<bool> {
+pub fn adoption() -> Result<Adopt> {
     let adopt =
         from_variable::<Adopt>(ADOPT_VARIABLE).inspect_err(|problem| process_log().print(problem));
-    Ok(adopt.or(Err(Errno::INVAL))? == Adopt::Auto)
+    adopt.or(Err(Errno::INVAL))
 }
 
 /// Whether `--wire` is on, or an option that implies it.

@@ -82,11 +82,11 @@ unsafe fn parts<'a>(qp: *mut ibv_qp_ex) -> (&'a mut Builder, &'a mut SqProducer)
 
 /// Changes the request that is held. A failure, or there being none, fails the batch.
 #[inline(always)]
-unsafe fn amend(qp: *mut ibv_qp_ex, change: impl FnOnce(&mut Builder) -> Result<()>) {
+unsafe fn amend(qp: *mut ibv_qp_ex, change: impl FnOnce(&mut Builder, &SqProducer) -> Result<()>) {
     // SAFETY: C's pointers.
     let (builder, producer) = unsafe { parts(qp) };
     let holds = matches!(builder.phase, Phase::Lone | Phase::Staging { holds: true });
-    if let Err(errno) = require(holds, Errno::INVAL).and_then(|()| change(builder)) {
+    if let Err(errno) = require(holds, Errno::INVAL).and_then(|()| change(builder, producer)) {
         apart(move || {
             builder.wqe.addressing = producer.kind.traits().addressing;
             builder.stage(producer);
@@ -171,42 +171,42 @@ builders! {
     }
     wr_flush(qp, rkey: u32, addr: u64, len: usize, placement: u8, level: u8) {
         add(qp, Opcode::Flush, (rkey, addr), placement.into(), [len as u64, level.into()]);
-        amend(qp, |_| require((1..4).contains(&placement) && level < 2, Errno::INVAL));
+        amend(qp, |_, _| require((1..4).contains(&placement) && level < 2, Errno::INVAL));
     }
     wr_bind_mw(qp, mw: *mut ibv_mw, rkey: u32, info: *const ibv_mw_bind_info) {
         add(qp, Opcode::Bind, NO_MEMORY, 0, [0; 2]);
-        amend(qp, |builder| binding(mw, IBV_MW_TYPE_2, rkey, input(info)?)?.write_to_prefix(&mut builder.data).or(Err(Errno::IO)));
+        amend(qp, |builder, _| binding(mw, IBV_MW_TYPE_2, rkey, input(info)?)?.write_to_prefix(&mut builder.data).or(Err(Errno::IO)));
     }
     wr_send_tso(qp, _header: *mut c_void, _len: u16, _mss: u16) {
         add(qp, Opcode::Send, NO_MEMORY, 0, [0; 2]);
-        amend(qp, |_| Err(Errno::OPNOTSUPP))
+        amend(qp, |_, _| Err(Errno::OPNOTSUPP))
     }
 
     wr_set_sge(qp, lkey: u32, addr: u64, length: u32) {
-        amend(qp, |builder| { builder.set_list(&[Sge { addr, length, lkey: Key(lkey) }], 1); Ok(()) })
+        amend(qp, |builder, _| { builder.set_list(&[Sge { addr, length, lkey: Key(lkey) }], 1); Ok(()) })
     }
     wr_set_sge_list(qp, count: usize, sges: *const ibv_sge) {
         match sges.as_ref().filter(|_| count == 1) {
             Some(sge) => wr_set_sge(qp, sge.lkey, sge.addr, sge.length),
-            None => amend(qp, |builder| list(sges.cast(), count).map(|sges| builder.set_list(sges, parts(qp).1.max_sge()))),
+            None => amend(qp, |builder, producer| list(sges.cast(), count).map(|sges| builder.set_list(sges, producer.max_sge()))),
         }
     }
     wr_set_inline_data(qp, addr: *mut c_void, length: usize) { wr_set_inline_data_list(qp, 1, &ibv_data_buf { addr, length }) }
     wr_set_inline_data_list(qp, count: usize, pieces: *const ibv_data_buf) {
-        amend(qp, |Builder { wqe, data, .. }| {
+        amend(qp, |Builder { wqe, data, .. }, producer| {
             let pieces = list(pieces, count)?.iter().map(|piece| (piece.addr.cast_const().cast(), piece.length));
-            (wqe.len, wqe.sges, wqe.is_inline) = (gather(pieces, &mut data[..parts(qp).1.max_inline()]), 0, true);
+            (wqe.len, wqe.sges, wqe.is_inline) = (gather(pieces, &mut data[..producer.max_inline()]), 0, true);
             Ok(())
         })
     }
     wr_set_ud_addr(qp, ah: *mut ibv_ah, qpn: u32, qkey: u32) {
-        amend(qp, |Builder { wqe, address, .. }| {
+        amend(qp, |Builder { wqe, address, .. }, _| {
             (wqe.addressing, wqe.destination, wqe.qkey) = (Addressing::Datagram, Qpn::truncate(qpn), qkey);
             get::<Ah>(ah).map(|ah| *address = ah.address)
         })
     }
     wr_set_xrc_srqn(qp, number: u32) {
-        amend(qp, |Builder { wqe, .. }| { (wqe.addressing, wqe.destination) = (Addressing::XrcSrq, Qpn(number)); Ok(()) })
+        amend(qp, |Builder { wqe, .. }, _| { (wqe.addressing, wqe.destination) = (Addressing::XrcSrq, Qpn(number)); Ok(()) })
     }
 }
 

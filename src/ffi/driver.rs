@@ -14,7 +14,7 @@ use softhca_control::fabric::DEVICE_PREFIX;
 use softhca_device::{Context, completion_vectors};
 use softhca_os::event_pipe::EventPipe;
 use softhca_os::fork::PerProcess;
-use softhca_os::{event_pipe, last_errno, reserve, signals};
+use softhca_os::{event_pipe, heap, last_errno, signals};
 use softhca_types::{Result, require};
 use std::ffi::{CStr, OsStr, c_char, c_int, c_void};
 use std::mem::ManuallyDrop;
@@ -229,7 +229,7 @@ unsafe extern "C" fn alloc_context(
     // SAFETY: C's pointers, and the descriptor is now ours.
     let uverbs = unsafe { OwnedFd::from_raw_fd(cmd_fd) };
     if guard::run(|| {
-        reserve::require_memory().and_then(|()| options::start()).map(|()| calls::start())
+        heap::require_memory().and_then(|()| options::start()).map(|()| calls::start())
     })
     .is_err()
     {
@@ -304,7 +304,6 @@ pub unsafe extern "C" fn free_context(public: *mut ibv_context) {
     // SAFETY: C's pointers. The block and the device were allocated in `open`.
     let _ = guard::run(|| unsafe {
         let library = library((*public).device);
-        super::reentry::finish_postponed();
         // A forked child only closes its copies of the descriptors.
         let device = (*public.cast::<ContextTail>()).device.load(Acquire);
         // libibverbs closes these two numbers, which may have become the program's.

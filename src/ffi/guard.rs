@@ -1,10 +1,9 @@
 //! Turns results into C's conventions, and a panic into EIO. Also checks C's pointers for null.
 
 use super::calls;
-use super::reentry::finish_postponed;
 use rustix::io::Errno;
 pub use softhca_control::debug::Verb;
-use softhca_os::reserve;
+use softhca_os::heap;
 use softhca_os::signals::defer_cancellation;
 use softhca_types::{Result, because, require};
 use std::ffi::c_int;
@@ -41,16 +40,7 @@ pub fn call<T>(verb: Verb, body: impl FnOnce() -> Result<T>) -> std::result::Res
     // Cancellation cannot unwind through us. On the data path, the few slow steps where it
     // would act hold it back themselves.
     let _uncancellable = (!is_data_path(verb)).then(defer_cancellation);
-    if !is_data_path(verb) && reserve::is_in_allocator() {
-        return Err(set_errno(Errno::DEADLK));
-    }
-    let settle = || (!is_data_path(verb)).then(finish_postponed);
-    let body = AssertUnwindSafe(|| {
-        settle();
-        let result = calls::begin(verb).and_then(|()| body());
-        settle();
-        result
-    });
+    let body = AssertUnwindSafe(|| calls::begin(verb).and_then(|()| body()));
     catch_unwind(body).unwrap_or(Err(Errno::IO)).map_err(|errno| refuse(verb, errno))
 }
 
@@ -68,7 +58,7 @@ pub fn status(verb: Verb, body: impl FnOnce() -> Result<()>) -> c_int {
 /// For calls that make an object, and return NULL on failure.
 #[inline(always)]
 pub fn pointer<T>(verb: Verb, body: impl FnOnce() -> Result<*mut T>) -> *mut T {
-    call(verb, || reserve::require_memory().and_then(|()| body())).unwrap_or(std::ptr::null_mut())
+    call(verb, || heap::require_memory().and_then(|()| body())).unwrap_or(std::ptr::null_mut())
 }
 
 /// # Safety

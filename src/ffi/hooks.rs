@@ -1,14 +1,16 @@
 //! What the preload calls us for: commands that libibverbs means for the kernel, and hooks.
 
 use super::guard;
-use crate::memory::{advice, locking};
+use crate::memory::{SEEN, advice, locking, pinning, remap::Remap};
 use crate::{last_thread, membership};
 use rustix::fd::{BorrowedFd, IntoRawFd, OwnedFd};
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 use softhca_control::debug::process_log;
 use softhca_control::hooks;
-use softhca_control::hooks::{HasAdvised, Hooks, Madvise, MainLives, Mlockall, Register};
+use softhca_control::hooks::{
+    Call, Change, GetSeen, Hooks, Madvise, MainLives, Mlockall, Mremap, Register,
+};
 use softhca_os::descriptor::off_stdio;
 use softhca_os::{global_symbol, last_errno};
 use softhca_types::{Qpn, Result, VERSION, require};
@@ -24,20 +26,24 @@ static HOOKS: Hooks = Hooks {
     catch_up,
     mlockall,
     main_ended: last_thread::review,
+    change,
+    mremap,
+    is_registered,
+    marks: &softhca_os::pause::MARKS,
 };
 
 /// Returns false if another copy of this library has the preload.
 pub fn install() -> bool {
-    let (Some(register), Some(has_advised)) =
-        (global_symbol(hooks::REGISTER), global_symbol(hooks::HAS_ADVISED))
+    let (Some(register), Some(seen)) =
+        (global_symbol(hooks::REGISTER), global_symbol(hooks::GET_SEEN))
     else {
         return true;
     };
     // SAFETY: the preload defines these with these types.
-    let (register, has_advised) = unsafe {
+    let (register, seen) = unsafe {
         (
             std::mem::transmute::<*mut c_void, Register>(register),
-            std::mem::transmute::<*mut c_void, HasAdvised>(has_advised),
+            std::mem::transmute::<*mut c_void, GetSeen>(seen),
         )
     };
     match register(&HOOKS) {
@@ -47,7 +53,7 @@ pub fn install() -> bool {
                 let lives = unsafe { std::mem::transmute::<*mut c_void, MainLives>(lives) };
                 last_thread::MAIN_LIVES.get_or_init(|| lives);
             }
-            advice::HAS_ADVISED.set(has_advised).is_ok()
+            SEEN.set(seen()).is_ok()
         }
         hooks::TAKEN => false,
         _ => {
@@ -115,4 +121,47 @@ unsafe extern "C" fn mlockall(flags: c_int, next: Mlockall) -> c_int {
     // SAFETY: the call takes a plain number.
     let pass_on = |flags| outcome(unsafe { next(flags) });
     guard::run(|| locking::mlockall(flags, pass_on)).map_or(-1, |()| 0)
+}
+
+unsafe extern "C" fn change(
+    change: Change,
+    start: usize,
+    len: usize,
+    call: Call,
+    data: *mut c_void,
+) {
+    let mut is_called = false;
+    // SAFETY: it is the program's own call.
+    let mut call = || !std::mem::replace(&mut is_called, true) && unsafe { call(data) };
+    let _ = guard::run(|| {
+        pinning::around(change, start..start.saturating_add(len), &mut call);
+        Ok(())
+    });
+    // In case of a panic before it.
+    call();
+}
+
+unsafe extern "C" fn mremap(
+    old: usize,
+    old_len: usize,
+    new_len: usize,
+    flags: c_int,
+    target: usize,
+    next: Mremap,
+) -> isize {
+    let _uncancellable = softhca_os::signals::defer_cancellation();
+    // SAFETY: it is the program's own call, or a part of that.
+    let pass_on = |Remap { old, old_len, new_len, flags, target }| match unsafe {
+        next(old, old_len, new_len, flags, target)
+    } {
+        -1 => Err(last_errno()),
+        new => Ok(new as usize),
+    };
+    // SAFETY: as above.
+    guard::run(|| unsafe { Remap { old, old_len, new_len, flags, target }.run(pass_on) })
+        .map_or(-1, |new| new as isize)
+}
+
+extern "C" fn is_registered(start: usize, len: usize) -> bool {
+    guard::run(|| Ok(pinning::is_registered(&(start..start.saturating_add(len))))) == Ok(true)
 }

@@ -18,5 +18,4 @@ mod object;
 mod ops;
 mod post;
 mod qp;
-mod reentry;
 mod srq;

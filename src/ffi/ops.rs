@@ -50,7 +50,7 @@ slots! {
     dealloc_mw = destroy::<Mw>,
     dealloc_pd = destroy::<domain::PdHandle>,
     dealloc_td = destroy::<domain::TdHandle>,
-    dereg_mr = super::reentry::dereg_mr,
+    dereg_mr = destroy::<softhca_device::Mr>,
     destroy_ah = destroy::<Ah>,
     destroy_comp_cntr @ 65,
     destroy_counters,

@@ -77,6 +77,7 @@ unsafe fn stage(producer: &mut SqProducer, wr: &ibv_send_wr) -> Result<()> {
     };
     let opcode =
         opcode.ok_or_else(|| because!(Errno::INVAL, "opcode {} is not supported", wr.opcode))?;
+    producer.admit(opcode)?;
     let (mut wqe, mut address, bound, mut gathered);
     (wqe, address) = (header(wr, opcode), None);
     // SAFETY: C's pointers. The opcode and the QP's type say which forms of the unions are in use.

@@ -1,213 +1,279 @@
-//! Adoption: makes a program's private pages shareable, by mapping a copy of them in their place.
-//!
-//! Anything that writes to the pages during the swap loses its write, so most of this file is about
-//! when not to adopt. A region that is not adopted is copied instead and works the same.
+//! Decides which pages peers get to map: those that are shared already, and private ones that are
+//! copied often enough to be worth *adopting* into our segment.
 
-use super::advice::Flags;
-use super::page_file::PageFile;
-use super::{advice, give_back};
-use rustix::mm::{self, MremapFlags, MsyncFlags};
-use softhca_os::lock::StaticLock;
-use softhca_os::mapping::{Mapping, READ_WRITE};
-use softhca_os::maps::Area;
-use softhca_os::page_size;
-use softhca_os::{global_symbol, maps, now, signals};
+use super::page_file::Adoption;
+use super::regions::Run;
+use super::swap::STEP;
+use super::{SEEN, State, Verdict, hazards, overlap, whole_pages};
+use softhca_control::setting::Adopt;
+use softhca_core::{Backing, BackingRecord};
+use softhca_os::maps::{self, Area};
+use softhca_os::{now, sleep, under_checker};
 use softhca_shm::stats::AccessMode;
-use softhca_shm::{GracePeriod, Pause, Segment};
-use softhca_types::{Result, require};
+use softhca_types::{Key, require};
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
-use zerocopy::IntoBytes;
 
 /// Each adoption splits a mapping in three, and the process only has 65,530.
-pub const MAX_ADOPTIONS: usize = 1024;
-/// Sparse space after each range, into which `mremap` may grow it.
+const MAX_ADOPTIONS: usize = 1024;
+/// A region that has this many runs gets no more backings.
+const MAX_RUNS: usize = 32;
+/// Sparse space after each adoption, in case an `mremap` that we do not see grows it.
 const GAP: u64 = 1 << 38;
-/// Adoption stops after this much work on regions that were soon deregistered.
-const MAX_CHURN: u32 = 256;
-const SHORT_LIFE: Duration = Duration::from_secs(1);
-/// A peer that is stopped inside a copy must not hold up a registration.
-const PEER_WAIT: Duration = Duration::from_millis(50);
+/// An adoption grows towards an address that is this near, and a further one gets its own.
+const NEAR: usize = 64 << 20;
 
-/// The error is why the pages are copied instead.
-pub type Verdict<T> = std::result::Result<T, AccessMode>;
-
-/// Held by the progress thread whenever it is awake.
-pub static OWN_THREAD: StaticLock = StaticLock::new();
-
-/// Checks that the only threads are the caller and ours.
-fn check_alone() -> Verdict<()> {
-    // A folder has two links of its own, and one thread is ours.
-    const NOT_THE_PROGRAMS: usize = 3;
-    let links =
-        rustix::fs::stat(c"/proc/self/task").or(Err(AccessMode::NO_RESOURCES))?.st_nlink as usize;
-    let threads = links.saturating_sub(NOT_THE_PROGRAMS);
-    require(threads == 1, AccessMode::threads(threads))
+/// Costs are in nanoseconds, as heat is. Adopting and giving back take about one for each byte.
+pub struct Policy {
+    pub allowed: Verdict<()>,
+    pub is_eager: bool,
+    /// What the two pauses cost, going by the last.
+    overhead: u64,
+    /// How much may yet be spent ahead of the heat, so that short runs get their full speed too.
+    credit: u64,
 }
 
-/// Whether the kernel or a device may write to our pages behind our back.
-fn has_pinned_io() -> bool {
-    let signs: [&[u8]; 5] =
-        [b"[aio]", b"[io_uring]", b"/dev/infiniband/", b"/dev/vfio/", b"/dev/nvidia"];
-    let mut found = false;
-    let areas = maps::each_area(|_, name| {
-        found = signs.iter().any(|sign| name.windows(sign.len()).any(|part| part == *sign));
-        !found
-    });
-    let status = maps::each_line(c"/proc/self/status", |line| {
-        found |= line.strip_prefix(b"VmPin:").is_some_and(|amount| amount.trim_ascii() != b"0 kB");
-        !found
-    });
-    found || areas.is_err() || status.is_err()
-}
-
-/// Memory checkers keep their own picture of the address space.
-fn under_checker() -> bool {
-    let preloaded = std::env::var("LD_PRELOAD").unwrap_or_default();
-    let sanitizers = [c"__asan_init", c"__tsan_init", c"__msan_init", c"__hwasan_init"];
-    preloaded.contains("vgpreload_")
-        || sanitizers.into_iter().any(|name| global_symbol(name).is_some())
-}
-
-/// Keeps signal handlers, peers and perhaps our own thread away from the program's pages. If a peer
-/// is stopped inside a copy, this holds nothing and returns what there is to wait for.
-fn quiet(segment: &Arc<Segment>, own_thread: bool) -> std::result::Result<impl Sized, GracePeriod> {
-    let (signals, own_thread) = (signals::block(), own_thread.then(|| OWN_THREAD.lock()));
-    let (pause, mut inside) = Pause::begin(segment);
-    if inside.wait_for(PEER_WAIT) { Ok((pause, own_thread, signals)) } else { Err(inside) }
-}
-
-/// Pages that have been adopted.
-pub struct Adoption {
-    /// Their place in the file, with the gap after it.
-    pub offsets: Range<u64>,
-    len: usize,
-    since: Duration,
-}
-
-#[derive(Default)]
-pub struct Adopter {
-    live: AtomicUsize,
-    churn: AtomicU32,
-}
-
-impl Adopter {
-    /// Fails if this process must never adopt.
-    pub fn new(wanted: bool) -> Verdict<Adopter> {
-        require(wanted, AccessMode::ADOPTION_OFF)?;
-        require(advice::is_hooked(), AccessMode::NO_PRELOAD)?;
-        require(!under_checker(), AccessMode::CHECKER).map(|()| Adopter::default())
-    }
-
-    /// The cheap checks, on a whole mapping.
-    pub fn may_adopt(&self, area: &Area, name: &[u8]) -> Verdict<()> {
-        let anonymous = area.file.inode == 0
-            && (name.is_empty() || name == b"[heap]" || name.starts_with(b"[anon:"));
-        let stack = (&raw const anonymous).addr();
-        require(!(area.start..area.end).contains(&stack), AccessMode::STACK)?;
-        require(anonymous, AccessMode::NOT_ANONYMOUS)?;
-        require(area.protection == READ_WRITE, AccessMode::PROTECTED)?;
-        // Relaxed: the counters only matter while there is one thread.
-        require(self.live.load(Relaxed) < MAX_ADOPTIONS, AccessMode::TOO_MANY)?;
-        require(self.churn.load(Relaxed) < MAX_CHURN, AccessMode::CHURN)
-    }
-
-    /// Adopts whole pages if that is safe. `place` finds room in the file.
-    pub fn adopt(
-        &self,
-        segment: &Arc<Segment>,
-        file: PageFile,
-        area: Area,
-        place: impl FnOnce(u64) -> Option<u64>,
-    ) -> Verdict<Adoption> {
-        // SAFETY: `errno_location` has no preconditions, and `msync` does nothing to anonymous
-        // pages.
-        let (thread_data, locked) = unsafe {
-            let locked = mm::msync(
-                area.start as *mut _,
-                area.len(),
-                MsyncFlags::ASYNC | MsyncFlags::INVALIDATE,
-            );
-            (libc::__errno_location().addr(), locked.is_err())
-        };
-        require(!locked, AccessMode::LOCKED)?;
-        require(!(area.start..area.end).contains(&thread_data), AccessMode::STACK)?;
-        check_alone()?;
-        require(!has_pinned_io(), AccessMode::PINNED_IO)?;
-        let flags = Flags::of(area.start).ok_or(AccessMode::NO_RESOURCES)?;
-        require(flags.survive_adoption(), AccessMode::ADVISED)?;
-        let room = area.len() as u64 + GAP;
-        let offset = place(room).ok_or(AccessMode::NO_RESOURCES)?;
-        let copy = file.map(offset, area.len()).or(Err(AccessMode::NO_RESOURCES))?;
-
-        let _quiet = quiet(segment, true).or(Err(AccessMode::PEER_STOPPED))?;
-        // SAFETY: nothing else can write to the pages now.
-        if unsafe { swap_in(area, copy) }.is_err() {
-            file.punch(offset..offset + room);
-            return Err(AccessMode::NO_RESOURCES);
+impl Policy {
+    pub fn new(adopt: Adopt) -> Policy {
+        let allowed = require(adopt != Adopt::Never, AccessMode::ADOPTION_OFF)
+            .and(require(SEEN.get().is_some(), AccessMode::NO_PRELOAD))
+            .and(require(!under_checker(), AccessMode::CHECKER));
+        Policy {
+            allowed,
+            is_eager: adopt == Adopt::Always,
+            overhead: 1_000_000,
+            credit: 10_000_000,
         }
-        advice::remember(offset, area, flags);
-        file.add_user();
-        self.live.fetch_add(1, Relaxed);
-        Ok(Adoption { offsets: offset..offset + room, len: area.len(), since: now() })
+    }
+}
+
+/// Whether the reason may have gone in a moment.
+fn is_passing(why: AccessMode) -> bool {
+    [AccessMode::THREAD_BUSY, AccessMode::PEER_STOPPED, AccessMode::NO_RESOURCES].contains(&why)
+}
+
+/// Pages to adopt next, and the adoption that they continue.
+struct Step {
+    area: Area,
+    /// All that could be adopted around them.
+    window: Range<usize>,
+    continues: Option<Arc<Backing>>,
+}
+
+impl State {
+    /// For a new region.
+    pub(super) fn welcome(&mut self, key: Key) {
+        // Without PROCMAP_QUERY a look at the mappings costs as much as the process has of them.
+        if maps::can_query() || self.policy.is_eager || self.extents.has_allocations() {
+            self.share(key);
+        }
+        if self.policy.is_eager {
+            self.adopt_all(key, &(0..usize::MAX), Duration::from_secs(2));
+        }
     }
 
-    /// Makes adopted pages private again, wherever the program has moved them.
-    pub fn give_back(&self, segment: &Arc<Segment>, file: PageFile, adoption: &Adoption) {
-        let alone = check_alone().is_ok() && !has_pinned_io();
-        // Peers may still reach the pages through another region.
-        let _quiet = loop {
-            match quiet(segment, alone) {
-                Ok(quiet) => break quiet,
-                Err(stragglers) => stragglers.wait(),
+    /// Backs the parts of a region that lie in shared memory.
+    pub(super) fn share(&mut self, key: Key) -> Option<()> {
+        let (runs, mut shared, mut mode) = (self.regions.get(key)?.runs(), Vec::new(), None);
+        for run in runs.iter().filter(|run| run.is_plain()) {
+            let _ = maps::each_area_in(run.range.clone(), |area, name| {
+                let backed = match area.within(&run.range) {
+                    Some(part) if self.file.backs(&area) => {
+                        self.extents.backing_of(&part).ok_or(AccessMode::COLD)
+                    }
+                    // Huge pages can only be mapped whole, so a file is described by its entire mapping.
+                    Some(part) if area.shared => BackingRecord::foreign(&area, name)
+                        .ok_or(AccessMode::NAMELESS)
+                        .and_then(|record| {
+                            Ok((
+                                part,
+                                Backing::publish(
+                                    &self.heaps,
+                                    area.start,
+                                    record,
+                                    AccessMode::SHARED,
+                                    (),
+                                )
+                                .or(Err(AccessMode::NO_RESOURCES))?,
+                            ))
+                        }),
+                    _ => self
+                        .policy
+                        .allowed
+                        .and(hazards::check_plain(&area, name))
+                        .and(Err(AccessMode::COLD)),
+                };
+                match backed {
+                    Ok((part, backing)) => shared.extend(
+                        run.within(&part.range()).map(|run| run.backed_by(backing, part.offset)),
+                    ),
+                    Err(why) => mode = mode.filter(|&mode| mode == AccessMode::COLD).or(Some(why)),
+                }
+            });
+        }
+        shared.sort_unstable_by_key(|run| std::cmp::Reverse(run.range.len()));
+        shared
+            .iter()
+            .take(MAX_RUNS.saturating_sub(runs.len()) / 2)
+            .for_each(|run| self.regions.place(run));
+        let region = self.regions.get(key)?;
+        match mode {
+            _ if !shared.is_empty() => region.publish(),
+            Some(mode) if mode != AccessMode::COLD && runs.iter().all(Run::is_plain) => {
+                region.translation.set_mode(mode)
+            }
+            _ => {}
+        }
+        Some(())
+    }
+
+    /// What to adopt for the sake of `address`, which lies in the plain run `runs[at]`.
+    fn plan(&self, runs: &[Run], at: usize, address: usize) -> Verdict<Step> {
+        self.policy.allowed?;
+        let mut found = Err(AccessMode::MOVED);
+        let _ = maps::each_area_in(address..address + 1, |area, name| {
+            found = hazards::check_plain(&area, name).map(|()| area)
+        });
+        let gap = found?.within(&whole_pages(&runs[at].range)).ok_or(AccessMode::MOVED)?;
+        let lower = gap.start..gap.end.min(gap.start + STEP);
+        let upper = gap.end.saturating_sub(STEP).max(gap.start)..gap.end;
+        let continuing = |run: Option<&Run>, pages: Range<usize>, distance: usize| {
+            let backing =
+                run.filter(|run| run.placement.shift == 0 && run.is_the_programs())?.backing()?;
+            let Adoption { span, can_grow, .. } =
+                self.extents.adoptions.get(&backing.record.offset)?;
+            let offset =
+                |address: usize| backing.record.offset + (address - backing.range.start) as u64;
+            let fits = *can_grow
+                && overlap(&backing.range, &pages) == Some(pages.clone())
+                && run?.offsets()?.start == offset(run?.range.start.max(backing.range.start))
+                && (offset(pages.start) == span.end || offset(pages.end) == span.start);
+            (fits && (distance <= NEAR || runs.len() >= MAX_RUNS))
+                .then(|| (distance, pages, backing.clone()))
+        };
+        let below = continuing(at.checked_sub(1).map(|at| &runs[at]), lower, address - gap.start);
+        let nearest = below
+            .into_iter()
+            .chain(continuing(runs.get(at + 1), upper, gap.end - address))
+            .min_by_key(|one| one.0);
+        let (pages, continues) = match nearest {
+            Some((_, pages, backing)) => (pages, Some(backing)),
+            None => {
+                require(
+                    self.extents.adoptions.len() < MAX_ADOPTIONS && runs.len() < MAX_RUNS,
+                    AccessMode::TOO_MANY,
+                )?;
+                let start = gap.start + (address - gap.start) / STEP * STEP;
+                (start..start + STEP, None)
             }
         };
-        // Pages that cannot be given back stay shared, and forks go on copying them.
-        if give_back::restore(file, adoption.offsets.clone(), alone).is_ok() {
-            file.remove_user();
-            self.live.fetch_sub(1, Relaxed);
+        Ok(Step {
+            area: gap.within(&pages).ok_or(AccessMode::MOVED)?,
+            window: gap.range(),
+            continues,
+        })
+    }
+
+    fn take_step(&mut self, run: &Run, Step { area, window, continues }: Step) -> Verdict<()> {
+        let room = window.len() as u64 + GAP;
+        let backing = match continues {
+            Some(backing) => backing,
+            None => {
+                let record = BackingRecord::in_segment(
+                    window.len(),
+                    self.extents.reserve(room).ok_or(AccessMode::TOO_MANY)?,
+                );
+                Backing::publish(&self.heaps, window.start, record, AccessMode::ADOPTED, ())
+                    .or(Err(AccessMode::NO_RESOURCES))?
+            }
+        };
+        let (first, started) = (backing.record.offset, now());
+        let offset = first + (area.start - backing.range.start) as u64;
+        if let Err(why) = self.swap_in(area, offset) {
+            self.extents.unreserve(first, room);
+            return Err(why);
         }
-        if now() - adoption.since < SHORT_LIFE {
-            self.churn.fetch_add(1 + (adoption.len >> 22).min(31) as u32, Relaxed);
+        let spent = (now() - started).as_nanos() as u64;
+        self.policy.overhead =
+            (self.policy.overhead + (2 * spent).saturating_sub(area.len() as u64).max(500_000)) / 2;
+        let new = Adoption {
+            backing: Arc::downgrade(&backing),
+            room: first..first + room,
+            span: offset..offset,
+            can_grow: true,
+        };
+        let span = &mut self.extents.adoptions.entry(first).or_insert(new).span;
+        *span = span.start.min(offset)..span.end.max(offset + area.len() as u64);
+        if let Some(part) = run.within(&area.range()) {
+            let offset = offset + (part.range.start - area.start) as u64;
+            self.regions.place(&part.backed_by(backing, offset));
+        }
+        self.regions.of(run).into_iter().for_each(|region| region.publish());
+        Ok(())
+    }
+
+    fn explain(&mut self, runs: &[Run], why: AccessMode) {
+        if let Some(region) = self.regions.of(&runs[0]).filter(|_| runs.iter().all(Run::is_plain)) {
+            region.translation.set_mode(why);
         }
     }
-}
 
-/// Copies the pages that hold data into `copy`, and moves it over them.
-///
-/// # Safety
-/// Nothing may write to `area` meanwhile. This function writes only to its stack and to `copy`.
-#[inline(never)]
-unsafe fn swap_in(area: Area, copy: Mapping) -> Result<()> {
-    const PRESENT_OR_SWAPPED: u64 = 3 << 62;
-    const BATCH: usize = 256;
-    let page = page_size();
-    let pagemap = maps::open(c"/proc/thread-self/pagemap");
-    for first in (0..area.len()).step_by(BATCH * page) {
-        // Without the page map, every page has to be looked at.
-        let mut entries = [PRESENT_OR_SWAPPED; BATCH];
-        if let Ok(pagemap) = &pagemap {
-            let _ = rustix::io::pread(
-                pagemap,
-                entries.as_mut_bytes(),
-                ((area.start + first) / page * 8) as u64,
-            );
-        }
-        for (at, entry) in (first..area.len()).step_by(page).zip(entries) {
-            // SAFETY: both pages are mapped, and nothing is writing to them.
-            unsafe {
-                let words = std::slice::from_raw_parts((area.start + at) as *const u64, page / 8);
-                if entry & PRESENT_OR_SWAPPED != 0 && words.iter().any(|&word| word != 0) {
-                    copy.start().add(at).copy_from_nonoverlapping(words.as_ptr().cast(), page);
+    /// Adopts what a region has in `range`, whatever it costs. It tries for up to `limit`.
+    pub(super) fn adopt_all(
+        &mut self,
+        key: Key,
+        range: &Range<usize>,
+        limit: Duration,
+    ) -> Option<()> {
+        let (mut next, mut deadline) = (range.start, now() + limit);
+        loop {
+            let runs = self.regions.get(key).filter(|region| region.suspensions == 0)?.runs();
+            let wanted = |(at, run): (usize, &Run)| {
+                Some((
+                    at,
+                    overlap(&run.range, &(next..range.end)).filter(|_| run.is_plain())?.start,
+                ))
+            };
+            let (at, address) = runs.iter().enumerate().find_map(wanted)?;
+            match self.plan(&runs, at, address).and_then(|step| self.take_step(&runs[at], step)) {
+                Ok(()) => deadline = now() + limit,
+                Err(why) if is_passing(why) && now() < deadline => sleep(Duration::from_millis(1)),
+                Err(why) => {
+                    self.explain(&runs, why);
+                    next = maps::area_at(address)?.end;
                 }
             }
         }
     }
-    let (from, len) = (copy.start().cast(), area.len());
-    // SAFETY: the program finds the same bytes at the same addresses.
-    unsafe { mm::mremap_fixed(from, len, len, MremapFlags::MAYMOVE, area.start as *mut _)? };
-    std::mem::forget(copy);
-    Ok(())
+
+    /// A sender has found a region's heat to have doubled.
+    pub(super) fn warm(&mut self, key: Key) {
+        /// After a passing refusal, senders call again within this much.
+        const RETRY: u64 = 1 << 24;
+        self.share(key);
+        let Some(region) = self.regions.get(key).filter(|region| region.suspensions == 0) else {
+            return;
+        };
+        let ((heat, address), runs) = (region.translation.heat(), region.runs());
+        let Some(at) =
+            runs.iter().position(|run| run.is_plain() && run.range.contains(&(address as usize)))
+        else {
+            return region.translation.set_heat(heat.min(RETRY));
+        };
+        let left = self.plan(&runs, at, address as usize).and_then(|step| {
+            let cost = self.policy.overhead + step.area.len() as u64;
+            let credit = self.policy.credit.checked_sub(cost.saturating_sub(heat));
+            let credit = credit.or(self.policy.is_eager.then_some(0)).ok_or(AccessMode::COLD)?;
+            self.take_step(&runs[at], step)?;
+            self.policy.credit = credit;
+            Ok(heat.saturating_sub(cost))
+        });
+        let heat = match left.inspect_err(|&why| self.explain(&runs, why)) {
+            Ok(left) => left.min(RETRY),
+            Err(why) if is_passing(why) || why == AccessMode::TRACED => heat.min(RETRY),
+            Err(_) => return,
+        };
+        self.regions.get(key).inspect(|region| region.translation.set_heat(heat));
+    }
 }

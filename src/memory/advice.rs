@@ -1,30 +1,16 @@
 //! Keeps `madvise` meaning the same on pages that have become shared.
-//!
-//! The preload sends the program's calls here, sometimes from inside malloc, so nothing allocates.
 
-use super::adopt::MAX_ADOPTIONS;
-use super::page_file::{PageFile, SWAPPING};
-use libc::{MADV_DOFORK, MADV_DONTDUMP, MADV_DONTFORK, MADV_DONTNEED, MADV_FREE, c_int};
-use libc::{
-    MADV_DONTNEED_LOCKED, MADV_HUGEPAGE, MADV_MERGEABLE, MADV_NOHUGEPAGE, MADV_REMOVE,
-    MADV_WIPEONFORK,
-};
+use super::swap::SWAPS;
+use super::{SEEN, State, with_state};
+use libc::*;
 use rustix::io::Errno;
-use softhca_control::hooks::HasAdvised;
-use softhca_os::maps::Area;
-use softhca_os::page_size;
-use softhca_os::{last_errno, maps};
+use rustix::mm::{self, MprotectFlags};
+use softhca_os::mapping::READ_WRITE;
+use softhca_os::maps::{self, Area};
+use softhca_os::{last_errno, page_size};
 use softhca_types::Result;
 use std::ops::Range;
-use std::sync::OnceLock;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-
-/// Set once the preload has taken our hooks.
-pub static HAS_ADVISED: OnceLock<HasAdvised> = OnceLock::new();
-
-pub fn is_hooked() -> bool {
-    HAS_ADVISED.get().is_some()
-}
+use std::sync::atomic::Ordering::SeqCst;
 
 /// A raw system call: other libraries' hooks have seen the program's, and must not run under our
 /// locks.
@@ -36,42 +22,41 @@ fn advise(range: Range<usize>, advice: c_int) -> Result<()> {
     if failed == 0 { Ok(()) } else { Err(last_errno()) }
 }
 
-/// Advice that stays with a mapping, as a bit for each `MADV_` value.
-#[derive(Clone, Copy, Default)]
+/// Advice that stays with a mapping: its flag in smaps, and the advice that undoes it.
+const LASTING: [(c_int, &[u8], c_int); 6] = [
+    (MADV_DONTFORK, b"dc", MADV_DOFORK),
+    (MADV_DONTDUMP, b"dd", MADV_DODUMP),
+    (MADV_HUGEPAGE, b"hg", MADV_NOHUGEPAGE),
+    (MADV_NOHUGEPAGE, b"nh", MADV_HUGEPAGE),
+    (MADV_MERGEABLE, b"mg", MADV_UNMERGEABLE),
+    (MADV_WIPEONFORK, b"wf", MADV_KEEPONFORK),
+];
+
+/// A bit for each such `MADV_` value.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub struct Flags(u32);
 
 impl Flags {
-    const NAMES: [(&[u8], c_int); 6] = [
-        (b"dc", MADV_DONTFORK),
-        (b"dd", MADV_DONTDUMP),
-        (b"hg", MADV_HUGEPAGE),
-        (b"nh", MADV_NOHUGEPAGE),
-        (b"mg", MADV_MERGEABLE),
-        (b"wf", MADV_WIPEONFORK),
-    ];
-
     /// Finding them is slow, so it is skipped for a program that has never given such advice.
-    pub fn of(address: usize) -> Option<Flags> {
+    pub fn of(range: &Range<usize>) -> Option<Flags> {
         let mut flags = Flags::default();
-        if HAS_ADVISED.get().is_some_and(|has_advised| has_advised()) {
-            maps::each_flag(address, |name| {
-                flags.0 |= Flags::NAMES
-                    .iter()
-                    .find(|known| known.0 == name)
-                    .map_or(0, |known| 1 << known.1);
+        if SEEN.get().is_some_and(|seen| seen.lasting_advice.load(SeqCst)) {
+            maps::each_flag(range, |name| {
+                flags.0 |=
+                    LASTING.iter().find(|known| known.1 == name).map_or(0, |known| 1 << known.0)
             })
             .ok()?;
         }
         Some(flags)
     }
 
-    /// The program's own flags: on adopted pages the kernel's "don't fork" is ours.
-    pub fn of_adopted(area: Area) -> Flags {
-        let flags = Flags::of(area.start).unwrap_or_default().0 & !(1 << MADV_DONTFORK);
-        Flags(flags | u32::from(is_unforked(area)) << MADV_DONTFORK)
+    fn after(self, advice: c_int) -> Flags {
+        Flags(LASTING.iter().fold(self.0, |bits, &(sets, _, clears)| {
+            (bits | u32::from(advice == sets) << sets) & !(u32::from(advice == clears) << sets)
+        }))
     }
 
-    fn has(self, advice: c_int) -> bool {
+    pub fn has(self, advice: c_int) -> bool {
         self.0 & 1 << advice != 0
     }
 
@@ -79,92 +64,69 @@ impl Flags {
         !self.has(MADV_WIPEONFORK) && !self.has(MADV_MERGEABLE)
     }
 
-    pub fn apply(self, area: Area) {
-        for (_, advice) in Flags::NAMES.into_iter().filter(|known| self.has(known.1)) {
-            let _ = advise(area.start..area.end, advice);
+    pub fn apply(self, range: Range<usize>) {
+        LASTING
+            .iter()
+            .filter(|known| self.has(known.0))
+            .for_each(|known| _ = advise(range.clone(), known.0));
+    }
+
+    /// Applies them to new pages, with the protection of the area that those replace.
+    ///
+    /// # Safety
+    /// The area must be the program's memory that these came from.
+    pub unsafe fn dress(self, area: Area) {
+        self.apply(area.range());
+        if area.protection != READ_WRITE {
+            // SAFETY: the caller's promise.
+            let _ = unsafe {
+                mm::mprotect(
+                    area.start as *mut _,
+                    area.len(),
+                    MprotectFlags::from_bits_retain(area.protection.bits()),
+                )
+            };
         }
     }
 }
 
-/// An adoption's file offsets, and whether the program wants all of it kept from children. If it
-/// wants only a part kept, children get a copy of the whole. Relaxed: guarded by `SWAPPING`.
-struct Wish {
-    start: AtomicU64,
-    end: AtomicU64,
-    unforked: AtomicU64,
+fn drops_pages(advice: c_int) -> bool {
+    matches!(advice, MADV_DONTNEED | MADV_DONTNEED_LOCKED | MADV_FREE)
 }
 
-static WISHES: [Wish; MAX_ADOPTIONS] = [const {
-    Wish { start: AtomicU64::new(0), end: AtomicU64::new(0), unforked: AtomicU64::new(0) }
-}; _];
-
-fn wish_at(offset: u64) -> Option<&'static Wish> {
-    WISHES.iter().find(|wish| (wish.start.load(Relaxed)..wish.end.load(Relaxed)).contains(&offset))
-}
-
-pub fn is_unforked(area: Area) -> bool {
-    wish_at(area.offset).is_some_and(|wish| wish.unforked.load(Relaxed) != 0)
-}
-
-/// Carries the program's flags over to pages that were just adopted at `offset`.
-pub fn remember(offset: u64, area: Area, flags: Flags) {
-    let _swapping = SWAPPING.lock();
-    flags.apply(area);
-    if let Some(wish) = WISHES.iter().find(|wish| wish.end.load(Relaxed) == 0) {
-        wish.start.store(offset, Relaxed);
-        wish.end.store(offset + area.len() as u64, Relaxed);
-        wish.unforked.store(flags.has(MADV_DONTFORK).into(), Relaxed);
-    }
-}
-
-/// How many adoptions have been given back. Relaxed: it changes under `SWAPPING`, after the pages
-/// have.
-static GIVEN_BACK: AtomicU64 = AtomicU64::new(0);
-
-pub fn forget(offset: u64) {
-    GIVEN_BACK.fetch_add(1, Relaxed);
-    wish_at(offset).inspect(|wish| wish.end.store(0, Relaxed));
-}
-
-pub fn forget_all() {
-    WISHES.iter().for_each(|wish| wish.end.store(0, Relaxed));
-}
-
-fn advise_shared(area: Area, advice: c_int) -> Result<()> {
-    match (advice, wish_at(area.offset)) {
-        (MADV_DONTFORK, Some(wish)) => {
-            let whole = (area.offset, area.offset + area.len() as u64)
-                == (wish.start.load(Relaxed), wish.end.load(Relaxed));
-            wish.unforked.fetch_or(whole.into(), Relaxed);
+impl State {
+    fn advise_ours(&mut self, area: Area, advice: c_int, repeat: bool) -> Result<()> {
+        if drops_pages(advice) {
+            // Allocators count on these pages reading as zeros afterwards.
+            return advise(area.range(), MADV_REMOVE);
         }
-        (MADV_DONTFORK, None) => {}
-        (MADV_DOFORK, wish) => {
-            wish.inspect(|wish| wish.unforked.store(0, Relaxed));
-            return advise(area.start..area.end, MADV_DONTFORK);
+        let parts: Vec<_> = self.extents.by_flags(area).collect();
+        self.extents
+            .flags
+            .extend(parts.into_iter().map(|(part, flags)| (part.offsets(), flags.after(advice))));
+        match advice {
+            MADV_DOFORK => advise(area.range(), MADV_DONTFORK),
+            _ if repeat => advise(area.range(), advice),
+            _ => Ok(()),
         }
-        // Allocators count on these pages reading as zeros afterwards.
-        _ => return advise(area.start..area.end, MADV_REMOVE),
     }
-    Ok(())
-}
 
-/// Gives the advice its meaning on our pages in `range`, and with `repeat` gives it to the rest.
-/// Call it under `SWAPPING`.
-fn amend(range: Range<usize>, advice: c_int, repeat: bool) -> Result<()> {
-    let advise_rest = |rest| if repeat { advise(rest, advice) } else { Ok(()) };
-    let (mut done, mut outcome) = (range.start, Ok(()));
-    if let Some(file) = PageFile::in_use() {
+    /// Gives the advice its meaning on our pages in `range`, and with `repeat` gives it to the rest.
+    fn amend(&mut self, range: Range<usize>, advice: c_int, repeat: bool) -> Result<()> {
+        let advise_rest = |rest| if repeat { advise(rest, advice) } else { Ok(()) };
+        let (mut done, mut outcome, file) = (range.start, Ok(()), self.file);
         let surveyed = maps::each_area_in(range.clone(), |area, _| {
             if let Some(ours) = area.within(&range).filter(|area| file.backs(area)) {
-                outcome =
-                    outcome.and(advise_rest(done..ours.start)).and(advise_shared(ours, advice));
+                outcome = outcome
+                    .and(advise_rest(done..ours.start))
+                    .and(self.advise_ours(ours, advice, repeat));
                 done = ours.end;
             }
         });
         // Out of descriptors. An allocator clears the pages itself when this call fails.
         surveyed.or(Err(Errno::AGAIN))?;
+        outcome.and(advise_rest(done..range.end))
     }
-    outcome.and(advise_rest(done..range.end))
 }
 
 /// `madvise`, for a process whose memory may include pages of ours. `pass_on` makes the call as the
@@ -175,33 +137,30 @@ pub fn madvise(
     advice: c_int,
     pass_on: impl FnOnce() -> Result<()>,
 ) -> Result<()> {
-    let differs = matches!(
-        advice,
-        MADV_DONTNEED | MADV_DONTNEED_LOCKED | MADV_FREE | MADV_DONTFORK | MADV_DOFORK
-    );
+    let differs =
+        drops_pages(advice) || LASTING.iter().any(|known| [known.0, known.2].contains(&advice));
     let end = start.checked_add(len).and_then(|end| end.checked_next_multiple_of(page_size()));
-    let (true, Some(end), Some(_)) =
-        (differs && start.is_multiple_of(page_size()), end, PageFile::in_use())
-    else {
+    let Some(end) = end.filter(|_| differs && start.is_multiple_of(page_size())) else {
         return pass_on();
     };
-    let given_back = {
-        let _swapping = SWAPPING.lock();
-        if advice == MADV_DOFORK {
-            // A child that is forked before the second amendment must get a copy in their place.
-            amend(start..end, advice, false)?;
-        }
-        GIVEN_BACK.load(Relaxed)
-    };
+    let (swaps, amend) = (SWAPS.load(SeqCst), |repeat: &dyn Fn() -> bool| {
+        with_state(|state| state.amend(start..end, advice, repeat()))
+    });
+    if advice == MADV_DOFORK && swaps > 0 {
+        // A child that is forked before the second amendment must get a copy in their place.
+        amend(&|| false).transpose()?;
+    }
     let passed = pass_on();
     // The kernel stops MADV_FREE at the first shared page, but goes on past a hole.
     let stopped = advice == MADV_FREE && passed == Err(Errno::INVAL);
-    if !stopped && passed != Err(Errno::NOMEM) && advice != MADV_DOFORK {
-        passed?;
+    if SWAPS.load(SeqCst) == 0
+        || passed.is_err() && !stopped && passed != Err(Errno::NOMEM) && advice != MADV_DOFORK
+    {
+        return passed;
     }
-    let _swapping = SWAPPING.lock();
-    // Pages that were given back meanwhile may have been ours when the kernel saw them.
-    let repeat = stopped || GIVEN_BACK.load(Relaxed) != given_back;
-    let amended = amend(start..end, advice, repeat);
-    if stopped { amended } else { passed.and(amended) }
+    // The kernel may have advised pages that have been swapped since.
+    match amend(&|| stopped || SWAPS.load(SeqCst) != swaps) {
+        Some(amended) if stopped => amended,
+        amended => passed.and(amended.unwrap_or(Ok(()))),
+    }
 }

@@ -1,133 +1,181 @@
 //! Gives a forked child its own copy of the pages that we have made shared.
 //!
-//! Those pages are marked "don't fork", or the child would write into its parent. Before a fork
-//! they are copied aside, and the child moves each copy into the hole where it belongs.
+//! Adopted pages are given back first, so that the kernel copies them like any others. They may
+//! hold the allocator's data, which libc uses in the child before any handler runs. The rest are
+//! marked "don't fork", or the child would write into its parent. Those are copied aside, and the
+//! child moves each copy into the hole where it belongs.
 
-use super::adopt::OWN_THREAD;
 use super::advice::Flags;
-use super::page_file::{PageFile, SWAPPING};
-use super::{advice, give_back};
+use super::page_file::PageFile;
+use super::regions::Run;
+use super::swap::{OWN_THREAD, SWAPS, Urgency};
+use super::{Locked, STATE, State};
+use rustc_hash::FxHashSet;
 use rustix::mm::{self, MremapFlags};
+use softhca_control::debug::process_log;
 use softhca_control::hooks::{AT_FORK, AtFork};
-use softhca_os::fork;
-use softhca_os::fork::FORK_SAFE;
-use softhca_os::lock::StaticLock;
+use softhca_os::fork::{self, FORK_SAFE};
+use softhca_os::global_symbol;
 use softhca_os::mapping::Mapping;
-use softhca_os::maps::Area;
-use softhca_os::page_size;
-use softhca_os::signals::Blocked;
-use softhca_os::{global_symbol, maps, signals};
-use softhca_types::Result;
-use std::cell::UnsafeCell;
+use softhca_os::maps::{self, Area};
+use softhca_os::signals::{self, Blocked};
+use softhca_shm::stats::AccessMode;
+use softhca_types::{Key, Result};
+use std::cell::Cell;
+use std::sync::atomic::Ordering::SeqCst;
 
-/// Held from before a fork until after it, so that no pages are given back in between.
-pub static FORKING: StaticLock = StaticLock::new();
-
-/// The end of a snapshot's mapping. The list cannot be on the heap, which may have holes in the
-/// child.
-struct Snapshot {
-    area: Area,
-    mapping: Mapping,
-    next: *mut Snapshot,
-}
-
-struct Pending {
-    first: *mut Snapshot,
+/// What is held from before a fork until after it.
+struct Forking {
+    state: Option<Locked>,
+    /// The regions whose pages were given back.
+    keys: Vec<Key>,
+    snapshots: Vec<(Area, Flags, Mapping)>,
     /// A handler must not run in the child while it has holes.
-    _signals: Blocked,
+    _signals: Option<Blocked>,
 }
 
-struct Shelf(UnsafeCell<Option<Pending>>);
-// SAFETY: it is only used while `FORKING` is held.
+struct Shelf(Cell<Option<Forking>>);
+// SAFETY: it is only used while this thread holds `STATE`.
 unsafe impl Sync for Shelf {}
-static PENDING: Shelf = Shelf(UnsafeCell::new(None));
+static FORKING: Shelf = Shelf(Cell::new(None));
 
-fn snapshot(file: PageFile, area: Area, next: *mut Snapshot) -> Result<*mut Snapshot> {
-    let mapping = Mapping::anonymous(area.len() + page_size())?;
-    // SAFETY: the mapping is fresh, and has a page to spare after the copy.
+fn snapshot(file: PageFile, area: Area) -> Result<Mapping> {
+    let mapping = Mapping::anonymous(area.len())?;
+    // SAFETY: the mapping is fresh.
     unsafe {
         if file.is_open() {
-            give_back::read_into(file, area, mapping.start())?;
+            file.read_into(area, mapping.start())?;
         } else if area.protection.contains(mm::ProtFlags::READ) {
             mapping.start().copy_from_nonoverlapping(area.start as *const u8, area.len());
         }
-        let end = mapping.start().add(area.len()).cast::<Snapshot>();
-        end.write(Snapshot { area, mapping, next });
-        Ok(end)
     }
+    Ok(mapping)
 }
 
-/// Passes each snapshot to `visit`, and then unblocks signals.
-///
-/// # Safety
-/// `prepare` must have run on this thread.
-unsafe fn take_snapshots(mut visit: impl FnMut(Area, Mapping)) {
-    // SAFETY: we hold `FORKING`, and each link was written by `snapshot` and is read once.
-    unsafe {
-        let Some(pending) = (*PENDING.0.get()).take() else { return };
-        let mut link = pending.first;
-        while !link.is_null() {
-            let Snapshot { area, mapping, next } = link.read();
-            visit(area, mapping);
-            link = next;
+impl State {
+    /// Takes the adoptions from their regions, unless a child gets none of one, or a region needs one
+    /// to keep pages that the program has unmapped or protected.
+    fn unadopt(&mut self) -> Vec<Key> {
+        let is_unforked = |span: &std::ops::Range<u64>| {
+            self.extents.flags.gaps(span).next().is_none()
+                && self
+                    .extents
+                    .flags
+                    .overlapping(span)
+                    .all(|(_, flags)| flags.has(libc::MADV_DONTFORK))
+        };
+        let mut going: FxHashSet<_> = self
+            .extents
+            .adoptions
+            .iter()
+            .filter(|one| !is_unforked(&one.1.span))
+            .map(|one| *one.0)
+            .collect();
+        let mut runs = Vec::new();
+        for region in self.regions.iter().take(if going.is_empty() { 0 } else { usize::MAX }) {
+            runs.extend(
+                region.runs().into_iter().filter_map(|run| {
+                    Some((run.backing()?.record.offset, region.suspensions, run))
+                }),
+            );
         }
+        runs.iter()
+            .filter(|(_, suspensions, run)| *suspensions > 0 || !run.is_the_programs())
+            .for_each(|(offset, ..)| _ = going.remove(offset));
+        let is_going = |(offset, _, run): &(u64, u32, Run)| {
+            going.contains(offset)
+                && run.backing().is_some_and(|one| one.mode == AccessMode::ADOPTED)
+        };
+        let unback = |(_, _, mut run): (u64, u32, Run)| {
+            run.placement.backing = None;
+            self.regions.place(&run);
+            self.regions.of(&run).into_iter().for_each(|region| {
+                region.translation.set_mode(AccessMode::COLD);
+                region.translation.set_heat(0);
+                region.publish();
+            });
+            run.key
+        };
+        runs.into_iter().filter(is_going).map(unback).collect()
+    }
+
+    fn snapshots(&self) -> Vec<(Area, Flags, Mapping)> {
+        let mut parts = Vec::new();
+        let listed = maps::each_area(|area, _| {
+            parts.extend(
+                self.file.backs(&area).then(|| self.extents.by_flags(area)).into_iter().flatten(),
+            );
+            true
+        });
+        parts.retain(|(_, flags)| !flags.has(libc::MADV_DONTFORK));
+        let snapshots: Vec<_> = parts
+            .iter()
+            .filter_map(|&(area, flags)| Some((area, flags, snapshot(self.file, area).ok()?)))
+            .collect();
+        if listed.is_err() || snapshots.len() < parts.len() {
+            process_log().print(
+                "out of descriptors or memory: the forked child will lack registered memory",
+            );
+        }
+        snapshots
     }
 }
 
 extern "C" fn prepare() {
-    std::mem::forget(FORKING.lock());
-    copy_pages_aside();
+    let _uncancellable = signals::defer_cancellation();
+    let mut forking =
+        Forking { state: STATE.lock(), keys: Vec::new(), snapshots: Vec::new(), _signals: None };
+    if let Some(state) =
+        forking.state.as_deref_mut().and_then(Option::as_mut).filter(|_| SWAPS.load(SeqCst) > 0)
+    {
+        forking._signals = Some(signals::block());
+        let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
+            forking.keys = state.unadopt();
+            state.give_back(Urgency::Now);
+            forking.snapshots = state.snapshots();
+        }));
+    }
+    FORKING.0.set(Some(forking));
     std::mem::forget(FORK_SAFE.lock());
 }
 
-fn copy_pages_aside() {
-    let _swapping = SWAPPING.lock();
-    let Some(file) = PageFile::in_use() else { return };
-    let mut pending = Pending { first: std::ptr::null_mut(), _signals: signals::block() };
-    let mut copied = true;
-    let listed = maps::each_area(|area, _| {
-        if file.backs(&area) && !advice::is_unforked(area) {
-            copied &=
-                snapshot(file, area, pending.first).map(|first| pending.first = first).is_ok();
-        }
-        true
-    });
-    if listed.is_err() || !copied {
-        let warning = b"softhca: out of descriptors or memory: the forked child will lack registered memory\n";
-        // SAFETY: a closed stderr only makes the write fail.
-        let _ = rustix::io::write(unsafe { rustix::fd::BorrowedFd::borrow_raw(2) }, warning);
-    }
-    // SAFETY: we hold `FORKING`.
-    unsafe { *PENDING.0.get() = Some(pending) };
-}
-
 extern "C" fn in_parent() {
-    FORK_SAFE.release();
-    // SAFETY: libc runs `prepare` first.
-    unsafe { take_snapshots(|_, _| {}) };
-    FORKING.release();
+    // SAFETY: `prepare` locked it.
+    unsafe { FORK_SAFE.release() };
+    let _uncancellable = signals::defer_cancellation();
+    let Some(Forking { state: Some(mut state), keys, .. }) = FORKING.0.take() else { return };
+    if let Some(state) = state.as_mut().filter(|state| state.policy.is_eager) {
+        let adopt = || keys.into_iter().for_each(|key| state.welcome(key));
+        let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(adopt));
+    }
 }
 
 extern "C" fn in_child() {
-    // SAFETY: libc runs `prepare` first, and each copy goes into the hole that its pages left.
-    unsafe {
-        take_snapshots(|area, mapping| {
-            let (start, len) = (mapping.start(), area.len());
-            if mm::mremap_fixed(start.cast(), len, len, MremapFlags::MAYMOVE, area.start as *mut _)
+    // SAFETY: their holders are this thread's `prepare`, or threads that the child does not have.
+    unsafe { [&FORK_SAFE, &OWN_THREAD].iter().for_each(|lock| lock.release()) };
+    if let Some(Forking { state, snapshots, _signals, .. }) = FORKING.0.take() {
+        for (area, flags, mapping) in snapshots {
+            // SAFETY: each copy goes into the hole that its pages left.
+            unsafe {
+                if mm::mremap_fixed(
+                    mapping.start().cast(),
+                    area.len(),
+                    area.len(),
+                    MremapFlags::MAYMOVE,
+                    area.start as *mut _,
+                )
                 .is_ok()
-            {
-                let _ = give_back::dress(area, Flags::default());
-                std::mem::forget(mapping);
-                drop(Mapping::own(start.add(len), page_size()));
+                {
+                    flags.dress(area);
+                    std::mem::forget(mapping);
+                }
             }
-        });
+        }
+        state.into_iter().for_each(|mut state| std::mem::forget(state.take()));
     }
-    PageFile::forget();
-    advice::forget_all();
-    for lock in [&FORK_SAFE, &FORKING, &SWAPPING, &OWN_THREAD] {
-        lock.release();
-    }
-    fork::start_afresh();
+    super::give_back::IS_PENDING.store(false, SeqCst);
+    // SAFETY: this is a new child.
+    unsafe { fork::start_afresh() };
 }
 
 /// Installs the fork handlers. Call it once.

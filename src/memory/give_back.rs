@@ -1,183 +1,229 @@
-//! Turns adopted pages back into private memory.
+//! Turns adopted pages that no region needs back into private memory.
 //!
-//! The program may have unmapped, moved, grown or protected them, so they are found by inode and
-//! offset, never by the address that they once had.
+//! The program may have unmapped, moved, grown or protected them, so they are found by file offset,
+//! never by the address that they once had.
 
-use super::advice;
 use super::advice::Flags;
-use super::fork::FORKING;
-use super::page_file::{PageFile, SWAPPING};
-use rustix::fs::SeekFrom;
-use rustix::io::Errno;
-use rustix::mm::{self, Advice, MapFlags, MprotectFlags, MsyncFlags};
-use softhca_os::mapping::READ_WRITE;
-use softhca_os::maps;
-use softhca_os::maps::Area;
-use softhca_types::{Result, require};
-use std::ops::Range;
+use super::hazards::{self, Caller};
+use super::page_file::{Extents, PageFile};
+use super::regions::Run;
+use super::swap::{Journal, SwapOut, Swapping, Urgency, keep_out};
+use super::{State, overlap};
+use rangemap::RangeSet;
+use softhca_os::maps::{self, Area};
+use softhca_os::pause::Work;
+use softhca_os::{now, page_size};
+use softhca_shm::stats::AccessMode;
+use softhca_types::Key;
+use std::cell::{Cell, RefCell};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::time::Duration;
 
-/// Calls `visit` with the offset into `area` and the length of each run of pages that hold data.
-fn each_extent(
+/// How long to wait for a moment at which the threads can be paused.
+const PAUSE_WAIT: Duration = Duration::from_secs(10);
+/// The most mappings that one pause looks at.
+const MAX_AREAS: usize = 8192;
+
+/// Whether the progress thread has something to try again.
+pub static IS_PENDING: AtomicBool = AtomicBool::new(false);
+
+struct GiveBack<'a> {
     file: PageFile,
-    area: Area,
-    mut visit: impl FnMut(usize, usize) -> Result<()>,
-) -> Result<()> {
-    let (mut next, end) = (area.offset, area.offset + area.len() as u64);
-    while next < end {
-        let start = match rustix::fs::seek(file.fd(), SeekFrom::Data(next)) {
-            Ok(start) if start < end => start,
-            Ok(_) | Err(Errno::NXIO) => break,
-            Err(errno) => return Err(errno),
-        };
-        next = rustix::fs::seek(file.fd(), SeekFrom::Hole(start))?.min(end);
-        visit((start - area.offset) as usize, (next - start) as usize)?;
-    }
-    Ok(())
+    extents: &'a Extents,
+    caller: Caller,
+    urgency: Urgency,
+    /// What is still mapped of the unused pages. It never grows its capacity.
+    left: RefCell<Vec<(Area, Flags)>>,
+    is_listed: Cell<bool>,
+    is_pinned: Cell<bool>,
+    journal: Journal,
 }
 
-/// Reads the contents of `area` from the file.
-///
-/// # Safety
-/// `to` must be zeroed, writable and as long as `area`.
-pub unsafe fn read_into(file: PageFile, area: Area, to: *mut u8) -> Result<()> {
-    each_extent(file, area, |mut at, len| {
-        let end = at + len;
-        while at < end {
-            // SAFETY: the caller's promise.
-            let part = unsafe { std::slice::from_raw_parts_mut(to.add(at), end - at) };
-            let got = rustix::io::pread(file.fd(), part, area.offset + at as u64)?;
-            require(got > 0, Errno::IO)?;
-            at += got;
-        }
-        Ok(())
-    })
-}
-
-/// Gives an area the protection and the flags that the program had chosen.
-///
-/// # Safety
-/// The area must be the program's memory that these came from.
-pub unsafe fn dress(area: Area, flags: Flags) -> Result<()> {
-    flags.apply(area);
-    if area.protection == READ_WRITE {
-        return Ok(());
-    }
-    // SAFETY: the caller's promise.
-    unsafe {
-        mm::mprotect(
-            area.start as *mut _,
-            area.len(),
-            MprotectFlags::from_bits_retain(area.protection.bits()),
-        )
-    }
-}
-
-fn area_at(address: usize) -> Option<Area> {
-    let mut found = None;
-    maps::each_area_in(address..address + 1, |area, _| found = Some(area)).ok().and(found)
-}
-
-/// Maps anonymous memory over the area and fills it. This merges with its neighbours again.
-///
-/// # Safety
-/// Nothing else may run in the process. The pages are blank for a moment, and may be heap.
-#[inline(never)]
-unsafe fn replace_with_anonymous(file: PageFile, area: Area) -> Result<()> {
-    let (start, len) = (area.start as *mut _, area.len());
-    // SAFETY: the program finds the same bytes afterwards, even if reading fails.
-    unsafe {
-        // It merges only with memory of its own kind, and allocators often use MAP_NORESERVE.
-        let mut mapped = Ok(start);
-        for kind in [MapFlags::empty(), MapFlags::NORESERVE, MapFlags::empty()] {
-            mapped = mm::mmap_anonymous(
-                start,
-                len,
-                READ_WRITE,
-                kind | MapFlags::PRIVATE | MapFlags::FIXED,
-            );
-            if mapped.is_err() || area_at(area.start).is_none_or(|whole| whole.len() > len) {
-                break;
+impl GiveBack<'_> {
+    fn list(&self) -> bool {
+        let (left, mut fits) = (&mut *self.left.borrow_mut(), true);
+        left.clear();
+        let listed = maps::each_area(|area, _| {
+            let unused =
+                self.extents.unused.overlapping(area.offsets()).filter(|_| self.file.backs(&area));
+            let parts = unused.filter_map(|unused| overlap(unused, &area.offsets()));
+            for part in parts.flat_map(|offsets| self.extents.by_flags(area.at_offsets(offsets))) {
+                fits &= left.len() < left.capacity();
+                left.extend(fits.then_some(part));
             }
+            true
+        });
+        listed.is_ok() && fits
+    }
+
+    /// Memory that is made between two mappings of ours cannot merge with what replaces those. So an
+    /// area is best beside anonymous memory (0), and worst between ours (2).
+    fn rank(&self, area: &Area) -> u8 {
+        let neighbours = [area.start - 1, area.end].map(maps::area_at);
+        match neighbours {
+            _ if neighbours
+                .iter()
+                .flatten()
+                .any(|other| other.is_anonymous() && !other.protection.is_empty()) =>
+            {
+                0
+            }
+            [Some(below), Some(above)] if self.file.backs(&below) && self.file.backs(&above) => 2,
+            _ => 1,
         }
-        let filled = mapped.and_then(|_| read_into(file, area, start.cast()));
-        if filled.is_err() {
-            mm::mmap(
-                start,
-                len,
-                area.protection,
-                MapFlags::SHARED | MapFlags::FIXED,
-                file.fd(),
-                area.offset,
-            )?;
-            mm::madvise(start, len, Advice::LinuxDontFork)?;
-        }
-        filled
     }
 }
 
-/// Maps the file privately over the area, which loses no write of another thread. Says whether
-/// every page was then copied, so that the file's may go.
-fn replace_with_private(file: PageFile, area: Area) -> Result<bool> {
-    let start = area.start as *mut u8;
-    // SAFETY: the program finds the same bytes at every moment.
-    unsafe {
-        mm::mmap(
-            start.cast(),
-            area.len(),
-            READ_WRITE,
-            MapFlags::PRIVATE | MapFlags::FIXED,
-            file.fd(),
-            area.offset,
-        )?;
-        Ok(each_extent(file, area, |at, len| {
-            mm::madvise(start.add(at).cast(), len, Advice::LinuxPopulateWrite)
-        })
-        .is_ok())
+impl Work for GiveBack<'_> {
+    fn run(&self) {
+        let is_listed = self.list();
+        let left = &mut *self.left.borrow_mut();
+        self.is_pinned.set(!left.is_empty() && hazards::has_pinned_io());
+        let (mut rank, worst) = (0, if self.urgency == Urgency::Now { 2 } else { 1 });
+        while rank <= worst && !left.is_empty() && !self.is_pinned.get() {
+            let before = left.len();
+            left.retain(|&(area, flags)| {
+                if self.caller.uses(&area.range())
+                    || self.rank(&area) > rank
+                    || hazards::is_watched(&area.range())
+                {
+                    return true;
+                }
+                self.journal.write(Some(SwapOut::new(area, flags)));
+                // SAFETY: all else is held still, and `rescue` goes on if we are killed.
+                let outcome = unsafe { SwapOut::finish(&self.journal, self.file) };
+                rank = 0;
+                outcome.is_err()
+            });
+            left.reverse();
+            rank += u8::from(left.len() == before);
+        }
+        self.is_listed.set(is_listed);
+    }
+
+    fn rescue(&self) {
+        // SAFETY: the threads are still held.
+        let _ = unsafe { SwapOut::finish(&self.journal, self.file) };
     }
 }
 
-/// Gives back whatever is still mapped of `offsets`, and frees that part of the file. `alone` says
-/// that signals are blocked and no other thread or device can touch the pages.
-pub fn restore(file: PageFile, offsets: Range<u64>, alone: bool) -> Result<()> {
-    let _forking = FORKING.lock();
-    let _swapping = SWAPPING.lock();
-    require(file.is_open(), Errno::BADF)?;
-    let (mut copied, mut changed_at) = (true, None);
-    loop {
-        let mut found = None;
-        maps::each_area(|area, _| {
-            found = Some(area).filter(|area| file.backs(area) && offsets.contains(&area.offset));
-            found.is_none()
-        })?;
-        let Some(area) = found else { break };
-        let flags = Flags::of_adopted(area);
-        // Another thread may have unmapped it while we read all that.
-        if !alone
-            && area_at(area.start).is_none_or(|now| {
-                (now.end, now.offset, now.file) != (area.end, area.offset, area.file)
+impl State {
+    pub(super) fn deregister(&mut self, key: Key) {
+        let Some(runs) = self.regions.remove(key).map(|region| region.runs()) else { return };
+        let adopted: Vec<_> = runs
+            .into_iter()
+            .filter(|run| run.backing().is_some_and(|one| one.mode == AccessMode::ADOPTED))
+            .collect();
+        if !adopted.is_empty() {
+            adopted.into_iter().for_each(|run| _ = self.trim(run));
+            self.give_back(Urgency::Later);
+        }
+    }
+
+    /// When the chief user of an adoption has gone, others keep only what lies between them.
+    fn trim(&mut self, gone: Run) -> Option<()> {
+        let (backing, offsets) = (gone.backing()?, gone.offsets()?);
+        let adoption = self.extents.adoptions.get_mut(&backing.record.offset)?;
+        (2 * offsets.count() > adoption.span.clone().count()).then_some(())?;
+        let runs = self.regions.runs_in(&backing.range);
+        let users: Vec<_> = runs
+            .iter()
+            .filter(|run| {
+                run.placement.backing.as_ref().map(|one| &one.0)
+                    == gone.placement.backing.as_ref().map(|one| &one.0)
             })
+            .collect();
+        // Any other reference is from a run that has moved, or a hook that is under way.
+        (std::sync::Arc::strong_count(backing) == 1 + 2 * users.len()).then_some(())?;
+        let (page, used) = (page_size() as u64, users.iter().filter_map(|run| run.offsets()));
+        let kept = used.clone().map(|one| one.start).min()? / page * page
+            ..used.map(|one| one.end).max()?.next_multiple_of(page);
+        let around = [adoption.span.start..kept.start, kept.end..adoption.span.end];
+        adoption.can_grow &= kept == adoption.span;
+        adoption.span = kept;
+        self.extents.unused.extend(around.into_iter().filter(|part| !part.is_empty()));
+        Some(())
+    }
+
+    /// Gives back the adoptions that no region holds.
+    pub(super) fn give_back(&mut self, urgency: Urgency) {
+        let Extents { adoptions, unused, .. } = &mut self.extents;
+        adoptions.retain(|_, adoption| {
+            unused.extend((adoption.backing.strong_count() == 0).then(|| adoption.room.clone()));
+            adoption.backing.strong_count() > 0
+        });
+        let since = self.swapper.retry.take().map_or_else(now, |retry| retry.0);
+        let is_done = unused.is_empty()
+            || !self.file.is_open()
+            || self.try_giving_back(urgency, now() - since > PAUSE_WAIT);
+        self.swapper.retry = (!is_done).then(|| {
+            (since, now() + ((now() - since) / 4).clamp(Duration::from_millis(2), PAUSE_WAIT))
+        });
+        if !IS_PENDING.swap(!is_done, SeqCst) && !is_done {
+            self.heaps.segment.wake();
+        }
+    }
+
+    /// Returns false if it should be tried again soon.
+    fn try_giving_back(&mut self, urgency: Urgency, is_overdue: bool) -> bool {
+        let (_swapping, file, segment, caller) =
+            (Swapping::begin(), self.file, &self.heaps.segment, Caller::here());
+        let fresh = || {
+            let (left, (is_listed, is_pinned, journal)) =
+                (RefCell::new(Vec::with_capacity(MAX_AREAS)), Default::default());
+            GiveBack {
+                file,
+                extents: &self.extents,
+                caller,
+                urgency,
+                left,
+                is_listed,
+                is_pinned,
+                journal,
+            }
+        };
+        let mut work = fresh();
+        // A tracer that was killed may have left it in any state.
+        let refusal = self.swapper.alone(segment, &work).inspect_err(|_| work = fresh()).err();
+        let is_pinned = work.is_pinned.get();
+        let is_hopeless = matches!(refusal, Some(AccessMode::PTRACE_DENIED | AccessMode::TRACED))
+            || refusal.is_some() && is_overdue;
+        let must_go =
+            urgency == Urgency::Now && (refusal.is_some() || !work.left.borrow().is_empty());
+        // Pinned I/O must go on landing where the program looks.
+        if (is_hopeless || must_go)
+            && !is_pinned
+            && !hazards::has_pinned_io()
+            && let Ok(_quiet) = keep_out(segment)
         {
-            require(changed_at.replace(area) != Some(area), Errno::AGAIN)?;
-            continue;
+            // A list that is read while threads run may miss a mapping that they move.
+            let first = work.list().then(|| work.left.borrow().clone());
+            work.is_listed.set(work.list() && first.as_ref() == Some(&work.left.borrow()));
+            work.left.borrow_mut().retain(|&(area, flags)| {
+                let is_there = maps::area_at(area.start).and_then(|now| now.within(&area.range()))
+                    == Some(area);
+                !is_there || SwapOut::new(area, flags).without_pause(file).is_err()
+            });
         }
-        let (start, len) = (area.start as *mut _, area.len());
-        // SAFETY: the area is still ours, and the caller vouches for `alone`.
-        unsafe {
-            let locked = mm::msync(start, len, MsyncFlags::ASYNC | MsyncFlags::INVALIDATE).is_err();
-            if alone {
-                replace_with_anonymous(file, area)?;
-            } else {
-                copied &= replace_with_private(file, area)?;
-            }
-            let _ = dress(area, flags);
-            if locked {
-                let _ = mm::mlock(start, len);
+        let (is_listed, left) = (work.is_listed.get(), work.left.into_inner());
+        if is_listed {
+            let kept: RangeSet<u64> = left.iter().map(|(area, _)| area.offsets()).collect();
+            for freed in std::mem::replace(&mut self.extents.unused, kept.clone())
+                .iter()
+                .flat_map(|old| kept.gaps(old))
+            {
+                file.punch(freed.clone());
+                self.extents.flags.remove(freed);
             }
         }
+        is_listed && (is_pinned || !left.iter().any(|(area, _)| caller.uses(&area.range())))
     }
-    advice::forget(offsets.start);
-    if copied {
-        file.punch(offsets);
+
+    /// The progress thread's turn. Returns how long it may sleep.
+    pub(super) fn retry_giving_back(&mut self) -> Option<Duration> {
+        if now() >= self.swapper.retry?.1 {
+            self.give_back(Urgency::Later);
+        }
+        Some(self.swapper.retry?.1.saturating_sub(now()))
     }
-    Ok(())
 }

@@ -12,6 +12,8 @@
 #include "support/pages.h"
 #include "support/remote.h"
 
+MODES(mapped);
+
 #define SIZE (64 * KIB)
 #define MAX_ADOPTIONS 1024
 
@@ -48,14 +50,14 @@ TEST(nothing_is_adopted, elsewhere)
 	check_left_alone(with_remote(OPTIONS()), map_pattern(SIZE, 1));
 }
 
-TEST(partial_pages_are_left_alone)
+TEST(partial_pages_are_adopted_whole)
 {
 	struct endpoint *ep = with_remote(OPTIONS(.size = 4 * PAGE, .misalign = 100));
 	uint8_t *data = ep->buffer.data;
 
-	CHECK(!is_adopted(data));
-	CHECK(is_adopted(data + PAGE) && is_adopted(data + 3 * PAGE));
-	CHECK(!is_adopted(data + 4 * PAGE - 1));
+	CHECK(is_adopted(data) && is_adopted(data + 4 * PAGE - 1));
+	CHECK(!is_adopted(data - PAGE) && !is_adopted(data + 5 * PAGE - 1));
+	remote_call(ep, forbid_copies, NULL);
 	CHECK_CARRIES_DATA(ep, ep->buffer.mr);
 	CHECK_GUARDS(&ep->buffer);
 }
@@ -251,20 +253,111 @@ TEST(untouched_pages_cost_nothing)
 	CHECK_FILLED(memory, PAGE, 0);
 }
 
-TEST(registering_per_message_ends_adoption)
+/* Each shares its first and its last page with another. */
+TEST(small_neighbours_are_all_mapped)
 {
 	struct endpoint *ep = with_remote(OPTIONS());
 	uint8_t *memory = map_pattern(SIZE, 1);
-	int rounds = 1000, adoptions = 0;
+	struct ibv_mr *regions[16];
 
-	for (int i = 0; i < rounds; i++) {
-		struct ibv_mr *mr = register_memory(ep, memory, SIZE);
-
-		adoptions += is_adopted(memory);
-		CHECK_OK(ibv_dereg_mr(mr));
+	for (size_t i = 0; i < ARRAY_SIZE(regions); i++)
+		regions[i] = register_memory(ep, memory + i * 7 % ARRAY_SIZE(regions) * 3000, 3000);
+	remote_call(ep, forbid_copies, NULL);
+	FOR_EACH(mr, regions) {
+		CHECK_CARRIES_DATA(ep, *mr);
+		CHECK_OK(ibv_dereg_mr(*mr));
 	}
-	CHECK_GE(adoptions, 1);
-	CHECK_LE(adoptions, rounds * 3 / 4);
-	CHECK_PATTERN(memory, SIZE, 1);
-	CHECK_CARRIES_DATA(ep, register_memory(ep, memory, SIZE));
+	CHECK_EQ(count_adopted(memory, SIZE), 0);
+}
+
+static long peak_resident_kib(void)
+{
+	struct rusage usage;
+
+	CHECK_OK(getrusage(RUSAGE_SELF, &usage));
+	return usage.ru_maxrss;
+}
+
+TEST(a_swap_needs_no_second_copy)
+{
+	struct endpoint *ep = endpoint_open(OPTIONS());
+	size_t size = 96 * MIB;
+	uint8_t *memory = memset(map_pages(NULL, size), 1, size);
+	long before = peak_resident_kib();
+	struct ibv_mr *mr = ADOPT(ep, memory, size);
+
+	CHECK_EQ(count_adopted(memory, size), 1);
+	CHECK(is_adopted(memory) && is_adopted(memory + size - 1));
+	CHECK_OK(ibv_dereg_mr(mr));
+	CHECK_FILLED(memory, size, 1);
+	CHECK_LE(peak_resident_kib() - before, 16 * KIB);
+}
+
+TEST(what_is_hardly_used_is_left_alone, once)
+{
+	struct endpoint *ep = with_remote(OPTIONS());
+	struct ibv_mr *mr = register_memory(ep, map_pattern(SIZE, 1), SIZE);
+
+	CHECK_CARRIES_DATA(ep, mr);
+	sleep_ms(QUIET_MS);
+	CHECK(!is_adopted(mr->addr));
+	CHECK(region_is(mr, "copied: it has not been copied enough"));
+}
+
+static void heat(struct endpoint *ep, struct ibv_mr *mr, uint8_t *address)
+{
+	WAIT_UNTIL((CHECK_REACHES(ep, (uintptr_t)address, mr->rkey, address, SIZE),
+		    is_adopted(address) && is_adopted(address + SIZE - 1)));
+}
+
+TEST(what_is_used_is_adopted_under_threads, once)
+{
+	struct endpoint *ep = with_remote(OPTIONS());
+	uint8_t *memory = MUST(malloc(SIZE));
+	struct ibv_mr *mr;
+
+	start_idle_thread();
+	mr = register_memory(ep, memory, SIZE);
+	heat(ep, mr, memory);
+	WAIT_UNTIL(region_is(mr, "mapped: its pages were adopted"));
+	remote_call(ep, forbid_copies, NULL);
+	CHECK_CARRIES_DATA(ep, mr);
+	CHECK_OK(ibv_dereg_mr(mr));
+	WAIT_UNTIL(!count_adopted(memory, SIZE));
+}
+
+TEST(only_the_hot_parts_of_a_huge_region_are_adopted, once)
+{
+	struct endpoint *ep = with_remote(OPTIONS());
+	size_t size = 4096 * MIB;
+	uint8_t *memory = map_pages(NULL, size);
+	struct ibv_mr *mr = register_memory(ep, memory, size);
+
+	heat(ep, mr, memory + size / 4);
+	heat(ep, mr, memory + size / 4 * 3);
+	CHECK_EQ(count_adopted(memory, size), 2);
+	CHECK(!is_adopted(memory) && !is_adopted(memory + size / 2));
+	CHECK_LE(resident_pages(memory, size), 16 * MIB / PAGE);
+	CHECK_OK(ibv_dereg_mr(mr));
+	CHECK_EQ(count_mappings(memory, size), 1);
+}
+
+TEST(a_window_follows_its_regions_adoption, once)
+{
+	struct endpoint *ep = with_remote(OPTIONS());
+	uint8_t *memory = map_pattern(2 * SIZE, 1);
+	struct ibv_mr *mr = MUST(ibv_reg_mr(ep->pd, memory, 2 * SIZE,
+					    IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_MW_BIND));
+	struct ibv_mw *mw = MUST(ibv_alloc_mw(ep->pd, IBV_MW_TYPE_1));
+	struct ibv_mw_bind bind = {
+		.send_flags = IBV_SEND_SIGNALED,
+		.bind_info = { mr, (uintptr_t)memory + SIZE, SIZE, ACCESS_REMOTE },
+	};
+
+	CHECK_OK(ibv_bind_mw(ep->qp, mw, &bind));
+	EXPECT_SUCCESS(ep->send_cq, 0);
+	heat(ep, &(struct ibv_mr){ .rkey = mw->rkey }, memory + SIZE);
+	WAIT_UNTIL(region_is(mr, "mapped"));
+	remote_call(ep, forbid_copies, NULL);
+	CHECK_REACHES(ep, (uintptr_t)memory + SIZE, mw->rkey, memory + SIZE, SIZE);
 }

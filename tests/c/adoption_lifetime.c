@@ -8,6 +8,8 @@
 #include "support/pages.h"
 #include "support/remote.h"
 
+MODES(mapped);
+
 #define SIZE (64 * KIB)
 
 static struct ibv_mr *adopt_pattern(struct endpoint *ep, uint64_t seed)
@@ -157,6 +159,139 @@ TEST(moved_pages_outlive_their_region)
 	CHECK_PATTERN(moved, 2 * SIZE, 2);
 	CHECK_OK(ibv_dereg_mr(adopt_pattern(ep, 3)));
 	CHECK_PATTERN(moved, 2 * SIZE, 2);
+}
+
+static uint8_t *grow(uint8_t *memory, size_t size)
+{
+	uint8_t *grown = mremap(memory, size, 2 * size, MREMAP_MAYMOVE);
+
+	CHECK(grown != MAP_FAILED);
+	CHECK_PATTERN(grown, size, 1);
+	CHECK_FILLED(grown + size, size, 0);
+	return grown;
+}
+
+TEST(a_partly_adopted_mapping_can_grow)
+{
+	struct endpoint *ep = with_remote(OPTIONS());
+
+	for (size_t part = 0; part < 3; part++) {
+		uint8_t *memory = map_pattern(3 * SIZE, 1), *grown;
+		struct ibv_mr *mr = ADOPT(ep, memory + part * SIZE, SIZE);
+
+		note("part %zu", part);
+		grown = grow(memory, 3 * SIZE);
+		CHECK_REACHES(ep, (uintptr_t)mr->addr, mr->rkey, grown + part * SIZE, SIZE);
+		CHECK_OK(ibv_dereg_mr(mr));
+		fill_pattern(grown, 6 * SIZE, 1);
+		grow(grown, 6 * SIZE);
+	}
+}
+
+TEST(neighbours_leave_one_mapping_in_any_order)
+{
+	static const int orders[][3] = { { 0, 1, 2 }, { 1, 0, 2 }, { 1, 2, 0 }, { 2, 1, 0 }, { 0, 2, 1 } };
+	struct endpoint *ep = endpoint_open(OPTIONS());
+
+	start_idle_thread();
+	FOR_EACH(order, orders) {
+		uint8_t *memory = map_pattern(5 * SIZE, 1);
+		struct ibv_mr *regions[3];
+
+		FOR_EACH(mr, regions)
+			*mr = ADOPT(ep, memory + (1 + mr - regions) * SIZE, SIZE);
+		FOR_EACH(index, *order)
+			CHECK_OK(ibv_dereg_mr(regions[*index]));
+		WAIT_UNTIL(count_mappings(memory, 5 * SIZE) == 1);
+		grow(memory, 5 * SIZE);
+	}
+}
+
+TEST(what_grows_back_is_zero)
+{
+	struct endpoint *ep = with_remote(OPTIONS());
+	struct ibv_mr *mr = adopt_pattern(ep, 1);
+	uint8_t *memory = mr->addr;
+
+	CHECK(mremap(memory, SIZE, PAGE, 0) == memory);
+	memory = mremap(memory, PAGE, SIZE, MREMAP_MAYMOVE);
+	CHECK(memory != MAP_FAILED);
+	REMOTE_DOES(ep, IBV_WR_RDMA_WRITE, (uintptr_t)mr->addr, mr->rkey, SIZE, 2);
+	CHECK_PATTERN(memory, PAGE, 2);
+	CHECK_FILLED(memory + PAGE, SIZE - PAGE, 0);
+}
+
+TEST(churn_leaves_nothing_behind_with_fork_init)
+{
+	struct endpoint *ep;
+	struct ibv_mr *regions[50];
+	size_t size = 4 * PAGE * ARRAY_SIZE(regions);
+	uint8_t *memory = map_pattern(size, 1);
+	long before;
+
+	CHECK_OK(ibv_fork_init());
+	ep = endpoint_open(OPTIONS());
+	CHECK_OK(ibv_dereg_mr(ADOPT(ep, memory + 16, PAGE)));
+	before = segment_bytes();
+	FOR_EACH(mr, regions)
+		*mr = ADOPT(ep, memory + (mr - regions) * 4 * PAGE + PAGE + 16, PAGE);
+	start_idle_thread();
+	FOR_EACH(mr, regions)
+		CHECK_OK(ibv_dereg_mr(*mr));
+	WAIT_UNTIL(count_mappings(memory, size) == 1);
+	CHECK_LE(segment_bytes() - before, size / 4);
+	CHECK_PATTERN(memory, size, 1);
+}
+
+TEST(a_small_region_does_not_keep_a_large_ones_pages)
+{
+	struct endpoint *ep = with_remote(OPTIONS());
+	uint8_t *memory = map_pattern(MIB, 1);
+	struct ibv_mr *large = ADOPT(ep, memory, MIB), *small = ADOPT(ep, memory + SIZE, 100);
+
+	CHECK_OK(ibv_dereg_mr(large));
+	CHECK(!is_adopted(memory) && !is_adopted(memory + SIZE + PAGE));
+	CHECK_PATTERN(memory, MIB, 1);
+	remote_call(ep, forbid_copies, NULL);
+	CHECK_CARRIES_DATA(ep, small);
+}
+
+static void *keep_allocating(void *blocks)
+{
+	for (;;) {
+		free(((void **)blocks)[0]);
+		((void **)blocks)[0] = memset(MUST(malloc(2000)), 1, 2000);
+	}
+	return NULL;
+}
+
+/* In a child, libc resets streams and arenas before any fork handler has run. */
+TEST(fork_finds_the_heap_around_a_small_region)
+{
+	struct endpoint *ep = with_remote(OPTIONS());
+	void *blocks[1], *memory;
+	struct ibv_mr *mr;
+	pthread_t thread;
+	FILE *stream;
+
+	do {
+		stream = MUST(fopen("/dev/null", "w"));
+		memory = MUST(calloc(1, 600));
+	} while ((uintptr_t)stream / PAGE != (uintptr_t)memory / PAGE);
+	blocks[0] = MUST(malloc(2000));
+	mr = ADOPT(ep, memory, 600);
+	CHECK(is_adopted(stream));
+	CHECK_OK(pthread_create(&thread, NULL, keep_allocating, blocks));
+	for (int round = 0, status; round < 20; round++) {
+		pid_t child = fork_bound();
+
+		if (!child)
+			_exit(fclose(stream) || !memset(MUST(malloc(2000)), 2, 2000));
+		CHECK_EQ(waitpid(child, &status, 0), child);
+		CHECK_OK(status);
+		CHECK_CARRIES_DATA(ep, mr);
+	}
+	_exit(0);
 }
 
 TEST(dropped_pages_read_as_zero)

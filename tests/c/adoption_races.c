@@ -7,6 +7,8 @@
 #include "support/pages.h"
 #include "support/remote.h"
 
+MODES(mapped);
+
 #define SIZE (4 * MIB)
 #define STRIDE (256 * KIB)
 #define SWAPS 16
@@ -16,7 +18,7 @@ static uint8_t *memory;
 static atomic_ulong sweeps;
 static atomic_bool stopping;
 
-/* Pages of zeros are not copied, which would make a swap too short to race with. */
+/* Untouched pages are not copied, which would make a swap too short to race with. */
 static void map_counters(void)
 {
 	memory = memset(map_pages(NULL, SIZE), BLANK, SIZE);
@@ -68,22 +70,6 @@ static void stop_sweeper(pthread_t thread)
 	sweep();
 }
 
-TEST(threads_rule_adoption_out)
-{
-	struct endpoint *ep = endpoint_open(OPTIONS());
-	pthread_t sweeper;
-
-	map_counters();
-	sweeper = start_sweeper();
-	for (int i = 0; i < SWAPS; i++) {
-		struct ibv_mr *mr = register_memory(ep, memory, SIZE);
-
-		CHECK_EQ(count_adopted(memory, SIZE), 0);
-		CHECK_OK(ibv_dereg_mr(mr));
-	}
-	stop_sweeper(sweeper);
-}
-
 TEST(thread_started_after_adoption_loses_nothing)
 {
 	struct endpoint *ep = endpoint_open(OPTIONS());
@@ -101,7 +87,8 @@ TEST(thread_started_after_adoption_loses_nothing)
 		sweeper = start_sweeper();
 		CHECK_OK(ibv_dereg_mr(*mr));
 		stop_sweeper(sweeper);
-		CHECK_EQ(count_adopted(memory, SIZE), 0);
+		WAIT_UNTIL(!count_adopted(memory, SIZE));
+		CHECK_EQ(count_mappings(memory, SIZE), 1);
 	}
 
 	/* The pages act as anonymous ones again: the old file does not show through. */

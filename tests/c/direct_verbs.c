@@ -52,7 +52,7 @@ TEST(device_describes_itself)
 	CHECK_EQ(softhcadv_query_device(context, NULL), EINVAL);
 }
 
-TEST(adoption_flag_is_truthful, each_mode)
+TEST(adoption_flag_is_truthful, mapped, copied)
 {
 	struct endpoint *ep = endpoint_open(OPTIONS());
 	bool claimed = query_device(ep->context, 0).flags & SOFTHCADV_CONTEXT_FLAGS_ADOPTION;

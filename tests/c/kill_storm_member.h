@@ -10,6 +10,7 @@
 #include <sched.h>
 #include <stdatomic.h>
 
+#include "support/bystanders.h"
 #include "support/pages.h"
 #include "support/rounds.h"
 #include "support/srq.h"
@@ -450,9 +451,18 @@ static void count_messages(void)
 	}
 }
 
+/* Has pages swapped under threads that write and sleep, if the mode adopts. */
+static void *keep_swapping(void *memory)
+{
+	for (; board->phase == STORM; sleep_ms(20))
+		CHECK_OK(ibv_dereg_mr(register_memory(me.ep, memory, WRITTEN_SIZE)));
+	return NULL;
+}
+
 static void __attribute__((noreturn)) be_member(int slot, void *pool)
 {
 	struct endpoint *ep;
+	pthread_t swapper;
 
 	me.slot = slot;
 	me.generation = board->members[slot].generation;
@@ -475,8 +485,11 @@ static void __attribute__((noreturn)) be_member(int slot, void *pool)
 	for (int id = 0; id < QUEUES * DEPTH; id++)
 		post_receive(id);
 
+	start_sleepers(false);
+	swapper = start_thread(keep_swapping, start_writers());
 	while (board->phase == STORM)
 		work(true);
+	CHECK_OK(pthread_join(swapper, NULL));
 	count_receives();
 	board->members[slot].phase_done = COUNT_RECEIVES;
 	WORK_UNTIL(board->phase == COUNT_MESSAGES, true);

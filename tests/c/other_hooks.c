@@ -57,6 +57,8 @@ TEST(every_call_reaches_the_next_hook)
 	check_advice_is_seen(pages);
 	CHECK(has_vm_flag(pages + PAGE, "dc"));
 
+	CHECK_SEEN(mprotect, pages, SIZE, PROT_READ);
+	CHECK_SEEN(munmap, pages, SIZE);
 	CHECK_SEEN(mlockall, 0);
 	CHECK_SEEN(write, -1, "", 0);
 	CHECK_SEEN(socket, AF_UNIX, SOCK_DGRAM, 0);
@@ -99,12 +101,30 @@ TEST(a_hook_on_madvise_can_deregister)
 	}
 }
 
-__thread int allocations_left = -1;
-
-static void evict_later(void)
+/* As a registration cache does. */
+TEST(a_hook_on_munmap_can_deregister)
 {
-	if (allocations_left >= 0 && !allocations_left--)
-		evict(NULL);
+	struct endpoint *ep = endpoint_open(OPTIONS());
+
+	for (int after = 0; after < 2; after++) {
+		uint8_t *pages = map_pattern(SIZE, 1);
+		long before = segment_bytes();
+
+		cached = ADOPT(ep, pages, SIZE);
+		interposer_before = after ? NULL : evict;
+		interposer_after = after ? evict : NULL;
+		CHECK_OK(munmap(pages, SIZE));
+		interposer_before = interposer_after = NULL;
+		CHECK(!cached);
+		CHECK_LE(segment_bytes() - before, SIZE / 2);
+	}
+}
+
+__thread int allocations;
+
+static void count_allocation(void)
+{
+	allocations++;
 }
 
 /* Between them, these allocate and free under most of the device's locks. */
@@ -122,22 +142,17 @@ static void use_many_verbs(struct endpoint *ep, void *pages)
 	EXPECT_SUCCESS(ep->send_cq, 1);
 }
 
-TEST(a_hook_inside_any_allocation_can_deregister)
+/* So no hook inside the allocator can call a verb under one of the device's locks. */
+TEST(verbs_do_not_enter_the_programs_allocator)
 {
 	struct endpoint *ep = with_remote(OPTIONS());
-	uint8_t *pages = map_pattern(2 * SIZE, 1);
+	uint8_t *pages = map_pattern(SIZE, 1);
 
-	interposer_in_allocator = evict_later;
-	for (int step = 0; !cached; step++) {
-		struct ibv_pd *pd = MUST(ibv_alloc_pd(ep->context));
-
-		note("allocation %d", step);
-		cached = MUST(ibv_reg_mr(pd, pages, SIZE, ACCESS_ALL));
-		allocations_left = step;
-		use_many_verbs(ep, pages + SIZE);
-		allocations_left = -1;
-		CHECK_EQ(ibv_dealloc_pd(pd), cached ? EBUSY : 0);
-		CHECK(cached ? step > 10 : !is_adopted(pages));
-	}
-	CHECK_PATTERN(pages, 2 * SIZE, 1);
+	/* The first use of thread-local storage allocates. */
+	use_many_verbs(ep, pages);
+	interposer_in_allocator = count_allocation;
+	use_many_verbs(ep, pages);
+	CHECK_EQ(allocations, 0);
+	CHECK_OK(fclose(MUST(fopen("/dev/null", "r"))));
+	CHECK_GE(allocations, 1);
 }

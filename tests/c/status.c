@@ -84,11 +84,8 @@ TEST(regions)
 	CHECK_OK(mprotect(fixed, size, PROT_READ));
 	CHECK_OK(ibv_dereg_mr(MUST(ibv_reg_mr(pd, map_pages(NULL, size), size, 0))));
 	region(pd, "mapped: its pages were adopted", map_pages(NULL, size), size, 0);
-	region(pd, "mapped: its pages were adopted (96 bytes are copied)",
-	       map_pages(NULL, size) + PAGE - 96, PAGE + 96, 0);
 	region(pd, "mapped: the device allocated it", MUST(softhcadv_alloc(context, size)), size,
 	       0);
-	region(pd, "copied: it holds no whole page", map_pages(NULL, size), 100, 0);
 	region(pd, "copied: it is the caller's stack or thread data", stack, sizeof(stack),
 	       IBV_ACCESS_LOCAL_WRITE);
 	region(pd, "copied: its pages are locked", locked, size, 0);
@@ -96,9 +93,6 @@ TEST(regions)
 	region(pd, "copied: it is shared memory that peers cannot open", nameless, size, 0);
 	region(pd, "copied: it is registered on demand", map_pages(NULL, size), size,
 	       IBV_ACCESS_ON_DEMAND);
-	start_idle_thread();
-	start_idle_thread();
-	region(pd, "copied: the program had 3 threads", map_pages(NULL, size), size, 0);
 	stay();
 }
 

@@ -11,7 +11,7 @@ fn nothing_is_adopted_when_turned_off() {
 
 #[test]
 fn nothing_is_adopted_under_valgrind() {
-    let sandbox = Sandbox::new();
+    let sandbox = Sandbox::with_flags(&["--adopt=always"]);
     let probe = sandbox.command("sh").args(["-c", "command -v valgrind"]);
     if !probe.output().status.success() {
         return skip("valgrind is not installed");
@@ -26,7 +26,7 @@ fn nothing_is_adopted_under_valgrind() {
 
 #[test]
 fn nothing_is_adopted_under_address_sanitizer() {
-    let sandbox = Sandbox::new();
+    let sandbox = Sandbox::with_flags(&["--adopt=always"]);
     sandbox
         .run(sandbox.compile("adoption_choice", &["-fsanitize=address"]))
         .env("ASAN_OPTIONS", "detect_leaks=0:verify_asan_link_order=0")
@@ -36,10 +36,10 @@ fn nothing_is_adopted_under_address_sanitizer() {
 
 #[test]
 fn file_size_limit_from_the_start_is_respected() {
-    let sandbox = Sandbox::new();
+    let sandbox = Sandbox::with_flags(&["--adopt=always"]);
     sandbox
         .command("prlimit")
-        .args(["--fsize=67108864", "softhca", "run", "--"])
+        .args(["--fsize=67108864", "softhca", "run", "--adopt=always", "--"])
         .arg(sandbox.compile("adoption_choice", &[]))
         .arg("file_size_limit_is_respected")
         .succeeds();
@@ -47,7 +47,7 @@ fn file_size_limit_from_the_start_is_respected() {
 
 #[test]
 fn jemalloc_calloc_is_zero() {
-    let sandbox = Sandbox::new();
+    let sandbox = Sandbox::with_flags(&["--adopt=always"]);
     let output = sandbox
         .run(sandbox.compile("adoption_lifetime", &[]))
         .env("LD_PRELOAD", "libjemalloc.so.2")

@@ -31,7 +31,7 @@ fn bad_usage_names_the_mistake() {
         ("walk", "walk"),
         ("run", "COMMAND"),
         ("run --frobnicate -- true", "--frobnicate"),
-        ("run --adopt=always -- true", "never"),
+        ("run --adopt=often -- true", "never"),
         ("run --fabric=../up -- true", "../up"),
         ("run --fabric= -- true", "--fabric"),
         ("env extra", "extra"),

@@ -297,7 +297,7 @@ mod faults {
 
     fn needs_relaxed(case: &str) {
         run("unpromised_order", case, &[], true).success();
-        for adopt in ["--adopt=auto", "--adopt=never"] {
+        for adopt in ["--adopt=always", "--adopt=never"] {
             let flags = ["--fault=relaxed", adopt];
             run("unpromised_order", case, &flags, false).success();
             run("unpromised_order", case, &flags, true)

@@ -58,7 +58,7 @@ macro_rules! limits {
 
             #[test]
             fn with_adoption() {
-                check(&["--adopt=auto"], [Limit::$first, Limit::$second]);
+                check(&["--adopt=always"], [Limit::$first, Limit::$second]);
             }
 
             #[test]

@@ -26,4 +26,4 @@ fn storm(flags: &[&str]) {
     assert!(left.is_empty(), "left behind: {left:?}");
 }
 
-in_each_mode!(survivors_carry_on, storm);
+in_each_mode!([lazy, mapped, copied, packets, udp] survivors_carry_on, storm);

@@ -94,7 +94,7 @@ pub fn own_libc_hooks(program: &str, case: &str) {
 
 /// With `loading/interposer.c` preloaded after our library.
 pub fn beside_other_hooks(program: &str, case: &str) {
-    let sandbox = Sandbox::new();
+    let sandbox = Sandbox::with_flags(&["--adopt=always"]);
     let interposer = sandbox.compile("loading/interposer", &["-shared", "-fPIC"]);
     let after_ours = r#"LD_PRELOAD="$LD_PRELOAD:$0" exec "$@""#;
     let command = sandbox.run("sh").args(["-c", after_ours]).arg(interposer);
@@ -103,7 +103,7 @@ pub fn beside_other_hooks(program: &str, case: &str) {
 
 /// Root may lock any amount, which nobody else usually may.
 pub fn leave_to_lock(program: &str, case: &str) {
-    let sandbox = Sandbox::new();
+    let sandbox = Sandbox::with_flags(&["--adopt=always"]);
     let command = sandbox.run(sandbox.compile(program, &[])).arg(case).keep_user();
     command.env("SOFTHCA_RUNTIME_DIR", sandbox.dir().join("own")).output().success_or_skip();
 }

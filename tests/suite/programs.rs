@@ -8,7 +8,7 @@ use crate::harness::{Output, Sandbox, run_pair};
 /// Declares tests for each command line. `two_hosts.rs` runs these programs over UDP.
 macro_rules! command_lines {
     ($check:ident: $($name:ident = $line:literal,)+) => {
-        $(in_each_mode!([mapped, copied, packets] $name, |mode| $check(mode, $line));)+
+        $(in_each_mode!([lazy, copied, packets] $name, |mode| $check(mode, $line));)+
     };
 }
 

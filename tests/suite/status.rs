@@ -110,7 +110,7 @@ fn shows_xrc_objects() {
 
 #[test]
 fn says_how_each_region_is_reached_and_why() {
-    let sandbox = Sandbox::new();
+    let sandbox = Sandbox::with_flags(&["--adopt=always"]);
     let scene = Scene::new(&sandbox, "regions");
     let (text, regions) = (text(&sandbox), scene.numbers());
     for (way, key) in &regions {

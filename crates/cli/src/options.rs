@@ -14,8 +14,8 @@ pub struct Options {
     #[arg(long, env = FABRIC_VARIABLE, value_name = "NAME", default_value = "default", value_parser = fabric_name)]
     pub fabric: String,
 
-    /// Whether registered memory may be moved into shared pages, for speed: auto (wherever it is
-    /// safe) or never (copy through the kernel)
+    /// When to move registered memory into shared pages, for speed: auto (once it is used enough),
+    /// always (as it is registered) or never (copy through the kernel)
     #[arg(long, env = ADOPT_VARIABLE, value_name = "WHEN", default_value = "auto")]
     pub adopt: Adopt,
 

@@ -42,7 +42,10 @@ pub fn switch(word: &str) -> Option<bool> {
 #[derive(Clone, Copy, PartialEq, Eq, Default)]
 pub enum Adopt {
     #[default]
+    /// Once copying it has cost enough.
     Auto,
+    /// As it is registered.
+    Always,
     Never,
 }
 
@@ -50,6 +53,7 @@ impl Adopt {
     pub fn name(self) -> &'static str {
         match self {
             Adopt::Auto => "auto",
+            Adopt::Always => "always",
             Adopt::Never => "never",
         }
     }
@@ -59,7 +63,7 @@ impl FromStr for Adopt {
     type Err = String;
 
     fn from_str(word: &str) -> Result<Adopt, String> {
-        let named = [Adopt::Auto, Adopt::Never].map(|adopt| (adopt.name(), adopt));
+        let named = [Adopt::Auto, Adopt::Always, Adopt::Never].map(|adopt| (adopt.name(), adopt));
         choose("a time to adopt", word, named.into_iter())
     }
 }

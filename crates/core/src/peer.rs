@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use softhca_os::log::Log;
 use softhca_shm::SenderState;
-use softhca_shm::{CqInfo, Segment, Shared};
+use softhca_shm::{AccessGuard, CqInfo, ReaderSlot, Segment, Shared};
 use softhca_types::Result;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -17,17 +17,24 @@ pub struct Peer {
     pub space: AddressSpace,
     /// Our own id in the fabric, and our part of the peer's segment.
     pub sender: u8,
-    pub sender_state: Shared<SenderState>,
+    pub(crate) sender_state: Shared<SenderState>,
     /// Whether requests must go to it as packets. Relaxed: a copy that is denied finds out again.
     pub needs_packets: AtomicBool,
-    pub(crate) has_reader_slots: bool,
+    has_reader_slots: bool,
     pub(crate) log: Log,
     /// By the offset of the CQ's shared state, with the CQ's serial.
     writers: Mutex<FxHashMap<u64, (u64, Weak<CqeWriter>)>>,
 }
 
 impl Peer {
-    pub fn new(space: AddressSpace, own: &Segment, needs_packets: bool, log: Log) -> Arc<Peer> {
+    /// # Safety
+    /// The grace periods of `own` must cover its guards in this peer.
+    pub unsafe fn new(
+        space: AddressSpace,
+        own: &Segment,
+        needs_packets: bool,
+        log: Log,
+    ) -> Arc<Peer> {
         let (sender, sender_state) = (own.process, space.segment.sender_state(own.process));
         let has_barriers = |one: &&Segment| one.header().process.barriers.load(Relaxed) != 0;
         let has_reader_slots = [own, &space.segment].iter().all(has_barriers);
@@ -48,6 +55,18 @@ impl Peer {
     #[inline]
     pub fn segment(&self) -> &Arc<Segment> {
         &self.space.segment
+    }
+
+    /// Sets one of our guards in it, trying `hint` first.
+    #[inline]
+    pub fn guard(&self, hint: usize) -> Option<AccessGuard<'_>> {
+        // SAFETY: the promise that `new` asks for, and we are among its senders.
+        unsafe { self.sender_state.guard(hint) }
+    }
+
+    pub(crate) fn reader_slot(&self) -> Option<ReaderSlot> {
+        // SAFETY: as above.
+        self.has_reader_slots.then(|| unsafe { ReaderSlot::take(&self.sender_state) })?
     }
 
     pub(crate) fn writer(&self, cq: &CqInfo) -> Result<Arc<CqeWriter>> {

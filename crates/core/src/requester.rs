@@ -1,6 +1,6 @@
 //! The sending side of a QP, as an engine sees it.
 
-use crate::memory::{IoVec, RegionCache};
+use crate::memory::{IoVec, Miss, RegionCache};
 use crate::peer::Peer;
 use crate::queue::SqConsumer;
 use softhca_abi::*;
@@ -33,30 +33,30 @@ impl Buffers {
         guard: &'a AccessGuard,
         request: WorkRequest<'a>,
         part: Part,
-    ) -> Result<IoVec<'a>, ibv_wc_status> {
+    ) -> Result<IoVec<'a>, Stop> {
         if request.wqe.is_inline {
             let bytes = request.data.get(part.offset as usize..part.end() as usize);
-            return bytes.map(IoVec::source).ok_or(IBV_WC_LOC_LEN_ERR);
+            return bytes.map(IoVec::source).ok_or(IBV_WC_LOC_LEN_ERR.into());
         }
         let rights =
             if request.wqe.opcode.fetches() { Access::LOCAL_WRITE } else { Access::LOCAL_READ };
         let (space, list, grant) = (&self.own.space, request.list(), (self.pd, rights));
-        self.regions.locate_list::<FAST>(guard, space, list, grant, part).ok_or_else(
-            || match FAST {
-                true => IBV_WC_LOC_PROT_ERR,
-                false => because!(
-                    IBV_WC_LOC_PROT_ERR,
-                    "{}",
-                    space.why_list_refused(list, grant, request.wqe.len)
-                ),
-            },
-        )
+        self.regions.locate_list::<FAST>(guard, space, list, grant, part).map_err(|miss| match miss
+        {
+            Miss::Refused if !FAST => because!(
+                IBV_WC_LOC_PROT_ERR,
+                "{}",
+                space.why_list_refused(list, grant, request.wqe.len)
+            )
+            .into(),
+            _ => Stop::Wait,
+        })
     }
 
     /// Checks the first `len` bytes of a request's data.
     pub fn check(&mut self, request: WorkRequest, len: u64) -> Result<(), Stop> {
-        let own = self.own.sender_state.clone();
+        let own = self.own.clone();
         let guard = own.guard(0).ok_or(Stop::Wait)?;
-        Ok(self.locate::<false>(&guard, request, Part::whole(len)).map(drop)?)
+        self.locate::<false>(&guard, request, Part::whole(len)).map(drop)
     }
 }

@@ -17,4 +17,4 @@ mod memory;
 mod objects;
 mod runtime;
 
-pub use {diag::Diagnostics, fabric::Service, memory::Memory, objects::*, runtime::CATCH_UP_WAIT};
+pub use {diag::Diagnostics, fabric::Service, memory::*, objects::*, runtime::CATCH_UP_WAIT};

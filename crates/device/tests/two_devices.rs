@@ -4,11 +4,10 @@ use rustix::fd::{AsRawFd, OwnedFd};
 use softhca_abi::*;
 use softhca_control::client::Client;
 use softhca_control::command::{LimitMtu, QueryStatus};
-use softhca_core::{Backed, Backing};
+use softhca_core::Backing;
 use softhca_device::*;
 use softhca_os::event_pipe::{self, EventPipe};
 use softhca_os::wait_until;
-use softhca_shm::stats::AccessMode;
 use softhca_types::QpState::{Init, Reset, Rtr, Rts};
 use softhca_types::{
     Access, Counter, Errno, Opcode, QpType, Result, Sge, WorkRequest, Wqe, move_attributes,
@@ -31,8 +30,8 @@ struct Copied(Arc<AtomicBool>);
 
 // SAFETY: the tests register only atomics that are never freed.
 unsafe impl Memory for Copied {
-    fn register(&self, _: Range<usize>, _: Access) -> Result<Backed> {
-        Ok(Err(AccessMode::ON_DEMAND))
+    fn check(&self, _: Range<usize>, _: Access) -> Result<()> {
+        Ok(())
     }
 
     fn allocate(&self, _: usize) -> Result<Arc<Backing>> {
@@ -96,7 +95,7 @@ impl End {
     fn new(dir: &Path, wire: bool) -> End {
         let service = Service::new(Client::visit(dir).unwrap().unwrap()).unwrap();
         let (config, panics) = (Config { wire, ..Config::default() }, Arc::<AtomicBool>::default());
-        let hca = Hca::join(service, config, |_| Ok(Copied(panics.clone()))).unwrap();
+        let hca = Hca::join(service, config, |_, _| Ok(Copied(panics.clone()))).unwrap();
         let (events, _writer) = event_pipe::create().unwrap();
         rustix::io::ioctl_fionbio(&events, true).unwrap();
         let pipe = EventPipe::open(events.as_raw_fd()).unwrap();

@@ -1,6 +1,6 @@
 //! Private memory for queues, from the program's allocator if it gave one.
 
-use crate::reserve::in_allocator;
+use crate::mapping::Mapping;
 use rustix::io::{Errno, Result};
 use std::sync::Arc;
 
@@ -31,8 +31,13 @@ pub struct Buffer {
     origin: Origin,
 }
 
+#[derive(Clone)]
+#[repr(align(64))]
+struct Line(#[expect(dead_code, reason = "it is reached through `start`")] [u8; ALIGNMENT]);
+
 enum Origin {
-    Calloc(*mut libc::c_void),
+    Heap { _lines: Vec<Line> },
+    Pages { _mapping: Mapping },
     Program(Arc<dyn Allocator>, Purpose),
 }
 
@@ -53,12 +58,12 @@ impl Buffer {
             let buffer = Buffer { start, origin: Origin::Program(allocator.clone(), purpose) };
             return start.cast::<u64>().is_aligned().then_some(buffer).ok_or(Errno::INVAL);
         }
-        // SAFETY: calloc has no preconditions.
-        let block = in_allocator(|| unsafe { libc::calloc(size + ALIGNMENT, 1) });
-        let start = block.cast::<u8>().map_addr(|address| address.next_multiple_of(ALIGNMENT));
-        (!block.is_null())
-            .then(|| Buffer { start, origin: Origin::Calloc(block) })
-            .ok_or(Errno::NOMEM)
+        if size >= 128 << 10 {
+            let _mapping = Mapping::anonymous(size).or(Err(Errno::NOMEM))?;
+            return Ok(Buffer { start: _mapping.start(), origin: Origin::Pages { _mapping } });
+        }
+        let mut _lines = vec![Line([0; _]); size.div_ceil(ALIGNMENT)];
+        Ok(Buffer { start: _lines.as_mut_ptr().cast(), origin: Origin::Heap { _lines } })
     }
 
     #[inline]
@@ -69,12 +74,9 @@ impl Buffer {
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        // SAFETY: the block goes back, once, to where it came from.
-        unsafe {
-            match &self.origin {
-                Origin::Calloc(block) => in_allocator(|| libc::free(*block)),
-                Origin::Program(allocator, purpose) => allocator.free(self.start, *purpose),
-            }
+        if let Origin::Program(allocator, purpose) = &self.origin {
+            // SAFETY: the block goes back, once, to where it came from.
+            unsafe { allocator.free(self.start, *purpose) };
         }
     }
 }

@@ -28,7 +28,7 @@ impl<T> ForkSafe<T> {
         ForkSafe(UnsafeCell::new(value))
     }
 
-    /// `work` must neither allocate nor free: a thread that forks may hold the allocator's locks.
+    /// `work` must neither allocate nor free: the heap is one of these.
     pub fn with<R>(&self, work: impl FnOnce(&mut T) -> R) -> R {
         let _held = FORK_SAFE.lock();
         // SAFETY: the lock is held.
@@ -36,8 +36,11 @@ impl<T> ForkSafe<T> {
     }
 }
 
-/// Runs in a new child. Inherited objects are leaked, because their locks may be held.
-pub fn start_afresh() {
+/// Inherited objects are leaked, because their locks may be held.
+///
+/// # Safety
+/// It must run in a new child, which never uses an inherited `Descriptor`.
+pub unsafe fn start_afresh() {
     super::descriptor::close_inherited();
     GENERATION.fetch_add(1, Relaxed);
 }

@@ -8,14 +8,13 @@ pub mod buffer;
 pub mod descriptor;
 pub mod event_pipe;
 pub mod fork;
-pub mod headroom;
+pub mod heap;
 pub mod liveness;
 pub mod lock;
 pub mod log;
 pub mod mapping;
 pub mod maps;
 pub mod pause;
-pub mod reserve;
 pub mod signals;
 
 use rustix::fd::{AsRawFd, BorrowedFd};
@@ -68,6 +67,16 @@ pub fn wait_until(limit: Duration, mut is_done: impl FnMut() -> bool) -> bool {
     true
 }
 
+/// How often this thread has lost its core while it could run.
+pub fn preemptions() -> u64 {
+    // SAFETY: it fills in plain data.
+    unsafe {
+        let mut usage: libc::rusage = std::mem::zeroed();
+        libc::getrusage(libc::RUSAGE_THREAD, &mut usage);
+        usage.ru_nivcsw as u64
+    }
+}
+
 pub fn random() -> u64 {
     let mut bytes = [0; 8];
     let _ = rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::NONBLOCK);
@@ -104,6 +113,21 @@ pub fn global_symbol(name: &CStr) -> Option<*mut c_void> {
         libc::dlerror();
         (!found.is_null()).then_some(found)
     }
+}
+
+/// Whether valgrind or a sanitizer is in use. They keep their own picture of the address space.
+pub fn under_checker() -> bool {
+    static FOUND: std::sync::LazyLock<bool> = std::sync::LazyLock::new(|| {
+        let sanitizers =
+            [c"__asan_init", c"__lsan_init", c"__tsan_init", c"__msan_init", c"__hwasan_init"];
+        // SAFETY: it gives null or a C string. Unlike `env::var`, it does not allocate.
+        let preloaded = unsafe {
+            libc::getenv(c"LD_PRELOAD".as_ptr()).as_ref().map(|text| CStr::from_ptr(text))
+        };
+        preloaded.is_some_and(|list| list.to_bytes().windows(10).any(|part| part == b"vgpreload_"))
+            || sanitizers.into_iter().any(|name| global_symbol(name).is_some())
+    });
+    *FOUND
 }
 
 /// A new key for a value in each thread. `ended` runs for those that are set when their thread

@@ -150,7 +150,7 @@ pub trait AtHome<T> {
     fn lock_at_home(&self) -> Option<HomeGuard<'_, T>>;
 }
 
-pub struct HomeGuard<'a, T>(&'a Lock<T>, std::marker::PhantomData<&'a mut T>);
+pub struct HomeGuard<'a, T>(&'a Lock<T>, std::marker::PhantomData<*mut T>);
 
 impl<T> AtHome<T> for Lock<T> {
     #[inline(always)]
@@ -258,7 +258,10 @@ impl StaticLock {
     }
 
     /// Unlocks it without a guard: after a fork, or after the guard was forgotten.
-    pub fn release(&self) {
+    ///
+    /// # Safety
+    /// Its holder, if there is one, must have finished with it.
+    pub unsafe fn release(&self) {
         if self.0.swap(Self::FREE, Release) == Self::WANTED {
             let _ = futex::wake(&self.0, futex::Flags::PRIVATE, 1);
         }
@@ -267,7 +270,64 @@ impl StaticLock {
 
 impl Drop for StaticGuard {
     fn drop(&mut self) {
-        self.0.release();
+        // SAFETY: we hold it.
+        unsafe { self.0.release() };
+    }
+}
+
+/// A `StaticLock` around a value, for code that hooks and signal handlers may enter again.
+pub struct StaticMutex<T> {
+    lock: StaticLock,
+    /// Relaxed: a thread only looks for its own name.
+    holder: AtomicUsize,
+    value: std::cell::UnsafeCell<T>,
+}
+
+// SAFETY: the value is only reached under the lock.
+unsafe impl<T: Send> Sync for StaticMutex<T> {}
+
+pub struct StaticMutexGuard<T: 'static>(&'static StaticMutex<T>, std::marker::PhantomData<*mut T>);
+
+impl<T> StaticMutex<T> {
+    pub const fn new(value: T) -> Self {
+        StaticMutex {
+            lock: StaticLock::new(),
+            holder: AtomicUsize::new(0),
+            value: std::cell::UnsafeCell::new(value),
+        }
+    }
+
+    /// `None` if this thread holds it already.
+    pub fn lock(&'static self) -> Option<StaticMutexGuard<T>> {
+        (self.holder.load(Relaxed) != this_thread()).then(|| {
+            std::mem::forget(self.lock.lock());
+            self.holder.store(this_thread(), Relaxed);
+            StaticMutexGuard(self, std::marker::PhantomData)
+        })
+    }
+}
+
+impl<T> std::ops::Deref for StaticMutexGuard<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        // SAFETY: the lock is held.
+        unsafe { &*self.0.value.get() }
+    }
+}
+
+impl<T> std::ops::DerefMut for StaticMutexGuard<T> {
+    fn deref_mut(&mut self) -> &mut T {
+        // SAFETY: the lock is held.
+        unsafe { &mut *self.0.value.get() }
+    }
+}
+
+impl<T> Drop for StaticMutexGuard<T> {
+    fn drop(&mut self) {
+        self.0.holder.store(0, Relaxed);
+        // SAFETY: we hold it.
+        unsafe { self.0.lock.release() };
     }
 }
 

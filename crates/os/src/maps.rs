@@ -37,6 +37,26 @@ pub struct Area {
 }
 
 impl Area {
+    pub fn range(&self) -> Range<usize> {
+        self.start..self.end
+    }
+
+    pub fn offsets(&self) -> Range<u64> {
+        self.offset..self.offset + self.len() as u64
+    }
+
+    /// The part that maps `offsets`, which lie in it.
+    pub fn at_offsets(&self, offsets: Range<u64>) -> Area {
+        let [start, end] =
+            [offsets.start, offsets.end].map(|offset| self.start + (offset - self.offset) as usize);
+        Area { start, end, offset: offsets.start, ..*self }
+    }
+
+    /// Whether it is private memory with no file behind it.
+    pub fn is_anonymous(&self) -> bool {
+        self.file.inode == 0 && !self.shared
+    }
+
     #[expect(clippy::len_without_is_empty, reason = "none is empty")]
     pub fn len(&self) -> usize {
         self.end - self.start
@@ -242,16 +262,29 @@ pub fn read_own(address: u64, to: &mut [u8]) -> Result<()> {
     require(moved >= 0, crate::last_errno()).and(require(moved as usize == to.len(), Errno::FAULT))
 }
 
-/// Calls `visit` with each two-letter flag of the mapping at `address`. This is slow.
-pub fn each_flag(address: usize, mut visit: impl FnMut(&[u8])) -> Result<()> {
-    let mut found = false;
+pub fn area_at(address: usize) -> Option<Area> {
+    let mut found = None;
+    each_area_in(address..address + 1, |area, _| found = Some(area)).ok().and(found)
+}
+
+/// Whether looking at one address costs the same however many mappings there are.
+pub fn can_query() -> bool {
+    static CAN: std::sync::LazyLock<bool> = std::sync::LazyLock::new(|| {
+        open(MAPS).map_or(true, |maps| query(&maps, 0, &mut [0; 4096]).is_ok())
+    });
+    *CAN
+}
+
+/// Calls `visit` with each two-letter flag of the mappings that overlap `range`. This is slow.
+pub fn each_flag(range: &Range<usize>, mut visit: impl FnMut(&[u8])) -> Result<()> {
+    let mut last = None::<Area>;
     each_line(c"/proc/thread-self/smaps", |line| {
-        if let Some(flags) = line.strip_prefix(b"VmFlags:").filter(|_| found) {
+        last = parse(line).map(|(area, _)| area).or(last);
+        let (Some(flags), Some(area)) = (line.strip_prefix(b"VmFlags:"), last) else { return true };
+        if area.within(range).is_some() {
             flags.split(|&byte| byte == b' ').for_each(&mut visit);
-            return false;
         }
-        found |= parse(line).is_some_and(|(area, _)| (area.start..area.end).contains(&address));
-        true
+        area.end < range.end
     })
 }
 
@@ -284,7 +317,8 @@ mod tests {
     #[test]
     fn code_is_flagged_executable_and_not_writable() {
         let mut flags = Vec::new();
-        each_flag(open as fn(_) -> _ as usize, |flag| flags.push(flag.to_vec())).unwrap();
+        let code = open as fn(_) -> _ as usize;
+        each_flag(&(code..code + 1), |flag| flags.push(flag.to_vec())).unwrap();
         assert!(flags.contains(&b"ex".to_vec()) && !flags.contains(&b"wr".to_vec()));
     }
 }

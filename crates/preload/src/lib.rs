@@ -1,26 +1,30 @@
 //! Stands in for the kernel's RDMA interfaces by interposing a few libc functions.
 //!
 //! It hooks libc and not `ibv_*`, because many programs reach libibverbs through `dlopen`. A hook
-//! passes on every call that is not about RDMA, without allocating or taking a lock. Hooks are
+//! passes every call on, without calling malloc. Hooks are
 //! "C-unwind" and own nothing where they wait, so that thread cancellation can pass through them.
 
 mod cm;
 mod fork;
 mod forwarded;
+mod interrupted;
 mod main_thread;
+mod malloc;
+mod mappings;
 mod next;
 mod paths;
 mod stat;
 
 use libc::{c_int, c_void};
 use next::next;
-use softhca_control::hooks::{ACCEPTED, Hooks, TAKEN, WRONG_VERSION};
+use softhca_control::hooks::{ACCEPTED, Hooks, Seen, TAKEN, WRONG_VERSION};
 use softhca_types::VERSION;
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 static PROVIDER: OnceLock<&Hooks> = OnceLock::new();
-static ADVISED: AtomicBool = AtomicBool::new(false);
+static SEEN: Seen =
+    Seen { lasting_advice: AtomicBool::new(false), userfaultfd: AtomicBool::new(false) };
 
 fn errno() -> &'static mut c_int {
     // SAFETY: libc gives each thread its own errno, and callers use the reference at once.
@@ -41,8 +45,8 @@ extern "C" fn softhca_preload_register(hooks: &'static Hooks) -> c_int {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn softhca_preload_has_advised() -> bool {
-    ADVISED.load(Relaxed)
+extern "C" fn softhca_preload_seen() -> &'static Seen {
+    &SEEN
 }
 
 /// librdmacm writes all its commands straight to the kernel, and libibverbs some. Their
@@ -55,7 +59,11 @@ unsafe extern "C-unwind" fn write(fd: c_int, data: *const c_void, len: usize) ->
             return fail(libc::ENOSYS, -1);
         };
         let saved = *errno();
-        let result = real(fd, data, len);
+        let result = interrupted::transfer(
+            len,
+            || true,
+            |done| real(fd, data.wrapping_byte_add(done), len - done),
+        );
         if result != -1 || *errno() != libc::EBADF {
             return result;
         }
@@ -77,8 +85,7 @@ unsafe extern "C" fn madvise(addr: *mut c_void, len: usize, advice: c_int) -> c_
     if let MADV_DONTFORK | MADV_DONTDUMP | MADV_HUGEPAGE | MADV_NOHUGEPAGE | MADV_MERGEABLE
     | MADV_WIPEONFORK = advice
     {
-        // Relaxed: it is only read while the program has one thread.
-        ADVISED.store(true, Relaxed);
+        SEEN.lasting_advice.store(true, SeqCst);
     }
     // SAFETY: the caller's arguments are passed on unchanged.
     unsafe {

@@ -32,6 +32,27 @@ macro_rules! next {
 }
 pub(crate) use next;
 
+/// Defines hooks. In each body `$real` is the next definition, and its unsafe calls rest on passing
+/// the caller's arguments on.
+macro_rules! hooks {
+    ($([$($name:ident),+] $arguments:tt -> $result:ty = |$real:ident| $body:expr;)*) => {
+        $($($crate::next::hooks!(@one $name $arguments -> $result = |$real| $body);)+)*
+    };
+    (@one $name:ident($($argument:ident: $type:ty),*) -> $result:ty = |$real:ident| $body:expr) => {
+        #[unsafe(no_mangle)]
+        pub unsafe extern "C-unwind" fn $name($($argument: $type),*) -> $result {
+            // SAFETY: the caller's arguments are passed on.
+            unsafe {
+                match $crate::next::next!($name: fn($($type),*) -> $result) {
+                    Some($real) => $body,
+                    None => $crate::fail(libc::ENOSYS, -1),
+                }
+            }
+        }
+    };
+}
+pub(crate) use hooks;
+
 // From <elf.h>.
 const DT_HASH: usize = 4;
 const DT_STRTAB: usize = 5;
@@ -139,4 +160,15 @@ pub fn find(name: &CStr) -> usize {
         None => null_mut(),
     };
     address as usize
+}
+
+/// Whether the next definition of `name` is glibc's own.
+pub fn is_glibcs(name: &CStr) -> bool {
+    let object = |name| {
+        let mut search = Search { name, past_us: false, found: None };
+        // SAFETY: `visit` takes a `Search`.
+        unsafe { libc::dl_iterate_phdr(Some(visit), (&raw mut search).cast()) };
+        search.found.map(|(base, _)| base)
+    };
+    object(name).is_some_and(|base| Some(base) == object(c"gnu_get_libc_version"))
 }

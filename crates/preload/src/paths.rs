@@ -60,6 +60,9 @@ fn redirect(path: &[u8], buffer: &mut Buffer) -> Option<Path> {
         }
         return is_planted(dir).then_some(c"".as_ptr());
     }
+    if path == b"/dev/userfaultfd" {
+        crate::SEEN.userfaultfd.store(true, std::sync::atomic::Ordering::SeqCst);
+    }
     if path == cm::DEVICE {
         return fabric().map(|_| c"/dev/null".as_ptr());
     }

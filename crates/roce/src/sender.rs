@@ -29,9 +29,8 @@ pub trait Work {
     fn oldest(&self) -> u32;
     /// `None` if there is no such WQE, or it must not be started.
     fn wqe(&self, number: u32) -> Option<Wqe>;
-    /// Copies a packet's payload to or from a WQE's buffers.
-    fn transfer(&mut self, number: u32, offset: u64, payload: Payload)
-    -> Result<(), ibv_wc_status>;
+    /// Copies a packet's payload to or from a WQE's buffers. It fails, or gives `Wait`.
+    fn transfer(&mut self, number: u32, offset: u64, payload: Payload) -> Result<(), Stop>;
     /// Ends the oldest WQE successfully.
     fn retire(&mut self);
 }
@@ -174,7 +173,11 @@ impl Sender {
         }
         match header.syndrome {
             Syndrome::Ack if is_plain_ack => {}
-            Syndrome::Ack => self.failure = self.take_answer(header, payload, work, now).err(),
+            Syndrome::Ack => match self.take_answer(header, payload, work, now) {
+                Err(Stop::Failed(status)) => self.failure = Some(status),
+                Err(_) => self.report_loss(),
+                Ok(()) => {}
+            },
             Syndrome::Rnr(_) if self.retries.not_before > Some(now) => {}
             Syndrome::Rnr(timer) => {
                 output.count(Counter::RnrNaks);
@@ -195,7 +198,7 @@ impl Sender {
         payload: &[u8],
         work: &mut impl Work,
         now: Duration,
-    ) -> Result<(), ibv_wc_status> {
+    ) -> Result<(), Stop> {
         let wqe = work.wqe(self.acked.number).ok_or(IBV_WC_BAD_RESP_ERR)?;
         let offset = (self.acked.psn - self.acked.first) * self.connection.mtu;
         match (header.kind, wqe.opcode) {
@@ -208,7 +211,7 @@ impl Sender {
             (Kind::AtomicAck, Opcode::CompareSwap | Opcode::FetchAdd) => {
                 work.transfer(self.acked.number, 0, Payload::In(&header.operands[0].to_ne_bytes()))?
             }
-            _ => return Err(IBV_WC_BAD_RESP_ERR),
+            _ => return Err(IBV_WC_BAD_RESP_ERR.into()),
         }
         self.move_on(self.acked.psn + 1, &wqe, work, now);
         Ok(())
@@ -281,11 +284,9 @@ impl Sender {
         let pauses = header.last || in_flight + 1 >= window || (index + 1).is_multiple_of(BURST);
         let (number, offset) = (self.next.number, index * self.connection.mtu);
         let header = Header { wants_ack: reliable && pauses, ..header };
-        output
-            .send(&header, payload as usize, |data| {
-                work.transfer(number, offset, Payload::Out(data))
-            })
-            .map_err(Stop::Failed)?;
+        output.send(&header, payload as usize, |data| {
+            work.transfer(number, offset, Payload::Out(data))
+        })?;
 
         if self.next.psn < self.sent {
             output.count(Counter::Retransmits);

@@ -30,8 +30,11 @@ pub struct AccessGuard<'a> {
 
 impl SenderState {
     /// Sets one of the sender's guards, trying `hint` first. Fails if all are taken.
+    ///
+    /// # Safety
+    /// The grace periods of this process, and of the segment's, must cover this sender state.
     #[inline]
-    pub fn guard(&self, hint: usize) -> Option<AccessGuard<'_>> {
+    pub unsafe fn guard(&self, hint: usize) -> Option<AccessGuard<'_>> {
         let attempt = |at: usize| {
             let word = &self.guards[at % GUARDS].word;
             let clear = Some(word.load(Relaxed)).filter(|&value| !is_set(value))?;
@@ -76,7 +79,10 @@ pub struct ReaderSlot {
 
 impl ReaderSlot {
     /// Both processes must have enabled reader slots.
-    pub fn take(sender: &Shared<SenderState>) -> Option<ReaderSlot> {
+    ///
+    /// # Safety
+    /// As for `SenderState::guard`.
+    pub unsafe fn take(sender: &Shared<SenderState>) -> Option<ReaderSlot> {
         let free =
             |taken: u32| Some(taken.trailing_ones()).filter(|&bit| bit < READER_SLOTS as u32);
         let taken = sender.project(|sender| &sender.reader_slots);

@@ -29,7 +29,7 @@ pub const MAX_OBJECTS: usize = 1 << 18;
 /// The table of QPs and XRC SRQs starts a sixteenth of the way into a segment.
 pub const QP_CONTEXT_SIZE: u64 = 256;
 pub const MAX_KEYS: u64 = 1 << 21;
-pub const KEY_SIZE: u64 = 64;
+pub const KEY_SIZE: u64 = 128;
 
 /// Where a QP context is. Its first eight bytes are zero when it is empty.
 pub fn qp_context_offset(segment_size: u64, index: u16) -> u64 {
@@ -38,7 +38,7 @@ pub fn qp_context_offset(segment_size: u64, index: u16) -> u64 {
 
 /// Where the table of memory keys is.
 pub fn key_area(segment_size: u64) -> Range<u64> {
-    segment_size / 8..segment_size / 8 + (segment_size / 16).min(MAX_KEYS * KEY_SIZE)
+    segment_size / 8..segment_size / 8 + (segment_size / 8).min(MAX_KEYS * KEY_SIZE)
 }
 
 /// Equal in processes that have the same PID and user namespaces.
@@ -200,6 +200,8 @@ shareable! {
     pub struct SegmentHeader {
         pub process: ProcessHeader,
         pub notices: AtomicU32,
+        /// The keys of regions that are copied often, or 0.
+        pub hot_regions: [AtomicU32; 64],
         pub counters: [AtomicU64; COUNTER_NAMES.len()],
         /// The processes whose sender states are in use.
         pub senders: ProcessSet,

@@ -28,6 +28,7 @@ pub struct Block {
 }
 
 /// The heaps of our own segment.
+#[derive(Clone)]
 pub struct Heaps {
     pub segment: Arc<Segment>,
     pub main: Arc<Heap>,

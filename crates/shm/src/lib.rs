@@ -7,10 +7,13 @@ pub mod error_detail;
 mod guard;
 mod header;
 mod heap;
+mod key_context;
 mod qp_context;
 mod segment;
 mod seqlock;
 mod shared;
 pub mod stats;
 
-pub use {guard::*, header::*, heap::*, qp_context::*, segment::*, seqlock::*, shared::*};
+pub use {
+    guard::*, header::*, heap::*, key_context::*, qp_context::*, segment::*, seqlock::*, shared::*,
+};

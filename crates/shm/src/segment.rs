@@ -4,24 +4,21 @@
 //! |---|---|
 //! | 0 | the header |
 //! | 1/16 | the contexts of QPs and XRC SRQs |
-//! | 1/8 | the memory keys |
-//! | 3/16 | the stats of regions |
-//! | 1/4 | the heap: receive rings, shared CQ state, backing records |
+//! | 1/8 | the contexts of memory keys |
+//! | 1/4 | the heap: receive rings, shared CQ state, backings and translations |
 //! | 1/2 | CQE rings, in an area for each sender |
 //! | 3/4 | the program's own pages: adopted or allocated |
 //!
 //! The file is sparse, so only what is touched costs memory.
 
 use crate::header::{
-    KEY_SIZE, MIN_SIZE, PROCESS_IDS, QP_CONTEXT_SIZE, SegmentHeader, key_area, qp_context_offset,
-    wake_thread,
+    MIN_SIZE, PROCESS_IDS, QP_CONTEXT_SIZE, SegmentHeader, key_area, qp_context_offset, wake_thread,
 };
 use crate::header::{ProcessHeader, SenderState};
+use crate::key_context::KeyContext;
 use crate::qp_context::{QpContext, QpRecord};
-use crate::seqlock::{Missing, SeqLock};
+use crate::seqlock::Missing;
 use crate::shared::{Shareable, Shared};
-use crate::stats;
-use crate::stats::RegionStats;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use rustix::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -35,15 +32,13 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
-pub type KeyEntry = SeqLock<7>;
-const _: () = assert!(size_of::<KeyEntry>() as u64 == KEY_SIZE);
 /// Small blocks are mapped a window at a time, so that they do not use up the process's mappings.
 const WINDOW: u64 = 4 << 20;
 
 pub struct Segment {
     pub process: u8,
     pub qps: Shared<[QpContext]>,
-    pub keys: Shared<[KeyEntry]>,
+    pub keys: Shared<[KeyContext]>,
     header: Shared<SegmentHeader>,
     size: u64,
     file: Descriptor,
@@ -121,11 +116,6 @@ impl Segment {
     /// The way into the process's inbox of packets.
     pub fn packet_fd(&self) -> BorrowedFd<'_> {
         self.packets.as_fd()
-    }
-
-    /// One for each key. Only the owner maps them.
-    pub fn region_stats(&self) -> Result<Shared<[RegionStats]>> {
-        Shared::of_file(&self.file, stats::region_stats(self.size))
     }
 
     pub fn heap_area(&self) -> Range<u64> {

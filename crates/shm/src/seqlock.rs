@@ -20,7 +20,7 @@ impl Checksum {
     /// Never stored: for a copy that has not been made yet.
     pub const NEVER: Checksum = Checksum(4);
 
-    fn of(words: &[u64]) -> Checksum {
+    pub fn of(words: &[u64]) -> Checksum {
         let mix = |hash: u64, word: &u64| {
             let product = u128::from(hash ^ word) * 0x9e37_79b9_7f4a_7c15;
             (product as u64 ^ (product >> 64) as u64).wrapping_add(hash.rotate_left(23))

@@ -4,7 +4,8 @@
 //! depends on them, and one that is read while it changes is only wrong until the next look.
 //! So every access is relaxed.
 
-use crate::header::{MAX_KEYS, QP_CONTEXT_SIZE, key_area, qp_context_offset};
+use crate::header::{QP_CONTEXT_SIZE, key_area, qp_context_offset};
+use crate::key_context::KeyContext;
 use crate::qp_context::QpContext;
 use crate::shareable;
 use rustix::fd::BorrowedFd;
@@ -124,7 +125,18 @@ impl QpStats {
     }
 }
 
+/// How peers reach the region.
+impl fmt::Display for RegionFacts {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        if self.mapped > 0 { f.write_str("mapped") } else { write!(f, "copied: {}", self.mode) }
+    }
+}
+
 impl RegionStats {
+    pub fn facts(&self) -> RegionFacts {
+        zerocopy::transmute!(self.facts.each_ref().map(|word| word.load(Relaxed)))
+    }
+
     pub fn set(&self, facts: RegionFacts) {
         store(&self.facts, zerocopy::transmute!(facts));
     }
@@ -132,14 +144,6 @@ impl RegionStats {
     pub fn clear(&self) {
         store(&self.facts, Default::default());
     }
-}
-
-/// Where the regions' stats are, in the order of the key table.
-pub fn region_stats(segment_size: u64) -> Range<u64> {
-    let keys = key_area(segment_size);
-    let len = ((keys.end - keys.start) / 2).min(MAX_KEYS * size_of::<RegionStats>() as u64);
-    let start = segment_size / 16 * 3;
-    start..start + len
 }
 
 /// The entries of a sparse table that have ever been written, with their indexes. Reading them
@@ -166,8 +170,8 @@ pub fn qp_contexts(file: BorrowedFd, segment_size: u64) -> impl Iterator<Item = 
 }
 
 pub fn regions(file: BorrowedFd, segment_size: u64) -> impl Iterator<Item = RegionFacts> {
-    written::<RegionFacts>(file, region_stats(segment_size))
-        .map(|(_, facts)| facts)
+    written::<KeyContext>(file, key_area(segment_size))
+        .map(|(_, context)| context.stats.facts())
         .filter(|facts| facts.key != 0)
 }
 
@@ -189,24 +193,20 @@ pub fn bytes_moved(file: BorrowedFd, segment_size: u64) -> u64 {
     zerocopy::KnownLayout,
 )]
 #[repr(C)]
-pub struct AccessMode {
-    code: u16,
-    threads: u16,
-}
+pub struct AccessMode(u32);
 
 macro_rules! access_modes {
     ($($code:literal $name:ident: $text:literal,)*) => {
         impl AccessMode {
-            $(pub const $name: AccessMode = AccessMode { code: $code, threads: 0 };)*
+            $(pub const $name: AccessMode = AccessMode($code);)*
         }
 
         impl fmt::Display for AccessMode {
             fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-                match self.code {
-                    _ if self.threads > 0 => write!(f, "the program had {} threads", self.threads),
-                    $($code => f.write_str($text),)*
-                    _ => f.write_str("unknown"),
-                }
+                f.write_str(match self.0 {
+                    $($code => $text,)*
+                    _ => "unknown",
+                })
             }
         }
     };
@@ -221,7 +221,7 @@ access_modes! {
     6 ADOPTION_OFF: "--adopt=never",
     7 NO_PRELOAD: "the preload is missing",
     8 CHECKER: "valgrind or a sanitizer is in use",
-    9 NO_WHOLE_PAGE: "it holds no whole page",
+    9 COLD: "it has not been copied enough to be worth adopting",
     10 NOT_ANONYMOUS: "it is not anonymous memory",
     11 PROTECTED: "it is not plain read-write memory",
     12 STACK: "it is the caller's stack or thread data",
@@ -229,15 +229,12 @@ access_modes! {
     14 PINNED_IO: "AIO, io_uring, VFIO, a GPU or a real RDMA device is in use",
     15 ADVISED: "it is marked MADV_WIPEONFORK or MADV_MERGEABLE",
     16 TOO_MANY: "too many regions are adopted",
-    17 CHURN: "the program had deregistered many regions within a second",
+    17 WATCHED: "userfaultfd watches it",
     18 NAMELESS: "it is shared memory that peers cannot open",
-    19 MOVED: "its shared pages have been moved or unmapped",
+    19 MOVED: "the program has unmapped, moved or protected its pages",
     20 PEER_STOPPED: "a peer was stopped inside a copy",
     21 NO_RESOURCES: "the system refused a step of adoption",
-}
-
-impl AccessMode {
-    pub fn threads(count: usize) -> AccessMode {
-        AccessMode { code: 0, threads: count.try_into().unwrap_or(u16::MAX) }
-    }
+    22 PTRACE_DENIED: "ptrace is denied, so the program's threads cannot be paused",
+    23 TRACED: "a debugger or strace is attached, so the program's threads cannot be paused",
+    24 THREAD_BUSY: "a thread is in a system call that a pause would disturb",
 }

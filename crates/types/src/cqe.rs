@@ -19,7 +19,8 @@ plain! {
         stamp: u64,
         /// Which of the CQ's queues it came from.
         source: u32,
-        /// How many places in that queue polling it frees.
+        /// How many places in that queue polling it frees. In shared memory this is the length of
+        /// its inline payload.
         credits: u32,
         qpn: Qpn,
         source_qpn: Qpn,

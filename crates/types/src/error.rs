@@ -52,7 +52,7 @@ impl Nak {
             Nak::ReceiveTooShort => Some(IBV_WC_LOC_LEN_ERR),
             Nak::ReceiveFault => Some(IBV_WC_LOC_PROT_ERR),
             Nak::ImmediateDenied => Some(IBV_WC_LOC_ACCESS_ERR),
-            // As in `do_complete` of Linux's rxe_resp.c.
+            // As RESPST_ERR_INVALIDATE_RKEY in Linux's rxe_resp.c.
             Nak::BadInvalidate => Some(IBV_WC_REM_INV_REQ_ERR),
             _ => None,
         }

@@ -1,5 +1,5 @@
 //! The QP state table: which moves exist, and which attributes each needs and allows. It follows
-//! ibv_modify_qp(3), and `qp_state_table` in Linux's drivers/infiniband/core/verbs.c.
+//! ibv_modify_qp(3), and `qp_state_table` in Linux's drivers/infiniband/core/verbs.c. Linux refuses the attributes of the other half of an XRC connection, and we ignore them.
 
 use crate::error::Result;
 use crate::qp_type::QpType;

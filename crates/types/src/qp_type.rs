@@ -16,7 +16,7 @@ pub enum QpType {
     XrcRecv = IBV_QPT_XRC_RECV as u8,
 }
 
-/// The top three bits of a packet's opcode, as in Linux's ib_pack.h.
+/// The top three bits of a packet's opcode, which apart from XRC's are in Linux's ib_pack.h.
 #[derive(Clone, Copy, PartialEq, Eq, Debug, strum::FromRepr)]
 #[repr(u8)]
 pub enum Transport {
@@ -59,7 +59,7 @@ impl Transport {
         matches!(self, Transport::Rc | Transport::Xrc)
     }
 
-    /// A bit for each opcode that it carries, from the table in ibv_wr_post(3).
+    /// A bit for each opcode that it carries, from the table in ibv_wr_post(3), with ATOMIC_WRITE and our WRITE with notify.
     pub const fn opcodes(self) -> u32 {
         let ud = bits(&[Send, SendImm]);
         let uc = ud | bits(&[Write, WriteImm, SendInv, LocalInv, Bind]);

@@ -30,6 +30,8 @@ int interposer_early_calls;
 	}
 
 HOOK(madvise)
+HOOK(mprotect)
+HOOK(munmap)
 HOOK(mlockall)
 HOOK(write)
 HOOK(socket)

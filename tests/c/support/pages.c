@@ -1,6 +1,8 @@
 /* Reads /proc/self/maps and smaps. */
+#include <glob.h>
 #include <inttypes.h>
 #include <pthread.h>
+#include <sys/stat.h>
 
 #include "pages.h"
 
@@ -97,6 +99,35 @@ size_t resident_pages(void *address, size_t size)
 		count += resident[i] & 1;
 	free(resident);
 	return count;
+}
+
+long segment_bytes(void)
+{
+	char target[64];
+	struct stat file;
+	long bytes = 0;
+	glob_t found;
+
+	CHECK_OK(glob("/proc/self/fd/*", 0, NULL, &found));
+	for (char **path = found.gl_pathv; *path; path++)
+		if (readlink(*path, memset(target, 0, sizeof(target)), sizeof(target) - 1) > 0 &&
+		    strstr(target, "memfd:softhca") && !stat(*path, &file))
+			bytes += file.st_blocks * 512;
+	globfree(&found);
+	return bytes;
+}
+
+bool region_is(const struct ibv_mr *mr, const char *way)
+{
+	FILE *status = MUST(popen("softhca status", "re"));
+	char line[300], key[20];
+	bool found = false;
+
+	snprintf(key, sizeof(key), "0x%08x", mr->rkey);
+	while (fgets(line, sizeof(line), status))
+		found |= strstr(line, key) && strstr(line, way);
+	CHECK_OK(pclose(status));
+	return found;
 }
 
 static void *idle(void *unused)

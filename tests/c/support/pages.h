@@ -32,6 +32,12 @@ bool has_vm_flag(const void *address, const char *flag);
 
 size_t resident_pages(void *address, size_t size);
 
+/* How much memory this process's segment takes, with the pages that it has adopted. */
+long segment_bytes(void);
+
+/* Whether `softhca status` shows the region with a way that starts with this text. */
+bool region_is(const struct ibv_mr *mr, const char *way);
+
 /* Makes the process multi-threaded for good. */
 void start_idle_thread(void);
 

@@ -1,11 +1,7 @@
 /* The remote's loop and usual tasks. A task is sent as a pointer: both sides share addresses. */
-#include <linux/filter.h>
-#include <linux/seccomp.h>
-#include <stddef.h>
-#include <sys/prctl.h>
 #include <sys/socket.h>
-#include <sys/syscall.h>
 
+#include "filter.h"
 #include "remote.h"
 
 struct order {
@@ -118,18 +114,8 @@ uint64_t perform(struct endpoint *ep, const struct request *request)
 
 static uint64_t filter_copies(uint32_t action)
 {
-	struct sock_filter filter[] = {
-		BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
-		BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_process_vm_readv, 2, 0),
-		BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_process_vm_writev, 1, 0),
-		BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
-		BPF_STMT(BPF_RET | BPF_K, action),
-	};
-	struct sock_fprog program = { ARRAY_SIZE(filter), filter };
-
-	CHECK_OK(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0));
-	CHECK_OK(syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, SECCOMP_FILTER_FLAG_TSYNC,
-			 &program));
+	filter_call(SYS_process_vm_readv, action);
+	filter_call(SYS_process_vm_writev, action);
 	return 0;
 }
 

@@ -7,15 +7,16 @@ pub const LIBRARIES: &[&str] = &["-lsofthca", "-lrdmacm"];
 
 /// The flags for `softhca run` that choose each way of moving data.
 pub const MODES: [(&str, &[&str]); 4] = [
-    ("mapped", &["--adopt=auto"]),
+    ("mapped", &["--adopt=always"]),
     ("copied", &["--adopt=never"]),
     ("packets", &["--wire"]),
     ("udp", &["--wire", "--addr=127.0.0.1"]),
 ];
 
-/// `None`, after a call to [`super::skip`], if the mode cannot run here.
+/// `None`, after a call to [`super::skip`], if the mode cannot run here. `lazy` has no flags.
 pub fn flags_of(mode: &str) -> Option<&'static [&'static str]> {
-    let (_, flags) = MODES.into_iter().find(|(name, _)| *name == mode).unwrap();
+    let (_, flags) =
+        MODES.into_iter().chain([("lazy", &[][..])]).find(|one| one.0 == mode).unwrap();
     Sandbox::can_take(flags).then_some(flags)
 }
 

@@ -50,7 +50,7 @@ fn check_all(options: &Options) -> Option<()> {
     check("device", Probe::Device)?;
 
     let mut ways = vec![check("mapped way", Probe::Mapped)];
-    if options.adopt == Adopt::Auto {
+    if options.adopt != Adopt::Never {
         ways.push(check("adoption", Probe::Adopted));
     }
     ways.push(check("copied way", Probe::Copied));
@@ -108,9 +108,8 @@ impl Prober {
         let name = probe.to_possible_value().expect("no probe is skipped");
         let mut command = Command::new(env::current_exe()?);
         command.args(["probe", name.get_name()]).arg(&self.provider).envs(self.variables.clone());
-        if probe == Probe::Copied {
-            command.env(ADOPT_VARIABLE, "never");
-        }
+        let adopt = if probe == Probe::Copied { Adopt::Never } else { Adopt::Always };
+        command.env(ADOPT_VARIABLE, adopt.name());
         command.stdin(input).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()
     }
 }

@@ -53,7 +53,7 @@ impl Probe {
     fn move_bytes(self, device: &Device, provider: &Path) -> Finding {
         let buffer = match self {
             Self::Mapped => device.allocate(provider, 2 * MESSAGE)?,
-            _ => whole_pages(2 * MESSAGE),
+            _ => vec![0u8; 2 * MESSAGE].leak().as_mut_ptr(),
         };
         let pattern = |pid: u64| (0..MESSAGE as u64).map(move |at| ((at + pid) % 251) as u8);
         let pid = u64::from(process::id());
@@ -62,6 +62,14 @@ impl Probe {
             unsafe { buffer.add(at).write(byte) };
         }
 
+        if self == Self::Adopted {
+            // Real programs have threads, which adoption must pause.
+            std::thread::spawn(|| {
+                loop {
+                    std::thread::park()
+                }
+            });
+        }
         // SAFETY: the buffer is never freed.
         let endpoint = unsafe { device.endpoint(buffer, 2 * MESSAGE) }?;
         let (peer_pid, peer) = (swap(pid)?, swap(endpoint.address)?);
@@ -82,18 +90,12 @@ impl Probe {
             Self::Mapped => "to memory from softhcadv_alloc",
             Self::Copied => "by process_vm_writev",
             _ if is_shared(received.as_ptr() as u64) => "to adopted pages",
-            _ => "to ordinary memory, which cannot be adopted here and so is slower",
+            _ => {
+                "to ordinary memory, which cannot be adopted here (is ptrace denied?) and so is slower"
+            }
         };
         Ok(format!("wrote {} KiB between two processes, {how}", MESSAGE >> 10))
     }
-}
-
-/// Ordinary memory, never freed. A part of a page at either end would not be adopted.
-fn whole_pages(size: usize) -> *mut u8 {
-    let page = rustix::param::page_size();
-    let block = vec![0u8; size + page].leak();
-    let start = block.as_ptr().align_offset(page);
-    block[start..].as_mut_ptr()
 }
 
 /// rdma-core names the file libibverbs.so.1.MINOR.RELEASE.PATCH.

@@ -1,17 +1,19 @@
 //! Turns a process's keys into places that this process can read and write.
 
 use super::backing::Attachment;
-use super::iovec::{IoVec, Place, Places};
+use super::iovec::Place;
 use super::keys::{KeyRecord, Keys, Salt};
+use super::translation::{Piece, Reached, add_heat};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use softhca_os::maps;
-use softhca_shm::{AccessGuard, Checksum, KeyEntry, Segment, Shared};
-use softhca_types::{Access, Key, Part, Qpn, Quota, Sge};
+use softhca_shm::{Checksum, KeyEntry, NO_KEY, SUSPENDED, Segment, Shared};
+use softhca_types::{Access, Key, Qpn, Quota, Result, require};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 use zerocopy::FromZeros;
 
-/// The part of a transfer that is worth mapping, when its edges need a system call anyway.
+/// The part of a transfer that is worth mapping, when the rest needs a system call anyway.
 const WORTH_SPLITTING: u64 = 16 << 10;
 
 /// The registered memory of one process: a peer's, or our own.
@@ -23,6 +25,8 @@ pub struct AddressSpace {
 
 enum Reach {
     Own(Arc<Keys>),
+    /// Our own, with the regions that are withdrawn or suspended: those wait for inline payloads.
+    Inline(Arc<Keys>),
     /// With the thread by which the kernel finds its memory, or 0. Its main thread may have exited.
     /// The budget of mappings is shared among peers.
     Peer(i32, Quota),
@@ -31,9 +35,19 @@ enum Reach {
 #[derive(Default)]
 struct Attachments {
     /// By the offset of their backing record.
-    all: FxHashMap<u64, Arc<Attachment>>,
-    /// How many there must be before the stale ones are dropped.
+    backings: FxHashMap<u64, Arc<Attachment>>,
+    /// By the region's index, with its version.
+    translations: FxHashMap<usize, (u64, Arc<[Reached]>)>,
+    /// How many of both there must be before the stale ones are dropped.
     sweep_at: usize,
+}
+
+/// Why a key leads to no memory.
+#[derive(Clone, Copy, PartialEq, Debug)]
+pub enum Miss {
+    Refused,
+    /// Its pages are being moved.
+    Busy,
 }
 
 /// What a request asks of a key.
@@ -65,49 +79,106 @@ impl AddressSpace {
         }
     }
 
+    pub(super) fn for_inline(keys: Arc<Keys>) -> AddressSpace {
+        AddressSpace { reach: Reach::Inline(keys.clone()), ..AddressSpace::own(keys) }
+    }
+
     /// Whether it is another process, which we may copy to and from.
     pub fn is_reachable_peer(&self) -> bool {
         matches!(self.reach, Reach::Peer(1.., _))
     }
 
-    fn attach(&self, record: &KeyRecord, mappings: &Quota) -> Option<Arc<Attachment>> {
-        let (offset, checksum) = (record.backing, Checksum(record.backing_checksum));
-        let mut attachments = (offset != 0).then(|| self.attachments.lock())?;
-        if let Some(known) = attachments.all.get(&offset).filter(|known| known.checksum == checksum)
-        {
+    /// A peer's pieces, mapped as far as they can be.
+    fn attach(&self, index: usize, version: u64, budget: &Quota) -> Option<Arc<[Reached]>> {
+        let (Attachments { backings, translations, sweep_at }, keys) =
+            (&mut *self.attachments.lock(), &self.segment.keys);
+        if let Some((_, known)) = translations.get(&index).filter(|known| known.0 == version) {
             return Some(known.clone());
         }
-        if attachments.all.len() >= attachments.sweep_at {
-            attachments.all.retain(|_, attachment| attachment.is_current());
-            attachments.sweep_at = 2 * attachments.all.len() + 4;
+        if backings.len() + translations.len() >= *sweep_at {
+            translations.retain(|&index, known| keys[index].entry.version.load(SeqCst) == known.0);
+            backings.retain(|_, attachment| attachment.is_current());
+            *sweep_at = 2 * (backings.len() + translations.len()) + 4;
         }
-        let attachment = Arc::new(Attachment::new(&self.segment, offset, checksum, mappings)?);
-        attachments.all.insert(offset, attachment.clone());
-        Some(attachment)
+        let mut map = |[offset, checksum]: [u64; 2]| {
+            if backings.get(&offset).is_none_or(|known| known.checksum.0 != checksum) {
+                backings.insert(
+                    offset,
+                    Arc::new(Attachment::new(&self.segment, offset, Checksum(checksum), budget)?),
+                );
+            }
+            backings.get(&offset).cloned()
+        };
+        let reach = |piece: Piece| {
+            let _attachment = (piece.backing[0] != 0).then(|| map(piece.backing)).flatten();
+            let here = _attachment.as_ref().and_then(|found| {
+                let start = found.range.start.checked_add(piece.backing_offset)?;
+                (start.checked_add(piece.len)? <= found.range.end).then_some(start)
+            });
+            Reached { piece, here, _attachment }
+        };
+        let pieces: Arc<[_]> =
+            Piece::read_all(&self.segment, &keys[index], version)?.into_iter().map(reach).collect();
+        translations.insert(index, (version, pieces.clone()));
+        Some(pieces)
     }
 
-    pub(super) fn look_up(&self, key: Key) -> Option<Region> {
-        let own = if let Reach::Own(keys) = &self.reach { Some(keys) } else { None };
-        let index = own.map_or_else(|| Salt::of(&self.segment), |keys| keys.salt).index(key);
-        let entry = self.segment.keys.element(index)?;
-        let (checksum, record) =
-            own.map_or(&*entry, |keys| &keys.private[index]).read::<KeyRecord>().ok()?;
-        (record.key == key && entry.checksum() == checksum).then_some(())?;
-        let mut region = Region { record, checksum, entry, ..Region::none() };
-        if let Reach::Peer(_, mappings) = &self.reach {
-            region.attachment = self.attach(&record, mappings);
-            region.mapped = region.attachment.as_ref().map_or(region.mapped, |found| found.span);
-        } else if !record.access.intersects(Access::NULL | Access::ON_DEMAND) {
-            region.mapped.len = u64::MAX;
-        }
-        let allowed = region.mapped.within(record.addr, record.len);
-        region.direct =
-            Span { start: (allowed.start - record.addr).wrapping_add(record.iova), ..allowed };
-        Some(region)
+    pub(super) fn look_up(&self, key: Key) -> Result<Region, Miss> {
+        let own = if let Reach::Own(keys) | Reach::Inline(keys) = &self.reach {
+            Some(keys)
+        } else {
+            None
+        };
+        let salt = own.map_or_else(|| Salt::of(&self.segment), |keys| keys.salt);
+        let shared = |key| {
+            Some(self.segment.keys.element(salt.index(key))?.project(|context| &context.entry))
+        };
+        let trusted = |key| {
+            own.map_or_else(|| shared(key), |keys| keys.private.element(salt.index(key)))
+                .ok_or(Miss::Refused)
+        };
+        let (checksum, record) = trusted(key)?.record.read::<KeyRecord>().or(Err(Miss::Refused))?;
+        let is_inline = matches!(self.reach, Reach::Inline(_));
+        let entry = if is_inline { trusted(key)? } else { shared(key).ok_or(Miss::Refused)? };
+        require(record.key == key && entry.record.checksum() == checksum, Miss::Refused)?;
+
+        let (home, index) = (trusted(record.region)?, salt.index(record.region));
+        let version = home.version.load(SeqCst);
+        require(version != SUSPENDED || is_inline, Miss::Busy)?;
+        let pieces = match &self.reach {
+            _ if version == 0 => None,
+            Reach::Peer(_, budget) => self.attach(index, version, budget),
+            Reach::Own(keys) | Reach::Inline(keys) => keys.translations.lock().get(&index).cloned(),
+        };
+        require(is_inline || home.version.load(SeqCst) == version, Miss::Busy)?;
+        require(is_inline || version == 0 || pieces.is_some(), Miss::Refused)?;
+        let is_direct =
+            own.is_some() && !record.access.intersects(Access::NULL | Access::ON_DEMAND);
+        let piece =
+            Piece { start: record.addr, len: record.len, addr: record.addr, ..Piece::default() };
+        let whole = Reached { piece, here: is_direct.then_some(record.addr), _attachment: None };
+        let version = if version == SUSPENDED { Checksum::NEVER.0 } else { version };
+        let mut region = Region {
+            record,
+            checksum,
+            entry,
+            version,
+            home,
+            direct: Span::default(),
+            whole,
+            pieces,
+        };
+        region.direct = region
+            .spans(record.addr, record.len)
+            .filter_map(|(reached, ..)| region.span_of(reached))
+            .max_by_key(|span| span.len)
+            .unwrap_or_default();
+        Ok(region)
     }
 
-    /// Appends the places of a checked range. Fails if on-demand pages of our own are not there.
-    fn push_places(
+    /// Appends the places of a checked range. Fails if its pages are lost, or are ours and cannot
+    /// be faulted in.
+    pub(super) fn push_places(
         &self,
         region: &Region,
         addr: u64,
@@ -115,89 +186,124 @@ impl AddressSpace {
         rights: Access,
         places: &mut Vec<(Place, usize)>,
     ) -> Option<()> {
-        let (end, middle) = (addr.checked_add(len)?, region.mapped.within(addr, len));
-        let mut push = |place, len: u64| places.extend((len > 0).then_some((place, len as usize)));
-        match self.reach {
-            _ if middle.len == len => push(Place::Here(middle.here as usize), len),
-            _ if region.record.access.contains(Access::NULL) => push(Place::Nowhere, len),
-            Reach::Own(_) => {
-                maps::fault_in(addr as usize..end as usize, rights.intersects(Access::WRITES))
+        let is_mapped = region.spans(addr, len).all(|(reached, ..)| reached.here.is_some());
+        let mut covered = 0;
+        for (Reached { piece, here, .. }, skip, part) in region.spans(addr, len) {
+            let there = piece.addr.wrapping_add(skip);
+            let place = match (here, &self.reach) {
+                (Some(here), reach)
+                    if is_mapped
+                        || part >= WORTH_SPLITTING
+                        || !matches!(reach, Reach::Peer(..)) =>
+                {
+                    Place::Here(here.wrapping_add(skip) as usize)
+                }
+                _ if region.record.access.contains(Access::NULL) => Place::Nowhere,
+                _ if piece.addr != piece.start && piece.addr == 0 => return None,
+                (_, &Reach::Peer(thread, _)) => {
+                    let key = region.record.region;
+                    if here.is_none() && !region.record.access.contains(Access::ON_DEMAND) {
+                        let context = self.segment.keys.get(Salt::of(&self.segment).index(key))?;
+                        add_heat(&self.segment, context, key, piece.start + skip, part);
+                    }
+                    Place::There(thread, there)
+                }
+                _ => {
+                    maps::fault_in(
+                        there as usize..there.checked_add(part)? as usize,
+                        rights.intersects(Access::WRITES),
+                    )
                     .ok()?;
-                push(Place::Here(addr as usize), len);
-            }
-            Reach::Peer(thread, _) if middle.len >= WORTH_SPLITTING => {
-                let after = middle.start + middle.len;
-                push(Place::There(thread, addr), middle.start - addr);
-                push(Place::Here(middle.here as usize), middle.len);
-                push(Place::There(thread, after), end - after);
-            }
-            Reach::Peer(thread, _) => push(Place::There(thread, addr), len),
+                    Place::Here(there as usize)
+                }
+            };
+            places.push((place, part as usize));
+            covered += part;
         }
-        Some(())
+        (covered == len).then_some(())
     }
 }
 
-/// A copy of a key's record, and the way to its memory.
+/// A copy of a key's record, and where its memory is.
 pub struct Region {
     pub record: KeyRecord,
     checksum: Checksum,
-    /// Its entry in the shared table.
     entry: Shared<KeyEntry>,
-    /// The owner's addresses that are mapped here.
-    mapped: Span,
-    /// The same for the addresses in requests, cut down to what the key allows.
-    direct: Span,
-    attachment: Option<Arc<Attachment>>,
+    /// The version of its translation, and the entry that has that.
+    version: u64,
+    home: Shared<KeyEntry>,
+    /// The mapped piece that was used last.
+    pub(super) direct: Span,
+    /// Stands for `pieces` if there are none.
+    whole: Reached,
+    pub(super) pieces: Option<Arc<[Reached]>>,
 }
 
-/// A range of someone's addresses that is mapped here.
+/// A range of the addresses in requests that is mapped here.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Span {
-    pub start: u64,
-    pub len: u64,
+    start: u64,
+    len: u64,
     /// Our address of `start`.
-    pub here: u64,
+    here: u64,
 }
 
 impl Span {
     #[inline(always)]
-    fn locate(&self, start: u64, len: u64) -> Option<*mut u8> {
+    pub fn locate(&self, start: u64, len: u64) -> Option<*mut u8> {
         let offset = start.wrapping_sub(self.start);
         (offset < self.len && len <= self.len - offset)
             .then(|| self.here.wrapping_add(offset) as *mut u8)
     }
-
-    /// The part that lies in `len` bytes from `start`.
-    fn within(&self, start: u64, len: u64) -> Span {
-        let (from, to) = (
-            start.max(self.start),
-            start.saturating_add(len).min(self.start.saturating_add(self.len)),
-        );
-        Span {
-            start: from,
-            len: to.saturating_sub(from),
-            here: self.here.wrapping_add(from - self.start),
-        }
-    }
 }
 
 impl Region {
-    fn none() -> Region {
-        static NO_ENTRY: KeyEntry = KeyEntry::empty();
-        let (record, (mapped, direct, attachment)) = (KeyRecord::new_zeroed(), Default::default());
+    pub(super) fn none() -> Region {
+        let (record, entry, (version, direct, pieces)) =
+            (KeyRecord::new_zeroed(), Shared::from(&NO_KEY), Default::default());
+        let whole = Reached { piece: Piece::default(), here: None, _attachment: None };
         Region {
             record,
             checksum: Checksum::NEVER,
-            entry: Shared::from(&NO_ENTRY),
-            mapped,
+            home: entry.clone(),
+            entry,
+            version,
             direct,
-            attachment,
+            whole,
+            pieces,
         }
+    }
+
+    #[inline(always)]
+    pub(super) fn is_current(&self) -> bool {
+        self.entry.record.checksum() == self.checksum
+            && self.home.version.load(SeqCst) == self.version
+    }
+
+    /// The pieces that a range of registered addresses meets. With each come how much of it lies
+    /// before the range, and how much inside.
+    #[inline]
+    pub(super) fn spans(&self, addr: u64, len: u64) -> impl Iterator<Item = (&Reached, u64, u64)> {
+        let all = self.pieces.as_deref().unwrap_or(std::slice::from_ref(&self.whole));
+        all.iter().filter_map(move |reached| {
+            let range = reached.piece.range();
+            let (from, to) = (addr.max(range.start), addr.saturating_add(len).min(range.end));
+            (from < to).then(|| (reached, from - range.start, to - from))
+        })
+    }
+
+    /// As much of a mapped piece as the key allows.
+    pub(super) fn span_of(&self, Reached { piece, here, .. }: &Reached) -> Option<Span> {
+        let KeyRecord { addr, iova, len, .. } = self.record;
+        let (from, to) = (addr.max(piece.start), addr.saturating_add(len).min(piece.range().end));
+        let (start, here) =
+            ((from - addr).wrapping_add(iova), (*here)?.wrapping_add(from - piece.start));
+        Some(Span { start, len: to.checked_sub(from)?, here })
     }
 
     /// Invalidates a window for its owner.
     pub(crate) fn invalidate(&self) {
-        self.entry.clear_if(self.checksum);
+        self.entry.record.clear_if(self.checksum);
     }
 
     /// Whether a type 2 window would keep out a request through this QP.
@@ -208,144 +314,14 @@ impl Region {
     }
 
     #[inline(always)]
-    fn allows(&self, KeyUse { pd, rights, through, .. }: KeyUse) -> bool {
+    pub(super) fn allows(&self, KeyUse { pd, rights, through, .. }: KeyUse) -> bool {
         self.record.pd == pd
             && self.record.access.contains(rights)
             && !self.is_tied_elsewhere(through)
     }
 
-    /// The owner's address, if the domain, every right and the range are as the key allows.
+    /// The registered address, if the domain, every right and the range are as the key allows.
     pub(crate) fn check(&self, key_use: KeyUse) -> Option<u64> {
         self.record.address_of(key_use.iova, key_use.len).filter(|_| self.allows(key_use))
     }
-}
-
-/// The regions of one address space that one queue used last.
-pub struct RegionCache<const N: usize = 4> {
-    regions: [Region; N],
-    /// The one to replace next.
-    victim: usize,
-    /// The last `IoVec` that was not one mapped run, and the mappings that only it may still need.
-    places: Vec<(Place, usize)>,
-    evicted: Vec<Arc<Attachment>>,
-}
-
-impl<const N: usize> Default for RegionCache<N> {
-    fn default() -> Self {
-        let (victim, places, evicted) = Default::default();
-        RegionCache { regions: std::array::from_fn(|_| Region::none()), victim, places, evicted }
-    }
-}
-
-impl<const N: usize> RegionCache<N> {
-    /// Where the region is, if it is here and still current.
-    #[inline(always)]
-    fn known(&self, key: Key) -> Option<&Region> {
-        let region = self.regions.iter().find(|region| region.record.key == key)?;
-        (region.entry.checksum() == region.checksum).then_some(region)
-    }
-
-    /// Returns the attachment of the region that had to go.
-    fn load(&mut self, space: &AddressSpace, key: Key) -> Option<Arc<Attachment>> {
-        let region = self.known(key).is_none().then(|| space.look_up(key))??;
-        let stale = self.regions.iter().position(|region| region.record.key == key);
-        self.victim = (self.victim + 1) % N;
-        std::mem::replace(&mut self.regions[stale.unwrap_or(self.victim)], region).attachment
-    }
-
-    pub(crate) fn get(&mut self, space: &AddressSpace, key: Key) -> Option<&Region> {
-        self.load(space, key);
-        self.known(key)
-    }
-
-    /// One part of a range that is known to be allowed and wholly mapped.
-    #[inline(always)]
-    fn mapped(&self, key_use: KeyUse, part: Part) -> Option<Places<'static>> {
-        let region = self.known(key_use.key).filter(|region| region.allows(key_use))?;
-        let start = region
-            .direct
-            .locate(key_use.iova, key_use.len)
-            .filter(|_| part.end() <= key_use.len)?;
-        Some(Places::Mapped(start.wrapping_add(part.offset as usize), part.len as usize))
-    }
-
-    /// Checks each range, and gathers its part.
-    #[inline(never)]
-    fn gather(
-        &mut self,
-        space: &AddressSpace,
-        parts: impl Iterator<Item = (KeyUse, Part)>,
-    ) -> Option<Places<'_>> {
-        self.evicted.clear();
-        let mut places = std::mem::take(&mut self.places);
-        places.clear();
-        for (key_use, part) in parts {
-            let evicted = self.load(space, key_use.key);
-            self.evicted.extend(evicted.filter(|_| !places.is_empty()));
-            let region = self.known(key_use.key).filter(|_| part.end() <= key_use.len)?;
-            let addr = region.check(key_use)?.wrapping_add(part.offset);
-            space.push_places(region, addr, part.len, key_use.rights, &mut places)?;
-        }
-        self.places = places;
-        Some(match self.places[..] {
-            [(Place::Here(start), len)] => Places::Mapped(start as *mut u8, len),
-            _ => Places::Scattered(&self.places),
-        })
-    }
-
-    /// Checks a whole range, and finds one part of it.
-    #[inline(always)]
-    pub(crate) fn locate<'a, const FAST: bool>(
-        &'a mut self,
-        guard: &'a AccessGuard,
-        space: &AddressSpace,
-        key_use: KeyUse,
-        part: Part,
-    ) -> Option<IoVec<'a>> {
-        let places = match self.mapped(key_use, part) {
-            None if !FAST => self.gather(space, std::iter::once((key_use, part))),
-            mapped => mapped,
-        };
-        Some(guarded(guard, places?, key_use.rights))
-    }
-
-    /// Checks and finds one part of a scatter/gather list.
-    #[inline(always)]
-    pub(crate) fn locate_list<'a, const FAST: bool>(
-        &'a mut self,
-        guard: &'a AccessGuard,
-        space: &AddressSpace,
-        list: &[Sge],
-        (pd, rights): (u32, Access),
-        part: Part,
-    ) -> Option<IoVec<'a>> {
-        let use_of = |sge: &Sge, skip: u64, len| {
-            let iova = sge.addr.saturating_add(skip);
-            (KeyUse { key: sge.lkey, pd, rights, iova, len, through: None }, Part::whole(len))
-        };
-        let first = list.first().filter(|first| part.end() <= first.length.into());
-        let mapped = first
-            .map(|first| use_of(first, part.offset, part.len))
-            .and_then(|(key_use, all)| self.mapped(key_use, all));
-        if FAST || mapped.is_some() {
-            return Some(guarded(guard, mapped?, rights));
-        }
-        let (mut skip, mut left) = (part.offset, part.len);
-        let parts = list.iter().filter_map(|sge| {
-            let skipped = skip.min(sge.length.into());
-            let taken = left.min(u64::from(sge.length) - skipped);
-            (skip, left) = (skip - skipped, left - taken);
-            (taken > 0).then(|| use_of(sge, skipped, taken))
-        });
-        let places = self.gather(space, parts)?;
-        (left == 0).then(|| guarded(guard, places, rights))
-    }
-}
-
-/// For places that a cache has found under `guard`, while it stays borrowed.
-#[inline(always)]
-fn guarded<'a>(_: &'a AccessGuard, places: Places<'a>, rights: Access) -> IoVec<'a> {
-    // SAFETY: a key allows the access. The cache keeps a peer's mappings, and our own memory stays
-    // registered until the guard is dropped.
-    unsafe { IoVec::new(places, rights.intersects(Access::WRITES)) }
 }

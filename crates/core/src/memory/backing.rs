@@ -1,13 +1,12 @@
 //! The shared memory behind a region, as its owner describes it and a peer maps it.
 
-use super::address_space::Span;
 use rustix::fd::OwnedFd;
 use rustix::fs::{Mode, OFlags};
 use softhca_os::mapping::Mapping;
 use softhca_os::maps::{Area, FileId};
 use softhca_os::{maps, random, signals};
 use softhca_shm::stats::AccessMode;
-use softhca_shm::{Block, Checksum, Heap, Segment, SeqLock, Shared};
+use softhca_shm::{Block, Checksum, Heaps, Segment, SeqLock, Shared};
 use softhca_types::{Quota, Result, Share, plain};
 use std::ffi::CStr;
 use std::ops::Range;
@@ -28,8 +27,6 @@ plain! {
         kind: u64,
         /// Tells this record from earlier ones with the same contents.
         serial: u64,
-        /// The owner's address.
-        start: u64,
         len: u64,
         offset: u64,
         device: u64,
@@ -40,19 +37,13 @@ plain! {
 }
 
 impl BackingRecord {
-    pub fn in_segment(start: usize, len: usize, offset: u64) -> BackingRecord {
-        BackingRecord {
-            kind: IN_SEGMENT,
-            start: start as u64,
-            len: len as u64,
-            offset,
-            ..BackingRecord::new_zeroed()
-        }
+    pub fn in_segment(len: usize, offset: u64) -> BackingRecord {
+        BackingRecord { kind: IN_SEGMENT, len: len as u64, offset, ..BackingRecord::new_zeroed() }
     }
 
     /// Describes memory that the program itself shares, if a peer can open it.
     pub fn foreign(area: &Area, name: &[u8]) -> Option<BackingRecord> {
-        let mut record = BackingRecord::in_segment(area.start, area.len(), area.offset);
+        let mut record = BackingRecord::in_segment(area.len(), area.offset);
         (record.device, record.inode) = (area.file.device, area.file.inode);
         if name.starts_with(b"/SYSV") {
             return Some(BackingRecord { kind: IN_SYSV, device: ipc_namespace()?, ..record });
@@ -102,7 +93,7 @@ impl BackingRecord {
     }
 
     /// The mapping, and where in it the record's first byte is.
-    fn map(&self, segment: &Segment) -> Option<(Mapping, u64)> {
+    pub fn map(&self, segment: &Segment) -> Option<(Mapping, u64)> {
         let _uncancellable = signals::defer_cancellation();
         let (end, len) = (self.offset.checked_add(self.len)?, self.len as usize);
         match self.kind {
@@ -125,52 +116,42 @@ fn ipc_namespace() -> Option<u64> {
     rustix::fs::stat(c"/proc/thread-self/ns/ipc").ok().map(|found| found.st_ino)
 }
 
-/// Shared memory that our regions may rest on. Drop it on the program's thread, after a grace
-/// period.
+/// Shared memory that our regions may rest on.
 pub struct Backing {
+    /// Where it was mapped when it was made.
     pub range: Range<usize>,
     pub mode: AccessMode,
     /// Where peers find its record, and the record's checksum.
-    pub reference: (u64, u64),
+    pub reference: [u64; 2],
+    pub record: BackingRecord,
     /// What keeps the memory, and frees it when dropped.
     _owner: Box<dyn Send + Sync>,
-    _record: Block,
+    _block: Block,
 }
-
-/// A region's backing, or why it has none.
-pub type Backed = Result<Arc<Backing>, AccessMode>;
 
 impl Backing {
-    /// Room for a record, so that `publish` cannot fail.
-    pub fn reserve(heap: &Arc<Heap>) -> Result<Block> {
-        heap.allocate(size_of::<BackingEntry>())
-    }
-
     pub fn publish(
-        segment: &Segment,
-        (record, block): (BackingRecord, Block),
+        heaps: &Heaps,
+        start: usize,
+        record: BackingRecord,
         mode: AccessMode,
         owner: impl Send + Sync + 'static,
-    ) -> Arc<Backing> {
-        let entry = segment.one::<BackingEntry>(block.offset);
-        let checksum =
-            entry.map(|entry| entry.write(&BackingRecord { serial: random(), ..record }));
-        let reference = checksum.map_or((0, 0), |checksum| (block.offset, checksum.0));
-        let range = record.start as usize..(record.start + record.len) as usize;
-        Arc::new(Backing { range, mode, reference, _owner: Box::new(owner), _record: block })
-    }
-
-    /// How many of `len` bytes from `addr` it holds.
-    pub(super) fn overlap(&self, addr: u64, len: u64) -> u64 {
-        (self.range.end as u64).min(addr + len).saturating_sub((self.range.start as u64).max(addr))
+    ) -> Result<Arc<Backing>> {
+        let _block = heaps.main.allocate(size_of::<BackingEntry>())?;
+        let checksum = heaps
+            .segment
+            .one::<BackingEntry>(_block.offset)?
+            .write(&BackingRecord { serial: random(), ..record });
+        let (range, reference) = (start..start + record.len as usize, [_block.offset, checksum.0]);
+        Ok(Arc::new(Backing { range, mode, reference, record, _owner: Box::new(owner), _block }))
     }
 }
 
-/// A peer's backing, mapped here. One that cannot be mapped is remembered as an empty span.
+/// A peer's backing, mapped here. One that cannot be mapped is remembered as an empty range.
 pub(super) struct Attachment {
     pub checksum: Checksum,
     entry: Shared<BackingEntry>,
-    pub span: Span,
+    pub range: Range<u64>,
     _mapping: Option<(Mapping, Share)>,
 }
 
@@ -183,14 +164,14 @@ impl Attachment {
     ) -> Option<Attachment> {
         let entry = segment.one::<BackingEntry>(offset).ok()?;
         let (_, record) = entry.read::<BackingRecord>().ok().filter(|read| read.0 == checksum)?;
-        let mut span = Span::default();
+        let mut range = 0..0;
         let _mapping = budget.take(MAX_ATTACHMENTS).ok().and_then(|share| {
             let (mapping, skip) = record.map(segment)?;
-            span =
-                Span { start: record.start, len: record.len, here: mapping.start() as u64 + skip };
+            let start = mapping.start() as u64 + skip;
+            range = start..start + record.len;
             Some((mapping, share))
         });
-        Some(Attachment { checksum, entry, span, _mapping })
+        Some(Attachment { checksum, entry, range, _mapping })
     }
 
     pub fn is_current(&self) -> bool {

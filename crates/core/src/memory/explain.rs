@@ -30,7 +30,7 @@ impl AddressSpace {
     /// A withdrawn key's record stays in the table until its place is used again.
     fn why_unknown(&self, name: &str, key: Key) -> String {
         let entry = self.segment.keys.get(Salt::of(&self.segment).index(key));
-        let last = entry.map(|entry| entry.last_written::<KeyRecord>());
+        let last = entry.map(|entry| entry.entry.record.last_written::<KeyRecord>());
         match last.filter(|last| last.key != Key(0) && last.key.with_variant(key.0) == key) {
             Some(newer) if newer.key != key => {
                 format!("{name} {key} is wrong or out of date; {newer} has {}", newer.key)
@@ -50,7 +50,7 @@ impl AddressSpace {
         KeyUse { key, pd, rights, iova, len, through }: KeyUse,
     ) -> Option<String> {
         let name = if through.is_some() { "rkey" } else { "lkey" };
-        let Some(region) = self.look_up(key) else { return Some(self.why_unknown(name, key)) };
+        let Ok(region) = self.look_up(key) else { return Some(self.why_unknown(name, key)) };
         let (record, missing) = (region.record, rights - region.record.access);
         Some(if record.pd != pd {
             format!(
@@ -65,10 +65,16 @@ impl AddressSpace {
             format!("{name} {key} names {record}, which was bound through {}", record.qp)
         } else if !missing.is_empty() {
             format!("{record} lacks {missing}")
-        } else if record.address_of(iova, len).is_none() {
-            record.overstep(what, iova, len)
+        } else if let Some(addr) = record.address_of(iova, len) {
+            let (lost, skip, _) = region
+                .spans(addr, len)
+                .find(|span| span.0.piece.addr == 0 && span.0.piece.start != 0)?;
+            let at = lost.piece.start + skip;
+            format!(
+                "the program has freed or unmapped {at:#x}, in {record}, and its pages could not be kept"
+            )
         } else {
-            return None;
+            record.overstep(what, iova, len)
         })
     }
 

@@ -66,6 +66,13 @@ impl<'a> IoVec<'a> {
         IoVec { places, is_writable: true, is_packet: false }
     }
 
+    /// The first `len` bytes of some words of shared memory.
+    #[inline(always)]
+    pub(crate) fn shared(words: &'a [softhca_os::atomic::AtomicU64], len: usize) -> IoVec<'a> {
+        let places = Places::Mapped(words.as_ptr().cast_mut().cast(), len.min(size_of_val(words)));
+        IoVec { places, is_writable: true, is_packet: false }
+    }
+
     /// Says that it is a packet's payload. Headers put that out of line with the other side, and
     /// the `rep movsb` that libc uses for longer copies can then be several times slower than a
     /// loop.
@@ -92,13 +99,6 @@ impl<'a> IoVec<'a> {
             _ => None,
         }
     }
-}
-
-/// Reads our own memory through the kernel, which reports what is not mapped.
-pub fn read_own(addr: u64, to: &mut [u8]) -> Result<()> {
-    let from = Place::There(rustix::thread::gettid().as_raw_nonzero().get(), addr);
-    let places = Places::Scattered(&[(from, to.len())]);
-    copy([IoVec::target(to)], [IoVec { places, is_writable: false, is_packet: false }])
 }
 
 /// Reads a byte here and there in a target. The first write to a peer's page faults in that page

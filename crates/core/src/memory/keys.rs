@@ -3,14 +3,14 @@
 //! The table exists twice: in the segment for peers, and in private memory for the process itself,
 //! which so never takes an address to write to from memory that others can damage.
 
-use super::backing::Backed;
+use super::translation::Reached;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use rustix::io::Errno;
 use softhca_os::mapping::Mapping;
 use softhca_os::random;
-use softhca_shm::stats::{RegionFacts, RegionStats};
-use softhca_shm::{KeyEntry, Segment, Shared};
+use softhca_shm::stats::RegionFacts;
+use softhca_shm::{Checksum, KeyEntry, Segment, Shared};
 use softhca_types::{Access, Key, Qpn, Result, Scramble, demand, plain};
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -27,16 +27,16 @@ plain! {
         /// The address by which work requests name the first byte.
         iova: u64,
         len: u64,
-        /// That byte's address in the owner.
+        /// The address at which that byte was registered.
         addr: u64,
-        /// Where the `BackingRecord` is; 0 if the region can only be copied.
-        backing: u64,
-        backing_checksum: u64,
+        /// The region whose translation applies. For a region it is `key`.
+        region: Key,
+        padding: u32,
     }
 }
 
 impl KeyRecord {
-    /// The owner's address of `iova`, if `len` bytes from there lie inside the key's range.
+    /// The registered address of `iova`, if `len` bytes from there lie inside the key's range.
     #[inline]
     pub fn address_of(&self, iova: u64, len: u64) -> Option<u64> {
         let offset = iova.wrapping_sub(self.iova);
@@ -72,7 +72,8 @@ const RESTING: usize = 1024;
 pub struct Keys {
     pub(super) segment: Arc<Segment>,
     pub(super) private: Shared<[KeyEntry]>,
-    stats: Shared<[RegionStats]>,
+    /// By index: the pieces of each region that has a translation.
+    pub(super) translations: Mutex<FxHashMap<usize, Arc<[Reached]>>>,
     pub(super) salt: Salt,
     /// Chooses the low byte of each new key.
     secret: u64,
@@ -92,12 +93,13 @@ pub(super) struct State {
 impl Keys {
     pub fn new(segment: Arc<Segment>) -> Result<Keys> {
         segment.header().process.key_salt.store(random(), Relaxed);
-        let private = Shared::whole(Mapping::anonymous(size_of_val(&*segment.keys))?.hidden()?)?;
-        let stats = segment.region_stats()?;
+        let private = Shared::whole(
+            Mapping::anonymous(segment.keys.len() * size_of::<KeyEntry>())?.hidden()?,
+        )?;
         Ok(Keys {
             salt: Salt::of(&segment),
             secret: random(),
-            stats,
+            translations: Mutex::default(),
             segment,
             private,
             state: Mutex::default(),
@@ -129,62 +131,52 @@ impl Keys {
         }
     }
 
-    pub(super) fn publish(&self, record: &KeyRecord) {
-        let index = self.salt.index(record.key);
-        self.private[index].write(record);
-        self.segment.keys[index].write(record);
-    }
-
-    /// Publishes a region's record, with stats that say how peers reach it.
-    ///
     /// # Safety
-    /// Requests may read and write its memory as its `access` allows, until it has been withdrawn
-    /// and a grace period is over.
-    pub unsafe fn publish_region(&self, record: &KeyRecord, backed: &Backed) {
-        let KeyRecord { key, addr, len, .. } = *record;
-        let (mode, mapped) = match backed {
-            Ok(backing) => (backing.mode, backing.overlap(addr, len)),
-            Err(mode) => (*mode, 0),
-        };
-        self.publish(record);
-        self.stats[self.salt.index(key)].set(RegionFacts { addr, len, mapped, key: key.0, mode });
+    /// Requests may read and write the record's memory as its `access` allows, until it has been
+    /// withdrawn, a grace period is over and inline payloads have been placed.
+    pub unsafe fn publish(&self, record: &KeyRecord) {
+        let index = self.salt.index(record.key);
+        self.private[index].record.write(record);
+        self.segment.keys[index].entry.record.write(record);
     }
 
     pub(super) fn clear(&self, index: usize) {
-        self.segment.keys[index].clear();
-        self.private[index].clear();
+        self.segment.keys[index].entry.record.clear();
+        self.private[index].record.clear();
     }
 
     /// The record that `key` names.
     pub fn find(&self, key: Key) -> Option<KeyRecord> {
-        let (_, record) = self.private.get(self.salt.index(key))?.read::<KeyRecord>().ok()?;
-        (record.key == key).then_some(record)
+        let index = self.salt.index(key);
+        let (_, record) = self.private.get(index)?.record.read::<KeyRecord>().ok()?;
+        (record.key == key && self.is_published(index)).then_some(record)
     }
 
-    /// Makes a region's key name nothing, unless windows are bound to it. The caller then waits for
-    /// a grace period.
+    /// Withdrawal, and a peer's SEND with invalidate, clear only the shared entry.
+    pub(super) fn is_published(&self, index: usize) -> bool {
+        self.segment.keys[index].entry.record.checksum() != Checksum::EMPTY
+    }
+
+    /// Keeps requests from finding a region, unless windows are bound to it.
     pub fn withdraw(&self, key: Key) -> Result<()> {
         let (mut state, index) = (self.state.lock(), self.salt.index(key));
         let in_use = state
             .bound
             .get(&index)
-            .is_some_and(|windows| windows.iter().any(|&at| self.is_bound(at)));
+            .is_some_and(|windows| windows.iter().any(|&at| self.is_published(at)));
         demand!(!in_use, Errno::BUSY, "a window is still bound to the region")?;
         state.bound.remove(&index);
-        self.clear(index);
-        self.stats[index].clear();
+        self.segment.keys[index].entry.record.clear();
         Ok(())
     }
 
-    /// The first step of `withdraw`, for a caller that may hold the lock.
-    pub fn disable(&self, key: Key) {
-        if self.find(key).is_some() {
-            self.clear(self.salt.index(key));
-        }
+    pub fn facts(&self, key: Key) -> RegionFacts {
+        self.segment.keys[self.salt.index(key)].stats.facts()
     }
 
-    /// Frees a key that names nothing.
+    /// Frees a key that nothing uses any more.
     pub fn release(&self, key: Key) {
+        self.clear(self.salt.index(key));
         self.state.lock().freed.push_back(key);
     }
 }

@@ -5,6 +5,8 @@ mod backing;
 mod explain;
 mod iovec;
 mod keys;
+mod regions;
+mod translation;
 mod windows;
 
-pub use {address_space::*, backing::*, iovec::*, keys::*};
+pub use {address_space::*, backing::*, iovec::*, keys::*, regions::*, translation::*};

@@ -1,9 +1,8 @@
-//! The rules of memory windows, from ibv_bind_mw(3) and ibv_alloc_mw(3). After any change here the
+//! The rules of memory windows, from ibv_bind_mw(3) and `rxe_check_bind_mw` in Linux's rxe_mw.c. After any change here the
 //! caller waits for a grace period.
 
 use super::keys::{KeyRecord, Keys, State};
 use softhca_abi::*;
-use softhca_shm::Checksum;
 use softhca_types::{Access, Binding, Key, Qpn, Result, because, demand};
 
 const REFUSED: ibv_wc_status = IBV_WC_MW_BIND_ERR;
@@ -34,11 +33,6 @@ impl Keys {
         let last_key = state.windows.remove(&index).map_or(key, |window| window.key);
         drop(state);
         self.release(last_key);
-    }
-
-    /// A peer's SEND with invalidate clears only the shared entry.
-    pub(super) fn is_bound(&self, index: usize) -> bool {
-        self.segment.keys[index].checksum() != Checksum::EMPTY
     }
 
     fn unbind(&self, state: &mut State, index: usize) {
@@ -80,7 +74,11 @@ impl Keys {
         demand!(own_pd == pd, REFUSED, "the window belongs to another protection domain")?;
         if tied {
             demand!(binding.len != 0, REFUSED, "a type 2 window cannot be empty")?;
-            demand!(!self.is_bound(index), REFUSED, "a type 2 window must be invalidated first")?;
+            demand!(
+                !self.is_published(index),
+                REFUSED,
+                "a type 2 window must be invalidated first"
+            )?;
         } else {
             let is_zero_based = binding.access.contains(Access::ZERO_BASED);
             demand!(!is_zero_based, REFUSED, "a type 1 window cannot be zero-based")?;
@@ -94,7 +92,8 @@ impl Keys {
             window.region = Some(region);
             state.bound.entry(region).or_default().insert(index);
             let access = record.access | if tied { Access::TYPE_2 } else { Access(0) };
-            self.publish(&KeyRecord { access, qp, ..record });
+            // SAFETY: it lies in a region, which cannot be withdrawn while it is bound.
+            unsafe { self.publish(&KeyRecord { access, qp, ..record }) };
         }
         Ok(())
     }
@@ -113,7 +112,8 @@ impl Keys {
                     "{key} is not the key of a type 2 window in this protection domain"
                 )
             })?;
-        let binder = self.find(key).filter(|_| self.is_bound(index)).map_or(qp, |bound| bound.qp);
+        let binder =
+            self.find(key).filter(|_| self.is_published(index)).map_or(qp, |bound| bound.qp);
         demand!(binder == qp, REFUSED, "the window was bound through {binder}")?;
         self.unbind(&mut state, index);
         Ok(())

@@ -2,7 +2,9 @@
 
 use super::*;
 use crate::queue::cqe_ring::{Arming, CqeRings, CqeWriter, IDLE_POLLS};
+use crate::{Inlining, IoVec, KeyUse};
 use softhca_types::Cqe;
+use softhca_types::{Access, Key};
 use std::sync::Arc;
 
 /// How many entries the shortest CQE ring holds.
@@ -24,7 +26,10 @@ fn entry(id: u64) -> Cqe {
 
 /// The id of the next entry, which must be whole.
 fn take(rings: &mut CqeRings) -> Option<u64> {
-    rings.take().inspect(|entry| assert_eq!(entry.wr_id, entry.imm.into())).map(|entry| entry.wr_id)
+    rings
+        .take(|_, _| {})
+        .inspect(|entry| assert_eq!(entry.wr_id, entry.imm.into()))
+        .map(|entry| entry.wr_id)
 }
 
 #[test]
@@ -32,7 +37,8 @@ fn entries_cross_the_wrap_in_order_and_after_their_payloads() {
     explore([0, 1, 2], || {
         let (segment, mut rings) = cq(false);
         let (writer, payloads) = (writer(&segment, &rings, 2), [(); 2].map(|()| Memory::default()));
-        (1..CAPACITY).for_each(|id| assert!(writer.push(entry(id)) && rings.take().is_some()));
+        (1..CAPACITY)
+            .for_each(|id| assert!(writer.push(entry(id)) && rings.take(|_, _| {}).is_some()));
         shadowed(|| {
             let theirs = payloads.clone();
             let send = move || {
@@ -75,7 +81,7 @@ struct Owner {
 
 impl Owner {
     fn absorb(&mut self) {
-        while let Some(entry) = self.rings.take() {
+        while let Some(entry) = self.rings.take(|_, _| {}) {
             self.entries += 1;
             self.events += usize::from(self.rings.fires(&entry));
         }
@@ -122,9 +128,9 @@ fn a_ring_that_stops_being_watched_loses_nothing() {
     explore([false, true], || {
         let (segment, mut rings) = cq(false);
         let [_, second] = [2, 3].map(|sender| writer(&segment, &rings, sender));
-        assert!(second.push(entry(1)) && rings.take().is_some());
+        assert!(second.push(entry(1)) && rings.take(|_, _| {}).is_some());
         // The first sweep finds it active. The next empty poll is the second.
-        (1..2 * IDLE_POLLS).for_each(|_| assert!(rings.take().is_none()));
+        (1..2 * IDLE_POLLS).for_each(|_| assert!(rings.take(|_, _| {}).is_none()));
         shadowed(|| {
             let (_, early) = race(move || second.push(entry(2)), || take(&mut rings));
             assert_eq!(early.or_else(|| take(&mut rings)), Some(2));
@@ -148,6 +154,40 @@ fn senders_that_arrive_together_both_get_through() {
             let mut ids = [(); 2].map(|()| take(&mut rings).unwrap());
             ids.sort_unstable();
             ids
+        })
+    });
+}
+
+#[test]
+fn an_inline_payload_is_placed_once_and_before_whatever_follows_it() {
+    // Whether the sender could go on, whether it placed the payload, and whether the owner's first
+    // poll found the entry.
+    let outcomes =
+        [(true, true, true), (true, true, false), (true, false, true), (false, false, true)];
+    explore(outcomes, || {
+        let ((segment, mut rings), buffer) = (cq(false), Memory::default());
+        rings.set_inlining(Inlining::On, 0);
+        let (writer, theirs) = (writer(&segment, &rings, 2), buffer.clone());
+        let to = KeyUse { key: Key(0), pd: 0, rights: Access(0), iova: 0, len: 1, through: None };
+        writer.push_inline(entry(1), to, [IoVec::source(&[7])]).unwrap();
+        let settle = move || {
+            let mut has_placed = false;
+            let place = |_, _: IoVec| {
+                has_placed = true;
+                theirs.touch();
+                Some(())
+            };
+            (writer.settle(place).is_some(), has_placed)
+        };
+        shadowed(|| {
+            let mut placed_by_owner = false;
+            let mut poll = || {
+                let place = |_: &mut Cqe, _: IoVec| placed_by_owner = true;
+                rings.take(place).inspect(|_| buffer.touch()).is_some()
+            };
+            let ((goes_on, placed_by_sender), found) = race(settle, &mut poll);
+            assert!(found != poll() && placed_by_owner != placed_by_sender);
+            (goes_on, placed_by_sender, found)
         })
     });
 }

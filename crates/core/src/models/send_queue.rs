@@ -24,7 +24,13 @@ fn cq(heaps: &Heaps) -> Arc<CompletionQueue> {
         allocator,
         object,
     };
-    CompletionQueue::new(heaps, Default::default(), settings).unwrap()
+    CompletionQueue::new(
+        heaps,
+        Arc::new(crate::Keys::new(heaps.segment.clone()).unwrap()),
+        Default::default(),
+        settings,
+    )
+    .unwrap()
 }
 
 proptest! {

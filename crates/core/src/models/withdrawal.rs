@@ -23,9 +23,10 @@ impl Owner {
         let segment = segment(1);
         let (keys, kind) = (Keys::new(segment.clone()).unwrap(), QpType::Rc as u8);
         let key = keys.reserve().unwrap();
-        let record = KeyRecord { key, access: WRITE, len: 8, ..KeyRecord::new_zeroed() };
+        let record =
+            KeyRecord { key, region: key, access: WRITE, len: 8, ..KeyRecord::new_zeroed() };
         // SAFETY: the models move no bytes.
-        unsafe { keys.publish_region(&record, &Err(softhca_shm::stats::AccessMode::NULL)) };
+        unsafe { keys.publish(&record) };
         let record = QpRecord {
             kind,
             dest_qp: ORIGIN.qpn,
@@ -64,9 +65,10 @@ fn race_with(withdraw: fn(&Owner) -> GracePeriod) {
             let (target, key, theirs) = (owner.segment.clone(), owner.key, memory.clone());
             let connect = move || {
                 let space = AddressSpace::of_peer(target, 0, Default::default());
+                // SAFETY: the sender has no memory of its own.
                 Responder::new(
                     ORIGIN,
-                    (Peer::new(space, &sender, false, Default::default()), TARGET),
+                    (unsafe { Peer::new(space, &sender, false, Default::default()) }, TARGET),
                     None,
                 )
             };

@@ -5,7 +5,9 @@
 
 use super::cqe_ring::{Arming, CqeRings};
 use super::events::Events;
+use super::inline::Inlining;
 use super::receive::{ReceiveQueue, Ticket};
+use crate::memory::{IoVec, KeyUse, Keys, Scatter};
 use rustix::io::Errno;
 use slab::Slab;
 use softhca_abi::*;
@@ -13,7 +15,9 @@ use softhca_os::buffer::{Allocator, Buffer, Purpose};
 use softhca_os::lock::{Guard, Lock};
 use softhca_os::log::Log;
 use softhca_os::timestamp;
+use softhca_shm::GracePeriod;
 use softhca_shm::{CqInfo, Heaps, Segment, error_detail};
+use softhca_types::Access;
 use softhca_types::limits::MAX_CQE;
 use softhca_types::reason::{counted, in_range};
 use softhca_types::{Cqe, Qpn, Result, demand, status_name};
@@ -103,7 +107,8 @@ pub type PollObserver = Box<dyn Fn(&Cqe) + Send>;
 /// A queue that completes into the CQ.
 struct Source {
     credits: Arc<Credits>,
-    receives: Option<Arc<ReceiveQueue>>,
+    /// With the PD of their buffers.
+    receives: Option<(Arc<ReceiveQueue>, u32)>,
     /// Interrupted when the CQ overruns. `None` once it only waits for its purged entries to go.
     object: Option<u32>,
     observer: Option<PollObserver>,
@@ -118,6 +123,7 @@ struct State {
     sources: Slab<Source>,
     /// How many of the entries are purged, and wait to be skipped.
     purged: u32,
+    scatter: Option<Box<Scatter>>,
 }
 
 impl State {
@@ -176,19 +182,39 @@ pub struct CompletionQueue {
     pub info: CqInfo,
     /// Relaxed: it changes under the lock, and QPs are then interrupted.
     overrun: AtomicBool,
+    /// How often it has been polled, and how many inline payloads it has placed. Relaxed: hints.
+    polls: AtomicU32,
+    placed: AtomicU32,
+    keys: Arc<Keys>,
     segment: Arc<Segment>,
     log: Log,
 }
 
 impl CompletionQueue {
-    pub fn new(heaps: &Heaps, log: Log, settings: CqSettings) -> Result<Arc<CompletionQueue>> {
+    pub fn new(
+        heaps: &Heaps,
+        keys: Arc<Keys>,
+        log: Log,
+        settings: CqSettings,
+    ) -> Result<Arc<CompletionQueue>> {
         let entries = Entries::new(settings.depth, settings.allocator.as_ref())?;
         let rings =
             CqeRings::new(heaps, settings.depth, settings.channel.is_some(), settings.object)?;
         let info = CqInfo { timestamps: settings.timestamps.into(), ..rings.info };
-        let state = Lock::new(State { entries, rings, sources: Slab::new(), purged: 0 });
-        let (overrun, segment) = (false.into(), heaps.segment.clone());
-        Ok(Arc::new(CompletionQueue { state, settings, info, overrun, segment, log }))
+        let state =
+            Lock::new(State { entries, rings, sources: Slab::new(), purged: 0, scatter: None });
+        let ((overrun, polls, placed), segment) = (Default::default(), heaps.segment.clone());
+        Ok(Arc::new(CompletionQueue {
+            state,
+            settings,
+            info,
+            overrun,
+            polls,
+            placed,
+            keys,
+            segment,
+            log,
+        }))
     }
 
     pub fn has_overrun(&self) -> bool {
@@ -252,16 +278,80 @@ impl CompletionQueue {
 
     #[inline(always)]
     fn absorb_into(&self, state: &mut State) {
-        while let Some(arrived) = state.rings.take() {
+        while let Some(arrived) = state
+            .rings
+            .take(|cqe, payload| self.place(&state.sources, &mut state.scatter, cqe, payload))
+        {
             let source = state.sources.get(arrived.source as usize);
             let receives = source.and_then(|source| source.receives.as_ref());
-            if let Some(wr_id) = receives.and_then(|queue| queue.redeem(Ticket(arrived.wr_id))) {
+            if let Some(wr_id) = receives.and_then(|(queue, _)| queue.redeem(Ticket(arrived.wr_id)))
+            {
                 if arrived.has_failed() {
                     self.explain_receive(arrived.qpn, arrived.status, wr_id);
                 }
                 self.add(state, &Cqe { wr_id, credits: 1, ..arrived });
             }
         }
+    }
+
+    /// Puts an inline payload into its receive. What the sender has checked is checked again.
+    #[inline(never)]
+    fn place(
+        &self,
+        sources: &Slab<Source>,
+        scatter: &mut Option<Box<Scatter>>,
+        cqe: &mut Cqe,
+        payload: IoVec,
+    ) {
+        let mut attempt = || {
+            let &(ref queue, pd) = sources.get(cqe.source as usize)?.receives.as_ref()?;
+            let sge =
+                queue.first_element(Ticket(cqe.wr_id)).filter(|sge| cqe.byte_len <= sge.length)?;
+            // A datagram without a GRH leaves the start of the buffer alone.
+            let iova = sge.addr.wrapping_add(cqe.byte_len.checked_sub(cqe.credits)?.into());
+            let to = KeyUse {
+                key: sge.lkey,
+                pd,
+                rights: Access::LOCAL_WRITE,
+                iova,
+                len: cqe.credits.into(),
+                through: None,
+            };
+            scatter
+                .get_or_insert_with(|| Box::new(Scatter::new(self.keys.clone())))
+                .place(to, payload)
+        };
+        if attempt().is_none() {
+            cqe.status = IBV_WC_LOC_PROT_ERR as u8;
+        }
+        self.placed.store(self.placed.load(Relaxed).wrapping_add(1), Relaxed);
+    }
+
+    /// How often it has been polled, and how many inline payloads it has placed.
+    pub fn activity(&self) -> (u32, u32) {
+        (self.polls.load(Relaxed), self.placed.load(Relaxed))
+    }
+
+    /// Senders do not ask for it before the timestamp `ask_after`.
+    pub fn set_inlining(&self, inlining: Inlining, ask_after: u64) {
+        self.state.lock().rings.set_inlining(inlining, ask_after);
+    }
+
+    /// Takes in what senders have delivered. Returns false if one is placing a payload.
+    pub fn try_catch_up(&self) -> bool {
+        let state = &mut *self.state.lock();
+        state.rings.is_held_up = false;
+        self.absorb_into(state);
+        !state.rings.is_held_up
+    }
+
+    /// The same, after waiting for that sender. It holds a guard meanwhile.
+    pub fn catch_up(&self) {
+        // One that died with the service never finishes.
+        const TRIES: usize = 1000;
+        (0..TRIES)
+            .take_while(|_| !self.try_catch_up())
+            .for_each(|_| GracePeriod::of_senders(&self.segment).wait());
     }
 
     /// The sender that failed the receive has left the reason.
@@ -283,6 +373,7 @@ impl CompletionQueue {
         mut take: impl FnMut(usize, &Cqe),
     ) -> usize {
         let mut state = self.absorb();
+        self.polls.store(self.polls.load(Relaxed).wrapping_add(1), Relaxed);
         if state.entries.len == state.purged
             && let Some(help) = helper()
         {
@@ -301,11 +392,13 @@ impl CompletionQueue {
         self.absorb_into(state);
     }
 
-    pub fn on_interrupt(&self) {
+    /// Says whether a sender asks for inlining.
+    pub fn on_interrupt(&self) -> bool {
         let state = &mut *self.state.lock();
         state.rings.renew_arming();
         self.absorb_into(state);
         state.rings.forget_the_dead();
+        state.rings.wants_inlining()
     }
 
     pub fn resize(&self, depth: u32) -> Result<()> {
@@ -325,10 +418,15 @@ impl CompletionQueue {
         Ok(())
     }
 
-    /// Adds a queue of object `object`: its receives, or else its send queue.
-    pub fn bind(self: &Arc<Self>, object: u32, receives: Option<Arc<ReceiveQueue>>) -> CqBinding {
-        let credits =
-            receives.as_ref().map_or_else(|| Credits::new(false), |queue| queue.credits.clone());
+    /// Adds a queue of object `object`: its receives with their PD, or else its send queue.
+    pub fn bind(
+        self: &Arc<Self>,
+        object: u32,
+        receives: Option<(Arc<ReceiveQueue>, u32)>,
+    ) -> CqBinding {
+        let credits = receives
+            .as_ref()
+            .map_or_else(|| Credits::new(false), |(queue, _)| queue.credits.clone());
         let (object, observer) = (Some(object), None);
         let source =
             Source { credits: credits.clone(), receives, object, observer, entries: 0, purged: 0 };
@@ -359,13 +457,14 @@ impl CqBinding {
 
     /// Takes in what senders have delivered.
     pub fn catch_up(&self) {
-        drop(self.cq.absorb());
+        self.cq.catch_up();
     }
 
     /// Has the queue's entries skipped. Searching for them would cost as much as the CQ is deep.
     /// Receives give their places back now, and a send queue is about to be reset.
     pub fn purge(&self) {
-        let state = &mut *self.cq.absorb();
+        self.cq.catch_up();
+        let state = &mut *self.cq.state.lock();
         let source = &mut state.sources[self.source as usize];
         let fresh = source.entries - std::mem::replace(&mut source.purged, source.entries);
         source.credits.give(if source.receives.is_some() { fresh } else { 0 });

@@ -5,6 +5,8 @@
 //! shared state tells it which rings to look at, so that polling an idle CQ costs the same with any
 //! number.
 
+use super::inline::{Inlining, Outbox, Payloads};
+use crate::memory::{IoVec, KeyUse};
 use rustc_hash::FxHashMap;
 use rustix::io::Errno;
 use softhca_os::atomic::{AtomicU32, AtomicU64, fence};
@@ -19,6 +21,8 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 const WORDS: usize = size_of::<Cqe>() / 8;
 /// A ring need not be as deep as its CQ: when it is full, the sender has the owner empty it.
 const LINES: std::ops::RangeInclusive<u32> = 64..=4096;
+/// The most room for inline payloads, which follows a ring.
+const PAYLOAD_BYTES: u32 = 32 << 10;
 /// A ring that stays empty for this many polls is no longer watched.
 pub const IDLE_POLLS: u32 = 1024;
 
@@ -52,6 +56,9 @@ shareable! {
         arming: AtomicU32,
         depth: AtomicU32,
         object: AtomicU32,
+        /// An `Inlining`, and the time before which nobody should ask for it.
+        inlining: AtomicU32,
+        ask_after: AtomicU64,
         watched: ProcessSet,
         ever_used: ProcessSet,
     }
@@ -62,6 +69,8 @@ shareable! {
         /// taken.
         number: AtomicU64,
         words: [AtomicU64; WORDS],
+        /// For an inline payload. In line 0: how far those have been placed.
+        spare: AtomicU64,
     }
 }
 
@@ -71,16 +80,25 @@ struct Cursor {
     /// How many entries lie before it.
     count: u64,
     index: usize,
+    payloads: Payloads,
 }
 
 impl Cursor {
     fn at_oldest(segment: &Segment, info: &CqInfo, sender: u8) -> Result<Cursor> {
         let len = info.ring_size / size_of::<Line>() as u32;
-        require(LINES.contains(&len), Errno::INVAL)?;
+        require(LINES.contains(&len) && len.is_power_of_two(), Errno::INVAL)?;
         let offset = segment.cqe_ring_area(sender).start.saturating_add(info.ring_offset);
         let lines = segment.view::<Line>(offset, len as usize)?;
         let count = lines[0].number.load(Acquire);
-        Ok(Cursor { lines, count, index: 1 + (count % u64::from(len - 1)) as usize })
+        let payloads = Payloads {
+            progress: lines.project(|lines| &lines[0].spare),
+            bytes: segment.view(
+                offset.saturating_add(info.ring_size.into()),
+                info.ring_size.min(PAYLOAD_BYTES) as usize / 8,
+            )?,
+            generation: segment.sender_state(sender).project(|sender| &sender.generation),
+        };
+        Ok(Cursor { lines, count, index: 1 + (count % u64::from(len - 1)) as usize, payloads })
     }
 
     #[inline]
@@ -101,13 +119,33 @@ impl Cursor {
         self.index = if self.index + 1 == self.lines.len() { 1 } else { self.index + 1 };
     }
 
+    /// The stamp of an entry that can be taken now. Sets `is_held_up` for one that cannot.
+    fn stamp(&self, is_held_up: &mut bool) -> Option<u64> {
+        let line = self.entry()?;
+        let must_wait = self.payloads.is_held_up(self.count.wrapping_add(1));
+        *is_held_up |= must_wait;
+        (!must_wait).then(|| line.words[1].load(Relaxed))
+    }
+
     #[inline(always)]
-    fn take(&mut self) -> Option<Cqe> {
-        let words = self.entry()?.words.each_ref().map(|word| word.load(Relaxed));
+    fn take(&mut self, is_held_up: &mut bool, place: impl FnOnce(&mut Cqe, IoVec)) -> Option<Cqe> {
+        let line = self.entry()?;
+        let mut cqe: Cqe =
+            zerocopy::transmute!(line.words.each_ref().map(|word| word.load(Relaxed)));
+        let (entry, len) = (self.count.wrapping_add(1), cqe.credits.into());
+        if len != 0
+            && self
+                .payloads
+                .take(entry, &line.spare, len, |payload| place(&mut cqe, payload))
+                .is_none()
+        {
+            *is_held_up = true;
+            return None;
+        }
         self.step();
         // Release: the sender may reuse the line.
         self.lines[0].number.store(self.count, Release);
-        Some(zerocopy::transmute!(words))
+        Some(cqe)
     }
 }
 
@@ -130,6 +168,11 @@ struct WriterState {
     complained_at: Option<u64>,
     /// The last arming that we called the owner for.
     answered: u32,
+    outbox: Outbox,
+    /// How many entries an earlier writer made, whose payloads we know nothing of.
+    inherited: u64,
+    /// How many small messages could not go inline.
+    missed: u32,
 }
 
 impl CqeWriter {
@@ -150,7 +193,17 @@ impl CqeWriter {
         let is_first = first.is_ok() || first == Err(sender.into());
         shared.crowded.fetch_or((!is_first).into(), SeqCst);
         let taken = cursor.lines[0].number.load(Acquire);
-        let state = Lock::new(WriterState { cursor, taken, complained_at: None, answered: 0 });
+        let (inherited, (complained_at, answered, outbox, missed)) =
+            (cursor.count, Default::default());
+        let state = Lock::new(WriterState {
+            cursor,
+            taken,
+            complained_at,
+            answered,
+            outbox,
+            inherited,
+            missed,
+        });
         let has_channel = shared.has_channel.load(Relaxed) != 0;
         let timestamps = info.timestamps != 0;
         Ok(CqeWriter { segment, shared, sender, is_first, has_channel, timestamps, state })
@@ -179,11 +232,69 @@ impl CqeWriter {
 
     /// Returns false if the ring is full.
     #[inline(always)]
-    pub fn push(&self, mut cqe: Cqe) -> bool {
-        let (shared, state) = (&*self.shared, &mut *self.state.lock());
-        if !self.is_below(state, state.cursor.capacity()) {
-            return false;
+    pub fn push(&self, cqe: Cqe) -> bool {
+        let state = &mut *self.state.lock();
+        self.is_below(state, state.cursor.capacity()).then(|| self.write(state, cqe)).is_some()
+    }
+
+    /// Adds an entry with its payload, which is meant for `to`, if the owner takes such now.
+    #[inline]
+    pub fn push_inline<const N: usize>(
+        &self,
+        cqe: Cqe,
+        to: KeyUse,
+        payload: [IoVec; N],
+    ) -> Option<()> {
+        let state = &mut *self.state.lock();
+        // Sequentially consistent: the owner turns it off, and then waits for our guard.
+        if self.shared.inlining.load(SeqCst) != Inlining::On as u32 {
+            self.ask_for_inlining(state);
+            return None;
         }
+        let own_entries = state.cursor.count.wrapping_sub(state.inherited);
+        self.is_below(state, state.cursor.capacity().min(own_entries.saturating_add(1)))
+            .then_some(())?;
+        let Cursor { lines, count, index, payloads } = &state.cursor;
+        state.outbox.add(payloads, (count.wrapping_add(1), &lines[*index].spare), to, payload)?;
+        self.write(state, Cqe { credits: to.len as u32, ..cqe });
+        Some(())
+    }
+
+    #[cold]
+    fn ask_for_inlining(&self, state: &mut WriterState) {
+        /// A few messages are not worth the owner's watching.
+        const ASK_EVERY: u32 = 8;
+        let ask = || {
+            self.shared.inlining.compare_exchange(
+                Inlining::Off as u32,
+                Inlining::Wanted as u32,
+                SeqCst,
+                Relaxed,
+            )
+        };
+        state.missed = (state.missed + 1) % ASK_EVERY;
+        if state.missed == 0 && timestamp() >= self.shared.ask_after.load(Relaxed) && ask().is_ok()
+        {
+            self.segment.interrupt(self.shared.object.load(Relaxed));
+        }
+    }
+
+    /// Has `place` place the inline payloads that the owner has not. `None` if some still wait.
+    pub fn settle(&self, place: impl FnMut(KeyUse, IoVec) -> Option<()>) -> Option<()> {
+        let WriterState { cursor, outbox, .. } = &mut *self.state.lock();
+        let spare_of = |entry: u64| {
+            &cursor.lines[1 + (entry.wrapping_sub(1) % cursor.capacity()) as usize].spare
+        };
+        let has_held_up = outbox.settle(&cursor.payloads, spare_of, place)?;
+        if has_held_up && self.has_channel {
+            self.segment.interrupt(self.shared.object.load(Relaxed));
+        }
+        Some(())
+    }
+
+    #[inline(always)]
+    fn write(&self, state: &mut WriterState, mut cqe: Cqe) {
+        let shared = &*self.shared;
         if self.timestamps || shared.crowded.load(Relaxed) != 0 {
             cqe.stamp = timestamp();
         }
@@ -211,7 +322,6 @@ impl CqeWriter {
         }
         // More entries than the CQ holds are an overrun, which the owner must report.
         self.is_below(state, u64::from(shared.depth.load(Relaxed)) + 1);
-        true
     }
 }
 
@@ -225,6 +335,8 @@ pub struct CqeRings {
     others: FxHashMap<u8, (Cursor, bool)>,
     empty_polls: u32,
     arming: Arming,
+    /// Set when an entry is passed over, as its sender is placing its payload.
+    pub is_held_up: bool,
     _blocks: [Block; 2],
 }
 
@@ -235,7 +347,7 @@ impl CqeRings {
         let lines = (depth + 2).next_power_of_two().clamp(*LINES.start(), *LINES.end());
         let blocks = [
             heaps.main.allocate(size_of::<SharedCqState>())?,
-            heaps.cqe_rings.allocate(lines as usize * size_of::<Line>())?,
+            heaps.cqe_rings.allocate(2 * lines as usize * size_of::<Line>())?,
         ];
         let shared = segment.one::<SharedCqState>(blocks[0].offset)?;
         // Relaxed: senders find the shared state through a checksummed record.
@@ -246,7 +358,7 @@ impl CqeRings {
             serial: random(),
             shared_state: blocks[0].offset,
             ring_offset: blocks[1].offset,
-            ring_size: blocks[1].size as u32,
+            ring_size: blocks[1].size as u32 / 2,
             ..zerocopy::FromZeros::new_zeroed()
         };
         Ok(CqeRings {
@@ -257,12 +369,23 @@ impl CqeRings {
             others: FxHashMap::default(),
             empty_polls: 0,
             arming: Arming::Off,
+            is_held_up: false,
             _blocks: blocks,
         })
     }
 
     pub fn set_depth(&self, depth: u32) {
         self.shared.depth.store(depth, Relaxed);
+    }
+
+    pub fn wants_inlining(&self) -> bool {
+        self.shared.inlining.load(SeqCst) == Inlining::Wanted as u32
+    }
+
+    /// `ask_after` is a timestamp.
+    pub fn set_inlining(&self, inlining: Inlining, ask_after: u64) {
+        self.shared.ask_after.store(ask_after, Relaxed);
+        self.shared.inlining.store(inlining as u32, SeqCst);
     }
 
     /// Has senders interrupt, for at least these entries. Look at the rings afterwards.
@@ -296,24 +419,26 @@ impl CqeRings {
         fence(SeqCst);
     }
 
-    /// The oldest entry of any ring.
+    /// The oldest entry of any ring. If that has an inline payload, `place` may be given it first.
     #[inline(always)]
-    pub fn take(&mut self) -> Option<Cqe> {
+    pub fn take(&mut self, place: impl FnOnce(&mut Cqe, IoVec)) -> Option<Cqe> {
         match &mut self.first {
-            Some(first) if self.shared.watched.is_empty() => first.take(),
+            Some(first) if self.shared.watched.is_empty() => {
+                first.take(&mut self.is_held_up, place)
+            }
             None if self.shared.first.load(Acquire) == 0 => None,
-            _ => self.take_from_many(),
+            _ => self.take_from_many(place),
         }
     }
 
     #[inline(never)]
-    fn take_from_many(&mut self) -> Option<Cqe> {
-        let stamp = |cursor: &Cursor| cursor.entry().map(|line| line.words[1].load(Relaxed));
+    fn take_from_many(&mut self, place: impl FnOnce(&mut Cqe, IoVec)) -> Option<Cqe> {
+        let mut stamp = |cursor: &Cursor| cursor.stamp(&mut self.is_held_up);
         let open = |sender| Cursor::at_oldest(&self.segment, &self.info, sender).ok();
         if self.first.is_none() {
             self.first = open(self.shared.first.load(Acquire) as u8);
         }
-        let mut oldest = self.first.as_ref().and_then(stamp).map(|stamp| (stamp, None));
+        let mut oldest = self.first.as_ref().and_then(&mut stamp).map(|stamp| (stamp, None));
         for sender in self.shared.watched.iter() {
             if !self.others.contains_key(&sender) {
                 self.others.extend(open(sender).map(|cursor| (sender, (cursor, true))));
@@ -322,15 +447,15 @@ impl CqeRings {
             oldest = oldest.into_iter().chain(found.map(|stamp| (stamp, Some(sender)))).min();
         }
         match oldest {
-            Some((_, None)) => self.first.as_mut()?.take(),
+            Some((_, None)) => self.first.as_mut()?.take(&mut self.is_held_up, place),
             Some((_, Some(sender))) => {
                 let (cursor, active) = self.others.get_mut(&sender)?;
                 *active = true;
-                cursor.take()
+                cursor.take(&mut self.is_held_up, place)
             }
             None => {
                 self.empty_polls = (self.empty_polls + 1) % IDLE_POLLS;
-                (self.empty_polls == 0 && self.sweep()).then(|| self.take_from_many())?
+                (self.empty_polls == 0 && self.sweep()).then(|| self.take_from_many(place))?
             }
         }
     }
@@ -374,7 +499,7 @@ impl Drop for CqeRings {
         for sender in self.shared.ever_used.iter() {
             self.segment.zero(
                 self.segment.cqe_ring_area(sender).start + self.info.ring_offset,
-                self.info.ring_size.into(),
+                2 * u64::from(self.info.ring_size),
             );
         }
     }

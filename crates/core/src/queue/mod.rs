@@ -3,7 +3,8 @@
 mod cq;
 pub(crate) mod cqe_ring;
 mod events;
+pub(crate) mod inline;
 pub(crate) mod receive;
 mod send;
 
-pub use {cq::*, events::*, receive::ReceiveQueue, send::*};
+pub use {cq::*, events::*, inline::Inlining, receive::ReceiveQueue, send::*};

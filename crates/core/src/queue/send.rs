@@ -10,6 +10,8 @@ use slab::Slab;
 use softhca_abi::*;
 use softhca_os::buffer::{Allocator, Buffer, Purpose};
 use softhca_shm::{QpContext, Shared};
+use softhca_types::limits::MAX_WR;
+use softhca_types::reason::in_range;
 use softhca_types::{
     Address, Addressing, Binding, Cqe, Opcode, QpTraits, QpType, Qpn, Result, Sge, WorkRequest,
     Wqe, demand, require,
@@ -84,6 +86,7 @@ pub struct SqSettings<'a> {
 /// Makes a queue that completes through `cq`.
 pub fn send_queue(settings: SqSettings, cq: &CqBinding) -> Result<(SqProducer, SqConsumer)> {
     let SqSettings { kind, qpn, cap, signal_all, may_notify, allocator, context } = settings;
+    in_range("max_send_wr", cap.max_send_wr, 0..=MAX_WR)?;
     let data_offset = size_of::<Wqe>() + if kind.is_datagram() { size_of::<Address>() } else { 0 };
     let data = (cap.max_send_sge as usize * size_of::<Sge>())
         .max(cap.max_inline_data.max(MIN_INLINE) as usize);
@@ -200,6 +203,15 @@ impl SqProducer {
             }
         );
         Ok(())
+    }
+
+    /// The checks that come before anything that a request points to is read.
+    #[inline(always)]
+    pub fn admit(&self, opcode: Opcode) -> Result<()> {
+        self.check::<false>(
+            &Wqe { addressing: self.addressing, ..Wqe::new(opcode, 0, 0) },
+            self.staged,
+        )
     }
 
     #[inline(always)]

@@ -90,9 +90,11 @@ fn carry_out(own: &Arc<Peer>, request: Request) -> Result<u64, Nak> {
     target.refresh_inbox()?;
     let QpView { context, record, .. } = &target.view.inbox;
     require(context.is_open() && record.generation == generation, Nak::Silent)?;
-    let (addr, place) = target.view.locate_word(&guard, &mut target.regions, qpn, &wqe)?;
-    // The program may have unmapped the region, which must not crash our thread.
-    let word = maps::fault_in(addr as usize..addr as usize + 8, true).ok().and(place.word());
+    let word = target.view.locate_word(&guard, &mut target.regions, qpn, &wqe)?.word();
+    // The program may have unmapped the region unseen, which must not crash our thread.
+    let word = word.filter(|word| {
+        maps::fault_in(word.as_ptr().addr()..word.as_ptr().addr() + 8, true).is_ok()
+    });
     Ok(apply_atomic(wqe.opcode, word.ok_or(Nak::AccessViolation)?, operands))
 }
 

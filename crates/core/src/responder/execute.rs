@@ -6,7 +6,6 @@ use super::{Target, View, Visit};
 use crate::memory::{IoVec, RegionCache, copy};
 use Opcode::*;
 use rustix::io::Errno;
-use softhca_abi::*;
 use softhca_shm::AccessGuard;
 use softhca_types::{
     Access, Cqe, GRH_LEN, Key, Nak, Notify, Opcode, Part, Result, Stop, WorkRequest, Wqe, because,
@@ -52,11 +51,15 @@ impl<'g> Visit<'g> {
         &'a mut self,
         WorkRequest { wqe, address, .. }: WorkRequest,
         part: Part,
-        local: impl FnOnce(&'a AccessGuard<'g>) -> Result<IoVec<'a>, ibv_wc_status>,
+        local: impl FnOnce(&'a AccessGuard<'g>) -> Result<IoVec<'a>, Stop>,
     ) -> Result<(), Stop> {
         let (guard, Target { view, regions, notify_region, receives, delegated, .. }) =
             (&self.guard, &mut *self.target);
-        let mut cqe = Cqe::of_message(wqe, view.origin.qpn);
+        let mut cqe =
+            Cqe { qpn: view.qp::<FAST>().number, ..Cqe::of_message(wqe, view.origin.qpn) };
+        if receives.is_inlining && !matches!(wqe.opcode, Send | SendImm) {
+            receives.settle(guard, &view.inbox, regions)?;
+        }
         match (wqe.opcode, address.filter(|_| !FAST)) {
             (Send | SendImm, Some(address)) => {
                 let from = local(guard)?;
@@ -65,20 +68,32 @@ impl<'g> Visit<'g> {
                 let (offset, len) =
                     (if address.is_global == 0 { GRH_LEN } else { 0 }, GRH_LEN + wqe.len);
                 let part = Part { offset, len: len - offset, is_last: true };
-                let to = receives.locate::<FAST>(guard, &view.inbox, regions, len, part)?;
                 let grh = address.grh(wqe.len, wqe.opcode == SendImm);
-                transfer([to], [IoVec::source(&grh[offset as usize..]), from], Nak::ReceiveFault)?;
+                let from = [IoVec::source(&grh[offset as usize..]), from];
                 cqe = cqe.of_datagram(address);
+                if receives.send_inline(guard, &view.inbox, regions, cqe, Some(part), from)? {
+                    return Ok(());
+                }
+                let to = receives.locate::<FAST>(guard, &view.inbox, regions, len, part)?;
+                transfer([to], from, Nak::ReceiveFault)?;
             }
             (Send | SendImm | SendInv, _) => {
                 let (from, invalidates) = (local(guard)?, wqe.opcode == SendInv && part.is_last);
                 require(!(FAST && invalidates), Stop::Wait)?;
-                let to = receives.locate::<FAST>(guard, &view.inbox, regions, wqe.len, part)?;
-                transfer([to], [from], Nak::ReceiveFault)?;
+                let whole =
+                    || (part.len == wqe.len && part.is_last && !invalidates).then_some(part);
+                if (!FAST || receives.is_inlining)
+                    && receives.send_inline(guard, &view.inbox, regions, cqe, whole(), [from])?
+                {
+                    return Ok(());
+                }
                 if invalidates && receives.invalidated != Some(Key(wqe.imm)) {
+                    receives.locate::<false>(guard, &view.inbox, regions, wqe.len, part)?;
                     view.invalidate(regions, Key(wqe.imm))?;
                     receives.invalidated = Some(Key(wqe.imm));
                 }
+                let to = receives.locate::<FAST>(guard, &view.inbox, regions, wqe.len, part)?;
+                transfer([to], [from], Nak::ReceiveFault)?;
             }
             (Write, _) => {
                 let from = local(guard)?;
@@ -118,9 +133,11 @@ impl<'g> Visit<'g> {
             }
             _ if FAST => return Err(Stop::Wait),
             (CompareSwap | FetchAdd, _) => {
+                let to = local(guard);
+                require(to.err() != Some(Stop::Wait), Stop::Wait)?;
                 let old = view.operate(guard, regions, delegated, wqe)?.to_ne_bytes();
                 // The word has changed even if its old value has nowhere to go.
-                return transfer([local(guard)?], [IoVec::source(&old)], Nak::Silent);
+                return transfer([to?], [IoVec::source(&old)], Nak::Silent);
             }
             (AtomicWrite, _) => {
                 let mut operands = [0; 2];
@@ -142,7 +159,7 @@ impl<'g> Visit<'g> {
             (LocalInv | Bind, _) => return Err(Stop::LocalOperation),
         }
         if part.is_last {
-            receives.complete(guard, &view.inbox, Cqe { qpn: view.qp::<FAST>().number, ..cqe })?;
+            receives.complete(guard, &view.inbox, cqe)?;
         }
         Ok(())
     }
@@ -164,7 +181,7 @@ impl View {
             return Ok(answer?);
         }
         self.allow::<false>(atomic_right(wqe.opcode))?;
-        let (_, place) = self.locate_word(guard, regions, self.qp::<false>().number, wqe)?;
+        let place = self.locate_word(guard, regions, self.qp::<false>().number, wqe)?;
         let Some(word) = place.word() else {
             *delegated = Some(DelegatedAtomic::send(self, wqe)?);
             return Err(Stop::Wait);

@@ -2,7 +2,7 @@
 
 use super::View;
 use super::view::QpView;
-use crate::memory::{IoVec, KeyUse, Region, RegionCache};
+use crate::memory::{IoVec, KeyUse, Miss, Region, RegionCache};
 use softhca_abi::*;
 use softhca_shm::{AccessGuard, CqInfo};
 use softhca_types::{
@@ -45,7 +45,10 @@ impl View {
     }
 
     #[cold]
-    fn violation(&self, key_use: KeyUse) -> Nak {
+    fn violation(&self, key_use: KeyUse, miss: Miss) -> Nak {
+        if miss == Miss::Busy {
+            return Nak::Busy;
+        }
         let what = match key_use.rights {
             Access::REMOTE_WRITE => "the write",
             Access::REMOTE_READ => "the read",
@@ -72,17 +75,17 @@ impl View {
         }
         let key_use = self.use_of(self.qp::<FAST>().number, right, wqe);
         let found = regions.locate::<FAST>(guard, &self.inbox.peer.space, key_use, part);
-        found.ok_or_else(|| if FAST { Nak::AccessViolation } else { self.violation(key_use) })
+        found.map_err(|miss| if FAST { Nak::Busy } else { self.violation(key_use, miss) })
     }
 
-    /// Checks the word of an atomic through QP `qpn`. Returns the owner's address of it too.
+    /// Checks the word of an atomic through QP `qpn`.
     pub(super) fn locate_word<'a>(
         &self,
         guard: &'a AccessGuard,
         regions: &'a mut RegionCache,
         qpn: Qpn,
         wqe: &Wqe,
-    ) -> Result<(u64, IoVec<'a>), Nak> {
+    ) -> Result<IoVec<'a>, Nak> {
         let aligned = |addr: u64| {
             demand!(
                 addr.is_multiple_of(8),
@@ -91,17 +94,15 @@ impl View {
             )
         };
         let key_use = KeyUse { len: 8, ..self.use_of(qpn, atomic_right(wqe.opcode), wqe) };
-        let (space, violation) = (&self.inbox.peer.space, || self.violation(key_use));
+        let (space, violation) = (&self.inbox.peer.space, |miss| self.violation(key_use, miss));
         aligned(wqe.remote_addr)?;
-        let addr = regions
-            .get(space, wqe.rkey)
-            .and_then(|region| region.check(key_use))
-            .ok_or_else(violation)?;
-        aligned(addr)?;
-        Ok((
-            addr,
-            regions.locate::<false>(guard, space, key_use, Part::whole(8)).ok_or_else(violation)?,
-        ))
+        let region = regions.get(space, wqe.rkey);
+        aligned(
+            region
+                .and_then(|region| region.check(key_use).ok_or(Miss::Refused))
+                .map_err(violation)?,
+        )?;
+        regions.locate::<false>(guard, space, key_use, Part::whole(8)).map_err(violation)
     }
 
     /// Checks the notify of a WRITE, and finds the first `len` bytes of its word.
@@ -117,8 +118,8 @@ impl View {
             (self.inbox.record.cq, &self.inbox.peer.space);
         let iova = (notify.0 & notify_mask).into();
         let key_use = KeyUse { key, pd: 0, rights: Access::NOTIFY, iova, len: 4, through: None };
-        region.locate::<FAST>(guard, space, key_use, Part::whole(len)).ok_or_else(|| match key {
-            _ if FAST => Nak::InvalidRequest,
+        region.locate::<FAST>(guard, space, key_use, Part::whole(len)).map_err(|miss| match key {
+            _ if FAST || miss == Miss::Busy => Nak::Busy,
             Key(0) => because!(Nak::InvalidRequest, "the receive CQ has no notify region"),
             _ => because!(Nak::InvalidRequest, "{}", space.why_refused("the notify", key_use)),
         })
@@ -135,9 +136,9 @@ impl View {
         };
         let key_use = KeyUse { iova, len, ..self.use_of(self.qp::<false>().number, right, wqe) };
         region
-            .and_then(|region| region.check(key_use))
+            .and_then(|region| region.check(key_use).ok_or(Miss::Refused))
             .map(drop)
-            .ok_or_else(|| self.violation(key_use))
+            .map_err(|miss| self.violation(key_use, miss))
     }
 
     /// A SEND may invalidate a type 2 window that is tied to its QP. Only this sender could be
@@ -147,7 +148,9 @@ impl View {
         let is_tied = |window: &&Region| {
             window.record.access.contains(Access::TYPE_2) && window.record.qp == qpn
         };
-        let window = regions.get(&self.inbox.peer.space, rkey).filter(is_tied);
+        let window = regions.get(&self.inbox.peer.space, rkey);
+        require(window.err() != Some(Miss::Busy), Nak::Busy)?;
+        let window = window.ok().filter(is_tied);
         window.map(Region::invalidate).ok_or_else(|| {
             because!(
                 Nak::BadInvalidate,

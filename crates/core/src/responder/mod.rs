@@ -20,8 +20,7 @@ use crate::peer::Peer;
 use delegate::DelegatedAtomic;
 use receives::Receives;
 use softhca_os::wait_until;
-use softhca_shm::SenderState;
-use softhca_shm::{AccessGuard, Checksum, ReaderSlot, Shared, XRC_SRQ};
+use softhca_shm::{AccessGuard, Checksum, ReaderSlot, XRC_SRQ};
 use softhca_types::{Nak, Origin, Qpn, Result, because, require};
 use std::sync::Arc;
 use std::time::Duration;
@@ -32,9 +31,9 @@ pub struct Responder {
     reader_slot: Option<ReaderSlot>,
     /// How often a guard has been set without one.
     visits: u32,
-    /// Our part of the destination's process, and for XRC of the QP's, for whoever closes that.
-    sender_state: Shared<SenderState>,
-    xrc_sender_state: Option<Shared<SenderState>>,
+    /// The destination's process, and for XRC the QP's, for whoever closes that.
+    peer: Arc<Peer>,
+    xrc_peer: Option<Arc<Peer>>,
     target: Target,
 }
 
@@ -81,8 +80,7 @@ impl Responder {
         inbox: (Arc<Peer>, Qpn),
         xrc_qp: Option<(Arc<Peer>, Qpn)>,
     ) -> Box<Responder> {
-        let sender_state = inbox.0.sender_state.clone();
-        let xrc_sender_state = xrc_qp.as_ref().map(|qp| qp.0.sender_state.clone());
+        let (peer, xrc_peer) = (inbox.0.clone(), xrc_qp.as_ref().map(|qp| qp.0.clone()));
         let view = View { origin, inbox: QpView::new(inbox), xrc_qp: xrc_qp.map(QpView::new) };
         let (regions, notify_region, receives, delegated, has_changed_xrc, told_of_drop) =
             Default::default();
@@ -97,12 +95,12 @@ impl Responder {
             has_changed_xrc,
             told_of_drop,
         };
-        Box::new(Responder { reader_slot: None, visits: 0, sender_state, xrc_sender_state, target })
+        Box::new(Responder { reader_slot: None, visits: 0, peer, xrc_peer, target })
     }
 
     #[inline]
     pub fn peer(&self) -> &Arc<Peer> {
-        &self.target.view.inbox.peer
+        &self.peer
     }
 
     /// The number of the QP, or of the XRC SRQ.
@@ -151,10 +149,10 @@ impl Responder {
         let hint = usize::from(self.target.view.origin.qpn.index());
         let guard = match &mut self.reader_slot {
             Some(slot) => slot.guard(),
-            None => self.sender_state.guard(hint).ok_or(Nak::Busy)?,
+            None => self.peer.guard(hint).ok_or(Nak::Busy)?,
         };
-        let xrc = self.xrc_sender_state.as_ref().filter(|_| !FAST);
-        let _xrc_guard = xrc.map(|state| state.guard(hint + 1).ok_or(Nak::Busy)).transpose()?;
+        let xrc = self.xrc_peer.as_ref().filter(|_| !FAST);
+        let _xrc_guard = xrc.map(|peer| peer.guard(hint + 1).ok_or(Nak::Busy)).transpose()?;
         Ok(Visit { guard, _xrc_guard, target: &mut self.target })
     }
 
@@ -162,8 +160,8 @@ impl Responder {
     fn count_visit(&mut self) {
         const VISITS_FOR_A_SLOT: u32 = 1024;
         self.visits = (self.visits + 1) % VISITS_FOR_A_SLOT;
-        if self.visits == 0 && self.peer().has_reader_slots {
-            self.reader_slot = ReaderSlot::take(&self.sender_state);
+        if self.visits == 0 {
+            self.reader_slot = self.peer.reader_slot();
         }
     }
 

@@ -1,8 +1,9 @@
 //! Takes a receive for a message, finds its buffers and completes it.
 
 use super::view::QpView;
-use crate::memory::{IoVec, RegionCache};
+use crate::memory::{IoVec, KeyUse, Miss, RegionCache, copy};
 use crate::queue::cqe_ring::CqeWriter;
+use crate::queue::inline::MAX_INLINE_RECEIVE;
 use crate::queue::receive::{Receive, ReceiveRing};
 use softhca_shm::AccessGuard;
 use softhca_types::{Access, Cqe, Key, Nak, Part, QpType, Result, because, demand, require};
@@ -21,6 +22,8 @@ pub(super) struct Receives {
     pub invalidated: Option<Key>,
     /// Whether an unreliable sender has given up waiting for room in its CQE ring.
     pub is_clogged: bool,
+    /// Whether a payload that went inline may be yet to be placed.
+    pub is_inlining: bool,
 }
 
 impl Receives {
@@ -78,14 +81,72 @@ impl Receives {
                 "the receive holds {room} bytes, and the message needs at least {len}{grh}"
             )?;
         }
-        regions.locate_list::<FAST>(guard, space, list, grant, part).ok_or_else(|| match FAST {
-            true => Nak::ReceiveFault,
-            false => because!(
+        regions.locate_list::<FAST>(guard, space, list, grant, part).map_err(|miss| match miss {
+            Miss::Refused if !FAST => because!(
                 Nak::ReceiveFault,
                 "in the receive, {}",
                 space.why_list_refused(list, grant, len)
             ),
+            _ => Nak::Busy,
         })
+    }
+
+    /// Sends a small message, which is `whole`, beside its completion if its buffer is not mapped.
+    /// Otherwise it returns false, and earlier ones have been placed.
+    #[inline(never)]
+    pub fn send_inline<const N: usize>(
+        &mut self,
+        guard: &AccessGuard,
+        inbox: &QpView,
+        regions: &mut RegionCache,
+        cqe: Cqe,
+        whole: Option<Part>,
+        payload: [IoVec; N],
+    ) -> Result<bool, Nak> {
+        let space = &inbox.peer.space;
+        self.take(guard, inbox)?;
+        if let (Some((ring, writer)), Some(part), Some(sge)) =
+            (&self.queues, whole, self.receive.list.first())
+            && (1..=MAX_INLINE_RECEIVE).contains(&part.len)
+            && part.end() <= sge.length.into()
+            && space.is_reachable_peer()
+        {
+            let (pd, rights, iova) =
+                (inbox.record.receive_pd, Access::LOCAL_WRITE, sge.addr.wrapping_add(part.offset));
+            let to = KeyUse { key: sge.lkey, pd, rights, iova, len: part.len, through: None };
+            let cqe = Cqe { wr_id: self.receive.ticket.0, source: inbox.record.source, ..cqe };
+            if regions.is_unmapped(space, to) && writer.push_inline(cqe, to, payload).is_some() {
+                ring.finish(&self.receive);
+                (self.is_held, self.is_inlining) = (false, true);
+                return Ok(true);
+            }
+        }
+        if self.is_inlining {
+            self.settle(guard, inbox, regions)?;
+        }
+        Ok(false)
+    }
+
+    /// Has the inline payloads placed, so that no later request of the QP passes them.
+    #[inline(never)]
+    pub fn settle(
+        &mut self,
+        guard: &AccessGuard,
+        inbox: &QpView,
+        regions: &mut RegionCache,
+    ) -> Result<(), Nak> {
+        let place = |to: KeyUse, payload: IoVec| {
+            copy(
+                [regions
+                    .locate::<false>(guard, &inbox.peer.space, to, Part::whole(to.len))
+                    .ok()?],
+                [payload],
+            )
+            .ok()
+        };
+        self.is_inlining =
+            self.queues.as_ref().is_some_and(|(_, writer)| writer.settle(place).is_none());
+        require(!self.is_inlining, Nak::Busy)
     }
 
     /// Completes the receive that is held.

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use zerocopy::FromZeros;
 
 /// Why two P_Keys do not match. They must be of one partition, and one a full member: see
-/// `pkey_match` in Linux's rxe_recv.c.
+/// `pkey_match` in Linux's rxe_verbs.h.
 pub fn pkey_clash(sent: u16, own: u16) -> Option<String> {
     const FULL_MEMBER: u16 = 0x8000;
     if (sent ^ own) & !FULL_MEMBER != 0 {

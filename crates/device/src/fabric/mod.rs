@@ -69,7 +69,9 @@ impl Fabric {
         let keys = Arc::new(Keys::new(segment.clone())?);
         enable_reader_slots(&segment);
         reach::describe_self(&segment, wire);
-        let own = Peer::new(AddressSpace::own(keys.clone()), &segment, wire, diag.log.clone());
+        // SAFETY: `grace_period` covers every sender in our own segment.
+        let own =
+            unsafe { Peer::new(AddressSpace::own(keys.clone()), &segment, wire, diag.log.clone()) };
         let (links, is_networked) = (Links::new(inbox, &diag)?, joined.networked != 0);
         let (devices, (ports, peers, mappings, known)) = (joined.devices, Default::default());
         Ok(Arc::new(Fabric {
@@ -162,7 +164,8 @@ impl Fabric {
         let segment = Arc::new(Segment::open(process, found?.1)?);
         let (thread, needs_packets) = reach::probe(&self.segment, &segment);
         let space = AddressSpace::of_peer(segment, thread, self.mappings.clone());
-        let peer = Peer::new(space, &self.segment, needs_packets, self.diag.log.clone());
+        // SAFETY: `own_visits` finds it in `peers`. One that has died admits nobody.
+        let peer = unsafe { Peer::new(space, &self.segment, needs_packets, self.diag.log.clone()) };
         if peer.segment().is_alive() {
             self.peers.lock().insert(process, peer.clone());
         }

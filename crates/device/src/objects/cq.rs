@@ -3,7 +3,7 @@
 use super::context::{Context, completion_vectors};
 use super::domain::Pd;
 use crate::diag::Capacity;
-use crate::runtime::{Object, ObjectId, Runtime};
+use crate::runtime::{Object, ObjectId, Runtime, Spin};
 use softhca_core::{CompletionQueue, CqSettings, Events};
 use softhca_os::event_pipe::EventPipe;
 use softhca_shm::CqInfo;
@@ -27,6 +27,7 @@ pub struct CqAttributes {
 pub struct Cq {
     pub queue: Arc<CompletionQueue>,
     runtime: Arc<Runtime>,
+    spin: Spin,
     pub context: Arc<Context>,
     pub(super) info: CqInfo,
     /// With `--check`, unless it may overrun.
@@ -51,7 +52,8 @@ impl Cq {
             allocator: attributes.parent.as_ref().and_then(|pd| pd.allocator.clone()),
             object: object.number,
         };
-        let queue = CompletionQueue::new(&hca.heaps, diag.log.clone(), settings)?;
+        let queue =
+            CompletionQueue::new(&hca.heaps, hca.fabric.keys.clone(), diag.log.clone(), settings)?;
         let (notify_key, notify_mask) =
             attributes.notify.as_ref().map_or((Key(0), 0), |(key, mask)| (**key, *mask));
         let info = CqInfo { notify_key, notify_mask, ..queue.info };
@@ -60,6 +62,7 @@ impl Cq {
         let cq = Arc::new(Cq {
             queue,
             runtime,
+            spin: Spin::default(),
             context,
             info,
             capacity,
@@ -74,12 +77,14 @@ impl Cq {
     #[inline(always)]
     pub fn poll(&self, most: usize, mut take: impl FnMut(usize, &Cqe)) -> usize {
         let helper = || self.runtime.needs_help().then_some(|| self.runtime.help());
-        self.queue.poll(most, helper, |at, cqe| {
+        let found = self.queue.poll(most, helper, |at, cqe| {
             match cqe.has_failed() && self.runtime.fabric.diag.is_checking() {
                 true => take(at, &cqe.poisoned()),
                 false => take(at, cqe),
             }
-        })
+        });
+        self.spin.note_poll(found);
+        found
     }
 
     pub fn arm(&self, solicited_only: bool) {
@@ -102,6 +107,12 @@ impl Cq {
 
 impl Object for Cq {
     fn on_interrupt(self: Arc<Cq>) {
-        self.queue.on_interrupt();
+        if self.queue.on_interrupt() {
+            self.runtime.inline.watch(self.object.number, &self.queue);
+        }
+    }
+
+    fn as_cq(&self) -> Option<&CompletionQueue> {
+        Some(&self.queue)
     }
 }

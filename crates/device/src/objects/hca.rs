@@ -2,7 +2,7 @@
 
 use crate::diag::Diagnostics;
 use crate::fabric::{Fabric, Service};
-use crate::memory::Memory;
+use crate::memory::{Memory, Quiesce};
 use crate::runtime::{ProgressThread, Runtime};
 use parking_lot::Mutex;
 use softhca_core::Keys;
@@ -54,14 +54,14 @@ impl Hca {
     pub fn join<M: Memory + 'static>(
         service: Service,
         config: Config,
-        memory: impl FnOnce(&Heaps) -> Result<M>,
+        memory: impl FnOnce(&Heaps, Quiesce) -> Result<M>,
     ) -> Result<Arc<Hca>> {
-        // glibc ends the process if it cannot allocate for a new thread.
-        softhca_os::headroom::check()?;
+        softhca_os::heap::check_malloc()?;
         softhca_os::lock::enable_bias();
         let fabric = Fabric::join(service, config.wire, config.diagnostics)?;
         let (runtime, heaps) = (Runtime::new(&fabric), Heaps::new(fabric.segment.clone()));
-        let memory: Arc<dyn Memory> = Arc::new(memory(&heaps)?);
+        let its = runtime.clone();
+        let memory: Arc<dyn Memory> = Arc::new(memory(&heaps, Arc::new(move || its.quiesce()))?);
         let thread = ProgressThread::start(runtime.clone(), memory.clone(), config.thread_scope)?;
         let (quotas, thread) = (Quotas::default(), Mutex::new(Some(thread)));
         Ok(Arc::new(Hca { fabric, runtime, memory, heaps, quotas, thread }))

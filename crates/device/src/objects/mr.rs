@@ -6,7 +6,7 @@ use super::hca::Hca;
 use parking_lot::Mutex;
 use rustix::io::Errno;
 use softhca_abi::*;
-use softhca_core::{Backed, Backing, KeyRecord};
+use softhca_core::{Backing, KeyRecord, Translation};
 use softhca_os::maps;
 use softhca_os::page_size;
 use softhca_shm::stats::AccessMode;
@@ -33,55 +33,71 @@ fn check_access(access: u32) -> Result<Access> {
     Ok(access | Access::LOCAL_READ)
 }
 
-/// A key, and the shared memory behind it.
+/// A key, and the memory behind it.
 pub(super) struct Registration {
     pub record: KeyRecord,
     /// `None` once it has ended.
-    backing: Option<Backed>,
+    memory: Option<Box<dyn Send + Sync>>,
     hca: Arc<Hca>,
 }
 
+/// Settles a record's `iova`, and has the device's memory check its range.
+fn check_record(hca: &Hca, record: &mut KeyRecord) -> Result<()> {
+    record.iova = if record.access.contains(Access::ZERO_BASED) { 0 } else { record.iova };
+    let (end, wraps) = record.addr.overflowing_add(record.len);
+    let wraps = wraps || record.iova.checked_add(record.len.saturating_sub(1)).is_none();
+    demand!(!wraps, Errno::INVAL, "{record} runs past the end of the address space")?;
+    match record.access.contains(Access::NULL) {
+        true => Ok(()),
+        false => hca.memory.check(record.addr as usize..end as usize, record.access),
+    }
+}
+
 impl Registration {
-    /// Has the device's memory check the record's range, and publishes it. `claim` gives the key.
-    fn publish(
-        hca: &Hca,
-        mut record: KeyRecord,
-        claim: impl FnOnce() -> Result<Key>,
-    ) -> Result<(KeyRecord, Backed)> {
-        record.iova = if record.access.contains(Access::ZERO_BASED) { 0 } else { record.iova };
-        let (end, wraps) = record.addr.overflowing_add(record.len);
-        let wraps = wraps || record.iova.checked_add(record.len.saturating_sub(1)).is_none();
-        demand!(!wraps, Errno::INVAL, "{record} runs past the end of the address space")?;
-        let backed = match record.access.contains(Access::NULL) {
-            true => Err(AccessMode::NULL),
-            false => hca.memory.register(record.addr as usize..end as usize, record.access)?,
-        };
-        (record.backing, record.backing_checksum) =
-            backed.as_ref().map_or((0, 0), |backing| backing.reference);
-        record.key = claim()?;
-        // SAFETY: the memory has accepted the range, and `end` withdraws the key.
-        unsafe { hca.keys().publish_region(&record, &backed) };
-        Ok((record, backed))
+    pub fn new(hca: Arc<Hca>, mut record: KeyRecord) -> Result<Registration> {
+        check_record(&hca, &mut record)?;
+        let key = hca.keys().reserve()?;
+        let mut registration =
+            Registration { record: KeyRecord { key, region: key, ..record }, memory: None, hca };
+        registration.publish();
+        Ok(registration)
     }
 
-    pub fn new(hca: Arc<Hca>, record: KeyRecord) -> Result<Registration> {
-        let (record, backed) = Registration::publish(&hca, record, || hca.keys().reserve())?;
-        let mode = backed.as_ref().map_or_else(|why| format!("copied: {why}"), |_| "mapped".into());
-        let KeyRecord { pd, key, .. } = record;
-        hca.diagnostics()
-            .log
-            .debug(format_args!("{record}: registered in PD {pd} with key {key}, {mode}"));
-        Ok(Registration { record, backing: Some(backed), hca })
+    /// The record must have been checked.
+    fn publish(&mut self) {
+        let (record @ KeyRecord { addr, len, access, pd, key, .. }, hca) =
+            (&self.record, &self.hca);
+        let is_null = access.contains(Access::NULL);
+        let mode = if is_null { AccessMode::NULL } else { AccessMode::COLD };
+        let translation =
+            Translation::new(hca.fabric.keys.clone(), hca.heaps.main.clone(), record, mode);
+        self.memory = Some(match is_null {
+            true => Box::new(translation),
+            false => {
+                hca.memory.register(*addr as usize..(addr + len) as usize, *access, translation)
+            }
+        });
+        // SAFETY: the memory has accepted the range, and `withdraw` does the rest.
+        unsafe { hca.keys().publish(record) };
+        hca.diagnostics().log.debug(format_args!(
+            "{record}: registered in PD {pd} with key {key}, {}",
+            hca.keys().facts(*key)
+        ));
     }
 
-    /// When this returns, nobody touches the memory through the key again.
+    /// When this returns, nobody touches the memory through the key.
+    fn withdraw(&mut self) -> Result<()> {
+        self.hca.keys().withdraw(self.record.key)?;
+        self.hca.runtime.quiesce();
+        self.memory = None;
+        self.hca.diagnostics().log.debug(format_args!("{}: deregistered", self.record));
+        Ok(())
+    }
+
     pub fn end(&mut self) -> Result<()> {
-        if self.backing.is_some() {
-            self.hca.keys().withdraw(self.record.key)?;
-            self.hca.fabric.grace_period().wait();
+        if self.memory.is_some() {
+            self.withdraw()?;
             self.hca.keys().release(self.record.key);
-            self.hca.diagnostics().log.debug(format_args!("{}: deregistered", self.record));
-            self.backing = None;
         }
         Ok(())
     }
@@ -91,7 +107,7 @@ impl Drop for Registration {
     fn drop(&mut self) {
         if self.end().is_err() {
             // A window still leads to the memory.
-            std::mem::forget(self.backing.take());
+            std::mem::forget(self.memory.take());
         }
     }
 }
@@ -171,11 +187,11 @@ impl Mr {
         if let Some((addr, len)) = range {
             (record.addr, record.iova, record.len) = (addr, addr, len);
         }
-        require(registration.backing.is_some(), Errno::INVAL)?;
-        let withdraw = || hca.keys().withdraw(record.key).map(|()| record.key);
-        let (record, backed) = Registration::publish(&hca, record, withdraw)?;
-        hca.fabric.grace_period().wait();
-        (registration.record, registration.backing) = (record, Some(backed));
+        require(registration.memory.is_some(), Errno::INVAL)?;
+        check_record(&hca, &mut record)?;
+        registration.withdraw()?;
+        registration.record = record;
+        registration.publish();
         new_pd.into_iter().for_each(|new| *pd = new);
         Ok(())
     }

@@ -52,8 +52,10 @@ impl Xrc {
             "the CQ or the XRC domain belongs to another context than the PD"
         )?;
         cq.capacity.iter().for_each(|capacity| capacity.admit("an XRC SRQ", "max_wr", queue.depth));
-        let (number, binding) =
-            (pd.context.hca.runtime.qpns.take()?, cq.queue.bind(object, Some(queue.clone())));
+        let (number, binding) = (
+            pd.context.hca.runtime.qpns.take()?,
+            cq.queue.bind(object, Some((queue.clone(), pd.id))),
+        );
         let (kind, ring, device) = (XRC_SRQ, queue.facts(true), pd.context.port.device);
         number.context.stats.set_facts(QpFacts { kind, ring, device, ..QpFacts::new_zeroed() });
         number.context.set_state(ResponderState::Open);

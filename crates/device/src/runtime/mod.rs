@@ -1,13 +1,15 @@
 //! Does the work that no doorbell has finished, on any thread that polls or else on our own.
 
 mod catch_up;
+mod inline;
 mod intake;
 mod objects;
 mod qpns;
 mod scheduler;
+mod spin;
 mod thread;
 
-pub use {catch_up::CATCH_UP_WAIT, objects::*, qpns::*, thread::ProgressThread};
+pub use {catch_up::CATCH_UP_WAIT, objects::*, qpns::*, spin::Spin, thread::ProgressThread};
 
 use crate::fabric::Fabric;
 use intake::Intake;
@@ -22,6 +24,7 @@ pub struct Runtime {
     pub fabric: Arc<Fabric>,
     pub objects: Arc<Objects>,
     pub qpns: Arc<Qpns>,
+    pub inline: inline::InlineWatch,
     intake: Intake,
     catch_up_request: AtomicU32,
 }
@@ -30,12 +33,13 @@ impl Runtime {
     pub fn new(fabric: &Arc<Fabric>) -> Arc<Runtime> {
         let scheduler = Scheduler::new(fabric.segment.clone());
         let qpns = Qpns::new(fabric.segment.clone(), fabric.is_networked);
-        let (objects, intake, catch_up_request) = Default::default();
+        let (objects, inline, intake, catch_up_request) = Default::default();
         Arc::new(Runtime {
             scheduler,
             fabric: fabric.clone(),
             objects,
             qpns,
+            inline,
             intake,
             catch_up_request,
         })
@@ -61,6 +65,12 @@ impl Runtime {
         if self.fabric.links.any_in_use() {
             self.need_thread();
         }
+    }
+
+    /// Returns when every request that began before the call has finished with our memory.
+    pub fn quiesce(&self) {
+        self.fabric.grace_period().wait();
+        self.inline.place_all(&self.objects);
     }
 
     /// What answers the packets of QP `qpn`.

@@ -25,6 +25,10 @@ pub trait Object: Send + Sync {
     /// Returns when the thread that is carrying out its requests, if any, has done so.
     fn wait_for_doorbell(&self) {}
 
+    fn as_cq(&self) -> Option<&softhca_core::CompletionQueue> {
+        None
+    }
+
     /// For `--check`: outstanding work that names `key`.
     fn work_on(&self, _key: Key) -> Option<String> {
         None

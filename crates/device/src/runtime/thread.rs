@@ -15,7 +15,7 @@ use softhca_core::answer_delegated;
 use softhca_os::lock::NEVER_HOME;
 use softhca_os::{descriptor, liveness, ready_tokens, signals, wait_until};
 use softhca_shm::{GracePeriod, Segment, notice};
-use softhca_types::Result;
+use softhca_types::{Key, Result};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -43,6 +43,10 @@ struct Sleep<'a> {
 }
 
 impl Sleep<'_> {
+    fn at_most(self, limit: Option<Duration>) -> Self {
+        Sleep { limit: self.limit.into_iter().chain(limit).min(), ..self }
+    }
+
     /// Says which of the descriptors are ready.
     fn wait(self) -> [bool; 3] {
         let Some(limit) = self.limit.and_then(|limit| Timespec::try_from(limit).ok()) else {
@@ -114,13 +118,19 @@ impl ProgressThread {
 impl Runtime {
     fn run(&self, memory: &dyn Memory, stopping: &AtomicBool) {
         NEVER_HOME.set(true);
-        let (mut pacing, mut watch, mut ready) = Default::default();
+        let (mut pacing, mut watch, mut ready, mut inline_due) = Default::default();
         let serve = AssertUnwindSafe(|| {
             loop {
                 let mut sleep = None;
-                memory.while_awake(&mut || sleep = self.turn(ready, &mut pacing, &mut watch));
+                memory.while_awake(&mut || {
+                    sleep = self.turn(ready, &mut pacing, &mut watch);
+                    let limit =
+                        self.inline.tick(&self.objects, &self.fabric.segment, &mut inline_due);
+                    sleep = sleep.map(|sleep| sleep.at_most(limit));
+                });
                 // After the turn, which may have taken the wake-up that `stop` sent.
                 let Some(sleep) = sleep.filter(|_| !stopping.load(Acquire)) else { return };
+                let sleep = sleep.at_most(memory.tend(&self.take_hot_regions()));
                 ready = sleep.wait();
             }
         });
@@ -166,6 +176,17 @@ impl Runtime {
         ];
         (fds.iter().all(|fd| descriptor::is_open(fd.0)) && !links.has_lost_a_socket())
             .then_some(Sleep { fds, limit })
+    }
+
+    fn take_hot_regions(&self) -> Vec<Key> {
+        let places = self
+            .fabric
+            .segment
+            .header()
+            .hot_regions
+            .iter()
+            .filter(|place| place.load(Relaxed) != 0);
+        places.map(|place| Key(place.swap(0, Acquire))).collect()
     }
 
     fn lose_service(&self) {

@@ -7,7 +7,7 @@ use softhca_control::client::Client;
 use softhca_control::cm::{self, Description, Reply, Request};
 use softhca_control::fabric::{self, DIR_VARIABLE};
 use softhca_control::{setting, socket};
-use softhca_os::{descriptor, headroom, signals};
+use softhca_os::{descriptor, heap, signals};
 use softhca_types::VERSION;
 use std::cell::UnsafeCell;
 use std::collections::BTreeSet;
@@ -56,7 +56,7 @@ pub unsafe fn start_afresh() {
 }
 
 fn connect() -> io::Result<OwnedFd> {
-    headroom::check()?;
+    heap::check_malloc()?;
     let dir = PathBuf::from(setting::variable(DIR_VARIABLE).ok_or(Errno::NODEV)?);
     // Starts the service if need be, checks its version, and keeps it from leaving meanwhile.
     let _client = Client::connect(&dir, &fabric::command())?;

@@ -14,7 +14,7 @@ use rustix::pipe::{PipeFlags, pipe_with};
 use softhca_control::cm::abi::{self, Query, Resolve, SetOption, Written};
 use softhca_control::cm::{Reply, Request};
 use softhca_control::debug;
-use softhca_os::{headroom, signals};
+use softhca_os::{heap, signals};
 use softhca_types::Qpn;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use zerocopy::FromBytes;
@@ -34,7 +34,7 @@ pub fn say(line: std::fmt::Arguments) {
 }
 
 fn open_channel(flags: c_int) -> Result<OwnedFd> {
-    headroom::check()?;
+    heap::check_malloc()?;
     let (reader, writer) = pipe_with(PipeFlags::CLOEXEC)?;
     rustix::fs::fchmod(&reader, Mode::from_raw_mode(CHANNEL_MODE))?;
     if flags & libc::O_NONBLOCK != 0 {

@@ -103,7 +103,7 @@ impl Work for Queue {
         self.requests.get(number as usize).map(|request| request.0)
     }
 
-    fn transfer(&mut self, number: u32, offset: u64, payload: Payload) -> Result<(), u32> {
+    fn transfer(&mut self, number: u32, offset: u64, payload: Payload) -> Result<(), Stop> {
         transfer(&mut self.requests[number as usize].1[offset as usize..], payload);
         Ok(())
     }

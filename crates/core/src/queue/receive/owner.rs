@@ -18,6 +18,8 @@ struct Pending {
     /// The state that its entry had when that was reused, or 0.
     last_state: u64,
     sges: u32,
+    /// The first of them, which takes an inline payload.
+    first: Sge,
 }
 
 struct Posted {
@@ -88,8 +90,13 @@ impl ReceiveQueue {
             lists.resize(lists.len().max(start + list.len()), Sge::default());
             lists[start..][..list.len()].copy_from_slice(list);
         }
-        let place =
-            pending.insert(Pending { wr_id, number, last_state: 0, sges: list.len() as u32 });
+        let place = pending.insert(Pending {
+            wr_id,
+            number,
+            last_state: 0,
+            sges: list.len() as u32,
+            first: list.first().copied().unwrap_or_default(),
+        });
         entry[1].store((list.len() as u64) << 32 | place as u64, Relaxed);
         for (words, sge) in entry[2..].chunks_exact(2).zip(list) {
             words[0].store(sge.addr, Relaxed);
@@ -134,6 +141,12 @@ impl ReceiveQueue {
                 && found.list.iter().any(|sge| { sge.lkey } == key)
         };
         waiting.find(uses).map(|receive| receive.wr_id)
+    }
+
+    #[inline]
+    pub fn first_element(&self, ticket: Ticket) -> Option<Sge> {
+        let posted = self.posted.lock();
+        posted.has(ticket).then(|| posted.pending[ticket.place()].first)
     }
 
     /// The `wr_id` of a receive that has completed, if the ticket is genuine.

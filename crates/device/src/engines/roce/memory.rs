@@ -32,12 +32,7 @@ impl Work for SendQueue<'_> {
         self.0.queue.startable(number).map(|request| *request.wqe)
     }
 
-    fn transfer(
-        &mut self,
-        number: u32,
-        offset: u64,
-        payload: Payload,
-    ) -> Result<(), ibv_wc_status> {
+    fn transfer(&mut self, number: u32, offset: u64, payload: Payload) -> Result<(), Stop> {
         let (Requester { queue, buffers, .. }, guard) = (&mut *self.0, self.1);
         let (request, len) = (queue.get(number).ok_or(IBV_WC_FATAL_ERR)?, payload.size());
         // A bad list moves no byte. That of a READ or an atomic is not looked at until the answer
@@ -51,7 +46,7 @@ impl Work for SendQueue<'_> {
             Payload::Out([]) => Ok(()),
             Payload::Out(data) => copy([IoVec::target(data).in_packet()], [ours]),
         };
-        copied.or(Err(IBV_WC_LOC_PROT_ERR))
+        copied.or(Err(IBV_WC_LOC_PROT_ERR.into()))
     }
 
     fn retire(&mut self) {

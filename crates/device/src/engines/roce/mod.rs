@@ -140,10 +140,9 @@ impl Engine {
         let is_expected = arrival.link.device.is_none()
             || (arrival.route.source, arrival.route.destination) == (destination, source);
         let (now, fabric) = (now(), &self.port.fabric);
-        let guard = fabric.own.sender_state.guard(self.path.qpn.index().into());
         let mut batch = self.outlet.batch(&fabric.segment, self.connection.mtu, now);
         for (header, payload) in arrival.packets {
-            match (header.kind, &mut sending, &guard) {
+            match (header.kind, &mut sending) {
                 _ if !is_expected || header.transport != self.connection.transport => {
                     batch.count(Counter::Misaddressed)
                 }
@@ -151,13 +150,18 @@ impl Engine {
                     self.receiver.receive(header, payload, &mut self.destination, &mut batch);
                     self.message_at = header.last.then_some(now);
                 }
-                (_, Some((sender, requester)), Some(guard)) => sender.receive(
-                    header,
-                    payload,
-                    &mut SendQueue(requester, guard),
-                    &mut batch,
-                    now,
-                ),
+                (_, Some((sender, requester))) => {
+                    match fabric.own.guard(self.path.qpn.index().into()) {
+                        Some(guard) => sender.receive(
+                            header,
+                            payload,
+                            &mut SendQueue(requester, &guard),
+                            &mut batch,
+                            now,
+                        ),
+                        None => batch.count(Counter::Dropped),
+                    }
+                }
                 _ => batch.count(Counter::Misaddressed),
             }
         }
@@ -181,7 +185,7 @@ impl Engine {
             self.follow(&{ self.path });
         }
         let (now, fabric, mtu) = (now(), &self.port.fabric, self.connection.mtu);
-        let Some(guard) = fabric.own.sender_state.guard(self.path.qpn.index().into()) else {
+        let Some(guard) = fabric.own.guard(self.path.qpn.index().into()) else {
             return Stop::Wait;
         };
         let held_back = self.prompt_answers >= STREAK && self.receiver.owes_only_an_ack();
@@ -193,8 +197,9 @@ impl Engine {
             stop = sender.transmit(window, &mut SendQueue(requester, &guard), &mut batch, now);
             answered = sender.psn() != before;
         }
+        drop(guard);
         self.receiver.answer(&mut self.destination, &mut batch);
-        drop((batch, guard));
+        drop(batch);
 
         if answered || held_back {
             let prompt =
@@ -235,7 +240,7 @@ pub fn send_datagram(
     let source_port = if address.is_global != 0 || link.device.is_some() { ROCE_PORT } else { 0 };
     let destination = softhca_wire::group_on_the_wire(address.dgid);
     let mut outlet = Outlet::new(link, Route { source_port, destination, ..address.route() });
-    let guard = fabric.own.sender_state.guard(path.qpn.index().into()).ok_or(Stop::Wait)?;
+    let guard = fabric.own.guard(path.qpn.index().into()).ok_or(Stop::Wait)?;
     let payload = buffers.locate::<false>(&guard, request, Part::whole(wqe.len))?;
     let mut batch = outlet.batch(&fabric.segment, wqe.len, now());
     require(batch.has_room(false), Stop::Wait)?;

@@ -112,7 +112,6 @@ impl QpAttributes {
         if self.srq.is_some() || self.receive_cq.is_none() {
             (cap.max_recv_wr, cap.max_recv_sge) = (0, 0);
         }
-        in_range("max_send_wr", cap.max_send_wr, 0..=MAX_WR)?;
         in_range("max_recv_wr", cap.max_recv_wr, 0..=MAX_WR)?;
         in_range("max_send_sge", cap.max_send_sge, 0..=MAX_SGE)?;
         in_range("max_recv_sge", cap.max_recv_sge, 0..=MAX_SGE)?;
@@ -135,8 +134,8 @@ impl QpAttributes {
             )?),
         };
         let srq = self.srq.as_ref().map(|srq| srq.users.take(u32::MAX)).transpose()?;
-        let binding = cq.queue.bind(record.object, Some(queue.clone()));
         record.receive_pd = self.srq.as_ref().map_or(&self.pd, |srq| &srq.pd).id;
+        let binding = cq.queue.bind(record.object, Some((queue.clone(), record.receive_pd)));
         (record.ring, record.cq, record.source) = (queue.ring.info, cq.info, binding.source);
         Ok(Receiving { queue, binding, srq })
     }

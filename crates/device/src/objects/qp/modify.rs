@@ -60,6 +60,7 @@ impl Qp {
         self.checks.iter().flat_map(|checks| &checks.sends).for_each(|sends| sends.clear());
         if let Some(receiving) = &self.receiving {
             receiving.binding.purge();
+            receiving.queue.take_returns();
             receiving.queue.credits.give(self.recall_receives().len() as u32);
         }
     }

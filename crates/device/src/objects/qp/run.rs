@@ -225,7 +225,6 @@ impl Qp {
     pub(super) fn recall_receives(&self) -> Vec<u64> {
         self.receiving.as_ref().map_or_else(Vec::new, |receiving| {
             receiving.binding.catch_up();
-            receiving.queue.take_returns();
             receiving.queue.recall(receiving.srq.is_some().then(|| self.qpn().index()))
         })
     }
