@@ -54,7 +54,8 @@ pub fn current() -> Option<Arc<Hca>> {
     Some(MEMBERSHIP.get().lock().as_ref()?.0.clone())
 }
 
-/// As `current`, or `None` if the lock is taken, perhaps by the thread that a signal handler interrupts.
+/// As `current`, or `None` if the lock is taken, perhaps by the thread that a signal handler
+/// interrupts.
 fn try_current() -> Option<Option<Arc<Hca>>> {
     let Some(membership) = MEMBERSHIP.peek() else { return Some(None) };
     Some(membership.try_lock()?.as_ref().map(|member| member.0.clone()))

@@ -217,9 +217,10 @@ unsafe extern "C" fn complete(qp: *mut ibv_qp_ex) -> c_int {
         producer: &mut SqProducer,
         Builder { wqe, data, .. }: &Builder,
     ) -> Option<()> {
-        let len =
-            if wqe.is_inline { wqe.len as usize } else { usize::from(wqe.sges) * size_of::<Sge>() };
-        qp.post_fast(producer, WorkRequest { wqe, data: data.get(..len)?, address: None })
+        qp.post_fast(
+            producer,
+            WorkRequest { wqe, data: data.get(..wqe.data_len())?, address: None },
+        )
     }
     // SAFETY: C's pointers, and `start` has left the producer locked.
     let fast = || unsafe {

@@ -4,7 +4,7 @@ use super::domain::PdHandle;
 use super::guard;
 use super::guard::{input, pointer, status};
 use super::object::await_acks_in;
-use super::object::{Behind, ContextHandle, get};
+use super::object::{ContextHandle, VerbsObject, get};
 use rustix::io::Errno;
 use softhca_abi::*;
 use softhca_control::debug::Verb;
@@ -24,7 +24,7 @@ pub struct CqHandle {
     current: Lock<Cqe>,
 }
 
-impl Behind for CqHandle {
+impl VerbsObject for CqHandle {
     type Public = ibv_cq;
     type Whole = ibv_cq_ex;
     const ENDING: (&str, Verb) = ("CQ", Verb::ibv_destroy_cq);

@@ -1,7 +1,7 @@
 //! Protection, thread, parent and XRC domains, and address handles.
 
 use super::guard::{input, pointer};
-use super::object::{Behind, ContextHandle, get, get_optional, get_with_device};
+use super::object::{ContextHandle, VerbsObject, get, get_optional, get_with_device};
 use rustix::fd::BorrowedFd;
 use rustix::io::Errno;
 use softhca_abi::*;
@@ -19,7 +19,7 @@ macro_rules! shared_handle {
     ($name:ident($inner:ty): $public:ty, $noun:literal, $verb:ident) => {
         pub struct $name(pub std::sync::Arc<$inner>);
 
-        impl Behind for $name {
+        impl VerbsObject for $name {
             type Public = $public;
             type Whole = $public;
             const ENDING: (&str, Verb) = ($noun, Verb::$verb);
@@ -36,7 +36,7 @@ shared_handle!(PdHandle(Pd): ibv_pd, "PD", ibv_dealloc_pd);
 shared_handle!(TdHandle(ThreadDomain): ibv_td, "thread domain", ibv_dealloc_td);
 shared_handle!(XrcdHandle(Xrcd): ibv_xrcd, "XRC domain", ibv_close_xrcd);
 
-impl Behind for Ah {
+impl VerbsObject for Ah {
     type Public = ibv_ah;
     type Whole = ibv_ah;
     const ENDING: (&str, Verb) = ("address handle", Verb::ibv_destroy_ah);

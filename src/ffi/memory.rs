@@ -2,7 +2,7 @@
 
 use super::domain::{PdHandle, shared_handle};
 use super::guard::{input, list, output, pointer, status};
-use super::object::{Behind, ContextHandle, get, get_with_device};
+use super::object::{ContextHandle, VerbsObject, get, get_with_device};
 use rustix::io::Errno;
 use softhca_abi::*;
 use softhca_control::debug::Verb;
@@ -21,7 +21,7 @@ pub struct VerbsMr {
     access: u32,
 }
 
-impl Behind for Mr {
+impl VerbsObject for Mr {
     type Public = ibv_mr;
     type Whole = VerbsMr;
     const ENDING: (&str, Verb) = ("region", Verb::ibv_dereg_mr);
@@ -34,7 +34,7 @@ impl Behind for Mr {
     }
 }
 
-impl Behind for Mw {
+impl VerbsObject for Mw {
     type Public = ibv_mw;
     type Whole = ibv_mw;
     const ENDING: (&str, Verb) = ("window", Verb::ibv_dealloc_mw);
@@ -241,7 +241,7 @@ pub struct VerbsBuf {
 
 pub struct Buf(Arc<Context>, usize);
 
-impl Behind for Buf {
+impl VerbsObject for Buf {
     type Public = VerbsBuf;
     type Whole = VerbsBuf;
     const ENDING: (&str, Verb) = ("buffer", Verb::ibv_free_buf);

@@ -20,7 +20,7 @@ use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
 /// What lies behind one kind of C struct.
-pub trait Behind: Sized {
+pub trait VerbsObject: Sized {
     /// The struct that programs pass.
     type Public;
     /// That struct with whatever libibverbs expects after it.
@@ -33,7 +33,7 @@ pub trait Behind: Sized {
 }
 
 #[repr(C)]
-struct Object<T: Behind> {
+struct Object<T: VerbsObject> {
     whole: UnsafeCell<T::Whole>,
     /// Its type's `tag`, plus the fork generation in which it was made. 0 once it is destroyed.
     born: u32,
@@ -43,7 +43,7 @@ struct Object<T: Behind> {
 }
 
 /// Tells a `T` from other memory.
-const fn tag<T: Behind>() -> u32 {
+const fn tag<T: VerbsObject>() -> u32 {
     0xb6c5_0000u32.wrapping_add((T::ENDING.1 as u32) << 16)
 }
 
@@ -106,7 +106,7 @@ impl ContextHandle {
     }
 
     /// Hands an object to C.
-    pub fn adopt<T: Behind>(&self, whole: T::Whole, behind: T) -> *mut T::Public {
+    pub fn adopt<T: VerbsObject>(&self, whole: T::Whole, behind: T) -> *mut T::Public {
         let (last, objects) = &mut *self.objects.lock();
         *last += 1;
         let object = Object {
@@ -154,7 +154,7 @@ impl ContextHandle {
 /// # Safety
 /// `public` must be null or come from `adopt::<T>`, and stay live for `'a`.
 #[inline(always)]
-pub unsafe fn peek<'a, T: Behind>(public: *mut T::Public) -> Option<&'a T> {
+pub unsafe fn peek<'a, T: VerbsObject>(public: *mut T::Public) -> Option<&'a T> {
     // SAFETY: the caller's promise.
     let object = unsafe { public.cast::<Object<T>>().as_ref() }?;
     (object.born == tag::<T>() + fork::generation()).then_some(&object.behind)
@@ -165,7 +165,7 @@ pub unsafe fn peek<'a, T: Behind>(public: *mut T::Public) -> Option<&'a T> {
 /// # Safety
 /// As for `peek`.
 #[inline(always)]
-pub unsafe fn get<'a, T: Behind>(public: *mut T::Public) -> Result<&'a T> {
+pub unsafe fn get<'a, T: VerbsObject>(public: *mut T::Public) -> Result<&'a T> {
     #[cold]
     fn unusable(born: Option<u32>, address: usize, noun: &str) -> Errno {
         match born {
@@ -194,7 +194,7 @@ pub unsafe fn get<'a, T: Behind>(public: *mut T::Public) -> Result<&'a T> {
 ///
 /// # Safety
 /// As for `get`.
-pub unsafe fn get_optional<'a, T: Behind>(public: *mut T::Public) -> Result<Option<&'a T>> {
+pub unsafe fn get_optional<'a, T: VerbsObject>(public: *mut T::Public) -> Result<Option<&'a T>> {
     // SAFETY: the caller's promise.
     (!public.is_null()).then(|| unsafe { get(public) }).transpose()
 }
@@ -203,14 +203,14 @@ pub unsafe fn get_optional<'a, T: Behind>(public: *mut T::Public) -> Result<Opti
 ///
 /// # Safety
 /// As for `get`.
-pub unsafe fn get_with_device<'a, T: Behind>(
+pub unsafe fn get_with_device<'a, T: VerbsObject>(
     public: *mut T::Public,
 ) -> Result<(&'a T, &'a ContextHandle)> {
     // SAFETY: the caller's promise, and a context outlives its objects.
     unsafe { Ok((get(public)?, &*(*public.cast::<Object<T>>()).owner)) }
 }
 
-pub unsafe fn destroy_at<T: Behind>(address: usize, forced: bool) -> Result<()> {
+pub unsafe fn destroy_at<T: VerbsObject>(address: usize, forced: bool) -> Result<()> {
     let object = std::ptr::with_exposed_provenance_mut::<Object<T>>(address);
     // SAFETY: it came from `adopt::<T>`, and nobody uses it after it has closed.
     unsafe {
@@ -224,7 +224,7 @@ pub unsafe fn destroy_at<T: Behind>(address: usize, forced: bool) -> Result<()> 
 }
 
 /// The provider op that destroys a `T`. In a forked child it succeeds and does nothing.
-pub unsafe extern "C" fn destroy<T: Behind>(public: *mut T::Public) -> c_int {
+pub unsafe extern "C" fn destroy<T: VerbsObject>(public: *mut T::Public) -> c_int {
     // SAFETY: C's pointers.
     super::guard::status(T::ENDING.1, || unsafe {
         match get::<T>(public) {

@@ -101,7 +101,7 @@ unsafe fn stage(producer: &mut SqProducer, wr: &ibv_send_wr) -> Result<()> {
                 address = Some(&get::<Ah>(wr.wr.ud.ah)?.address);
             }
             match sges {
-                _ if !wqe.is_inline || opcode.fetches() => sges.as_bytes(),
+                _ if !wqe.is_inline || opcode.is_rd_atomic() => sges.as_bytes(),
                 [only] if wqe.len <= MAX_INLINE.into() => {
                     list(only.addr as *const u8, only.length as usize)?
                 }

@@ -6,7 +6,7 @@ use super::domain::{PdHandle, XrcdHandle};
 use super::guard::{input, output, pointer, status};
 use super::library::VERBS_QP_EX;
 use super::object::await_acks_in;
-use super::object::{Behind, ContextHandle, get, get_optional, peek};
+use super::object::{ContextHandle, VerbsObject, get, get_optional, peek};
 use super::srq::SrqHandle;
 use super::{builders, driver};
 use rustix::io::Errno;
@@ -44,7 +44,7 @@ impl QpHandle {
     }
 }
 
-impl Behind for QpHandle {
+impl VerbsObject for QpHandle {
     type Public = ibv_qp;
     type Whole = VerbsQp;
     const ENDING: (&str, Verb) = ("QP", Verb::ibv_destroy_qp);

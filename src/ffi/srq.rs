@@ -4,7 +4,7 @@ use super::cq::CqHandle;
 use super::domain::{PdHandle, XrcdHandle};
 use super::guard::{input, output, pointer, status};
 use super::object::await_acks_in;
-use super::object::{Behind, get, get_with_device};
+use super::object::{VerbsObject, get, get_with_device};
 use rustix::io::Errno;
 use softhca_abi::*;
 use softhca_control::debug::Verb;
@@ -15,7 +15,7 @@ use std::sync::Arc;
 
 pub struct SrqHandle(pub Arc<Srq>);
 
-impl Behind for SrqHandle {
+impl VerbsObject for SrqHandle {
     type Public = ibv_srq;
     type Whole = ibv_srq;
     const ENDING: (&str, Verb) = ("SRQ", Verb::ibv_destroy_srq);

@@ -82,7 +82,8 @@ impl State {
                     Some(part) if self.file.backs(&area) => {
                         self.extents.backing_of(&part).ok_or(AccessMode::COLD)
                     }
-                    // Huge pages can only be mapped whole, so a file is described by its entire mapping.
+                    // Huge pages can only be mapped whole, so a file is described by its entire
+                    // mapping.
                     Some(part) if area.shared => BackingRecord::foreign(&area, name)
                         .ok_or(AccessMode::NAMELESS)
                         .and_then(|record| {

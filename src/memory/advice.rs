@@ -111,7 +111,8 @@ impl State {
         }
     }
 
-    /// Gives the advice its meaning on our pages in `range`, and with `repeat` gives it to the rest.
+    /// Gives the advice its meaning on our pages in `range`, and with `repeat` gives it to the
+    /// rest.
     fn amend(&mut self, range: Range<usize>, advice: c_int, repeat: bool) -> Result<()> {
         let advise_rest = |rest| if repeat { advise(rest, advice) } else { Ok(()) };
         let (mut done, mut outcome, file) = (range.start, Ok(()), self.file);

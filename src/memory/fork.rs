@@ -53,8 +53,8 @@ fn snapshot(file: PageFile, area: Area) -> Result<Mapping> {
 }
 
 impl State {
-    /// Takes the adoptions from their regions, unless a child gets none of one, or a region needs one
-    /// to keep pages that the program has unmapped or protected.
+    /// Takes the adoptions from their regions, unless a child gets none of one, or a region needs
+    /// one to keep pages that the program has unmapped or protected.
     fn unadopt(&mut self) -> Vec<Key> {
         let is_unforked = |span: &std::ops::Range<u64>| {
             self.extents.flags.gaps(span).next().is_none()
@@ -175,7 +175,10 @@ extern "C" fn in_child() {
     }
     super::give_back::IS_PENDING.store(false, SeqCst);
     // SAFETY: this is a new child.
-    unsafe { fork::start_afresh() };
+    unsafe {
+        softhca_os::descriptor::close_inherited();
+        fork::start_afresh();
+    }
 }
 
 /// Installs the fork handlers. Call it once.

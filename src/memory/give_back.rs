@@ -56,8 +56,8 @@ impl GiveBack<'_> {
         listed.is_ok() && fits
     }
 
-    /// Memory that is made between two mappings of ours cannot merge with what replaces those. So an
-    /// area is best beside anonymous memory (0), and worst between ours (2).
+    /// Memory that is made between two mappings of ours cannot merge with what replaces those. So
+    /// an area is best beside anonymous memory (0), and worst between ours (2).
     fn rank(&self, area: &Area) -> u8 {
         let neighbours = [area.start - 1, area.end].map(maps::area_at);
         match neighbours {

@@ -77,7 +77,8 @@ impl PageFile {
         }
     }
 
-    /// Calls `visit` with the offset into `area` and the length of each run of pages that hold data.
+    /// Calls `visit` with the offset into `area` and the length of each run of pages that hold
+    /// data.
     pub fn each_run(
         self,
         area: Area,

@@ -59,8 +59,8 @@ impl Suspended {
         Some(suspended)
     }
 
-    /// Gives each run an address of our own. `keep` is asked for the program's mappings that have no
-    /// backing, and `otherwise` for the runs that it fails.
+    /// Gives each run an address of our own. `keep` is asked for the program's mappings that have
+    /// no backing, and `otherwise` for the runs that it fails.
     fn rehouse(
         &self,
         runs: &[Run],

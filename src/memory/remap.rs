@@ -24,7 +24,8 @@ pub struct Remap {
 }
 
 impl Remap {
-    /// In whole pages. `None` for what the kernel will refuse, and for a second view of shared pages.
+    /// In whole pages. `None` for what the kernel will refuse, and for a second view of shared
+    /// pages.
     fn checked(self) -> Option<Remap> {
         let [old_len, new_len] = [self.old_len, self.new_len].map(|len| whole_pages(&(0..len)).end);
         let (end, is_fixed) = (self.old.checked_add(old_len)?, self.flags & MREMAP_FIXED != 0);
@@ -112,7 +113,8 @@ impl Remap {
         Ok(new)
     }
 
-    /// Regions follow their pages, as pinned pages stay theirs. `pass_on` calls the next definition.
+    /// Regions follow their pages, as pinned pages stay theirs. `pass_on` calls the next
+    /// definition.
     ///
     /// # Safety
     /// It must be the program's own call.

@@ -1,4 +1,5 @@
-//! Replaces a program's pages with others that hold the same bytes, while nothing can write to them.
+//! Replaces a program's pages with others that hold the same bytes, while nothing can write to
+//! them.
 
 use super::advice::Flags;
 use super::hazards::{self, Caller};
@@ -186,7 +187,8 @@ impl State {
     }
 }
 
-/// Turns one mapping of adopted pages into anonymous memory, which merges with its neighbours again.
+/// Turns one mapping of adopted pages into anonymous memory, which merges with its neighbours
+/// again.
 #[derive(Clone, Copy)]
 pub struct SwapOut {
     pub area: Area,
@@ -267,8 +269,9 @@ impl SwapOut {
         }
     }
 
-    /// Maps the file privately over the area instead. That loses no write of a thread that runs, but
-    /// leaves a mapping of its own. Succeeds if every page was copied, so that the file's may go.
+    /// Maps the file privately over the area instead. That loses no write of a thread that runs,
+    /// but leaves a mapping of its own. Succeeds if every page was copied, so that the file's may
+    /// go.
     pub fn without_pause(&self, file: PageFile) -> Result<()> {
         let (area, start) = (self.area, self.area.start as *mut u8);
         // SAFETY: the program finds the same bytes at every moment.

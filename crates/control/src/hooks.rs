@@ -21,8 +21,8 @@ pub struct Hooks {
     pub mlockall: unsafe extern "C" fn(c_int, Mlockall) -> c_int,
     /// Runs on the main thread if that ends before the process does.
     pub main_ended: extern "C" fn(),
-    /// Wraps a call that changes a range of addresses. It calls `call(data)` once, which says whether
-    /// that has succeeded. It may be called from inside malloc.
+    /// Wraps a call that changes a range of addresses. It calls `call(data)` once, which says
+    /// whether that has succeeded. It may be called from inside malloc.
     pub change:
         unsafe extern "C" fn(Change, start: usize, len: usize, call: Call, data: *mut c_void),
     /// Wraps `mremap`, as `madvise` is wrapped.

@@ -38,8 +38,11 @@ impl Buffers {
             let bytes = request.data.get(part.offset as usize..part.end() as usize);
             return bytes.map(IoVec::source).ok_or(IBV_WC_LOC_LEN_ERR.into());
         }
-        let rights =
-            if request.wqe.opcode.fetches() { Access::LOCAL_WRITE } else { Access::LOCAL_READ };
+        let rights = if request.wqe.opcode.is_rd_atomic() {
+            Access::LOCAL_WRITE
+        } else {
+            Access::LOCAL_READ
+        };
         let (space, list, grant) = (&self.own.space, request.list(), (self.pd, rights));
         self.regions.locate_list::<FAST>(guard, space, list, grant, part).map_err(|miss| match miss
         {

@@ -140,7 +140,10 @@ pub fn replace(old: BorrowedFd, new: BorrowedFd) -> Result<()> {
 }
 
 /// For a new child, in which their owners are never dropped.
-pub(super) fn close_inherited() {
+///
+/// # Safety
+/// It must run in a new child, which never uses an inherited `Descriptor`.
+pub unsafe fn close_inherited() {
     ALL.with(|all| all.drain(..).map(ManuallyDrop::new).for_each(|claim| claim.close()));
 }
 

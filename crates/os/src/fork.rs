@@ -39,9 +39,8 @@ impl<T> ForkSafe<T> {
 /// Inherited objects are leaked, because their locks may be held.
 ///
 /// # Safety
-/// It must run in a new child, which never uses an inherited `Descriptor`.
+/// It must run in a new child.
 pub unsafe fn start_afresh() {
-    super::descriptor::close_inherited();
     GENERATION.fetch_add(1, Relaxed);
 }
 

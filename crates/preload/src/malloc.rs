@@ -1,4 +1,5 @@
-//! Sees glibc's allocator unmap memory, which it does without calling any function that can be hooked.
+//! Sees glibc's allocator unmap memory, which it does without calling any function that can be
+//! hooked.
 //!
 //! Other allocators call `munmap` as programs do.
 

@@ -1,7 +1,7 @@
 //! Tells the provider before the program unmaps, moves or protects memory, which may be registered.
 //!
-//! Addresses are plain numbers here. Variadic arguments are declared as plain ones, which are passed
-//! the same way on 64-bit Linux.
+//! Addresses are plain numbers here. Variadic arguments are declared as plain ones, which are
+//! passed the same way on 64-bit Linux.
 
 use crate::next::{hooks, next};
 use crate::{PROVIDER, SEEN, errno, fail};

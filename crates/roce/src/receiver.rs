@@ -184,7 +184,7 @@ impl Receiver {
             "a message of {} bytes",
             header.len
         )?;
-        if matches!(opcode, Read | CompareSwap | FetchAdd | AtomicWrite | Flush) {
+        if opcode.is_answered() {
             let wanted = if opcode == AtomicWrite { 8 } else { 0 };
             demand!(
                 len == wanted,
@@ -200,10 +200,13 @@ impl Receiver {
                 (self.outgoing, self.due) =
                     (Some((Message { request: *header, offset: 0 }, false)), None);
             }
-            CompareSwap | FetchAdd | AtomicWrite | Flush => {
+            _ if opcode.is_answered() => {
                 let (wqe, mut old) = (header.wqe().ok_or(Nak::InvalidRequest)?, [0; 8]);
-                let payload =
-                    if opcode.fetches() { Payload::Out(&mut old) } else { Payload::In(payload) };
+                let payload = if opcode.is_rd_atomic() {
+                    Payload::Out(&mut old)
+                } else {
+                    Payload::In(payload)
+                };
                 target.execute(&wqe, Part::whole(wqe.len), payload)?;
                 let old = u64::from_ne_bytes(old);
                 self.results.truncate(MAX_RD_ATOMIC as usize - 1);
@@ -216,9 +219,7 @@ impl Receiver {
         self.msn = self.msn.wrapping_add(header.last.into());
         match opcode {
             Read => self.send_response(target, output),
-            CompareSwap | FetchAdd | AtomicWrite | Flush => {
-                self.send_result(opcode, header.psn, output)
-            }
+            _ if opcode.is_answered() => self.send_result(opcode, header.psn, output),
             // A NAK that has not gone out yet is out of date.
             _ if header.wants_ack && self.connection.transport.is_reliable()
                 || self.due.is_some() =>
@@ -287,8 +288,8 @@ impl Receiver {
                 >= self.connection.packets(other.len.into()) as i64
         };
         match opcode {
-            Read | CompareSwap | FetchAdd | AtomicWrite | Flush
-                if self.outgoing.is_some_and(|(message, _)| is_later_than(&message.request)) =>
+            _ if opcode.is_answered()
+                && self.outgoing.is_some_and(|(message, _)| is_later_than(&message.request)) =>
             {
                 let is_new = self.repeats.back().is_none_or(|last| header.psn.since(last.psn) > 0);
                 if is_new && self.repeats.len() < MAX_RD_ATOMIC as usize {
@@ -302,9 +303,7 @@ impl Receiver {
                 self.send_response(target, output);
             }
             Read => {}
-            CompareSwap | FetchAdd | AtomicWrite | Flush => {
-                self.send_result(opcode, header.psn, output)
-            }
+            _ if opcode.is_answered() => self.send_result(opcode, header.psn, output),
             _ => _ = self.due.get_or_insert((self.expected.previous(), Syndrome::Ack)),
         }
     }
@@ -323,7 +322,7 @@ impl Receiver {
     }
 
     fn send_result(&mut self, opcode: Opcode, psn: Psn, output: &mut impl Output) {
-        let kind = if opcode.fetches() { Kind::AtomicAck } else { Kind::ReadResponse };
+        let kind = if opcode.is_rd_atomic() { Kind::AtomicAck } else { Kind::ReadResponse };
         if let Some(&(_, old)) = self.results.iter().find(|result| result.0 == psn) {
             output.send_bare(&Header { operands: [old, 0], ..self.response(kind, psn) });
         }

@@ -53,18 +53,13 @@ pub struct Sender {
     sent: u64,
     started: u32,
     /// Where each READ or atomic that awaits its response ends.
-    fetches: ArrayVec<u64, { MAX_RD_ATOMIC as usize }>,
+    rd_atomics: ArrayVec<u64, { MAX_RD_ATOMIC as usize }>,
     window: u64,
     /// After an RNR NAK, the refused packet goes alone.
     retries: Retries,
     /// Where we last went back to. One loss causes many reports.
     rewound_to: Option<u64>,
     failure: Option<ibv_wc_status>,
-}
-
-/// Whether a request is acknowledged only by a response of its own.
-fn is_answered(opcode: Opcode) -> bool {
-    opcode.fetches() || matches!(opcode, Opcode::Flush | Opcode::AtomicWrite)
 }
 
 impl Sender {
@@ -76,7 +71,7 @@ impl Sender {
             next: start,
             sent: start.psn,
             started: oldest,
-            fetches: ArrayVec::new(),
+            rd_atomics: ArrayVec::new(),
             window: FIRST_WINDOW,
             retries: Retries::default(),
             rewound_to: None,
@@ -109,7 +104,7 @@ impl Sender {
     fn go_back(&mut self) {
         (self.next, self.rewound_to, self.retries.waiting_since) =
             (self.acked, Some(self.acked.psn), None);
-        self.fetches.clear();
+        self.rd_atomics.clear();
     }
 
     fn report_loss(&mut self) {
@@ -129,7 +124,7 @@ impl Sender {
         if self.next.psn < psn {
             self.next = self.acked;
         }
-        self.fetches.retain(|end| *end > psn);
+        self.rd_atomics.retain(|end| *end > psn);
         self.retries = Retries::default();
         self.retries.waiting_since = self.has_unacknowledged().then_some(now);
     }
@@ -138,7 +133,7 @@ impl Sender {
     /// lost.
     fn acknowledge(&mut self, psn: u64, work: &mut impl Work, now: Duration) -> Option<()> {
         while self.acked.psn < psn {
-            let Some(wqe) = work.wqe(self.acked.number).filter(|wqe| !is_answered(wqe.opcode))
+            let Some(wqe) = work.wqe(self.acked.number).filter(|wqe| !wqe.opcode.is_answered())
             else {
                 self.report_loss();
                 return None;
@@ -264,10 +259,11 @@ impl Sender {
         wqe.check().map_err(Stop::Failed)?;
         let (header, payload, span) = self.packet(wqe);
         let window = if self.retries.not_before.is_some() { 1 } else { self.window };
-        let fenced =
-            wqe.has(IBV_SEND_FENCE) && self.next.psn == self.next.first && !self.fetches.is_empty();
-        let crowded = is_answered(wqe.opcode)
-            && self.fetches.len() >= work.path().max_rd_atomic.max(1).into();
+        let fenced = wqe.has(IBV_SEND_FENCE)
+            && self.next.psn == self.next.first
+            && !self.rd_atomics.is_empty();
+        let at_max_rd_atomic = wqe.opcode.is_answered()
+            && self.rd_atomics.len() >= work.path().max_rd_atomic.max(1).into();
         // A few packets at a time would each cost a system call, so wait for room for a burst.
         let index = self.next.psn - self.next.first;
         let burst = if index.is_multiple_of(BURST) {
@@ -275,7 +271,7 @@ impl Sender {
         } else {
             1
         };
-        if fenced || crowded || in_flight > 0 && in_flight + span.max(burst) > window {
+        if fenced || at_max_rd_atomic || in_flight > 0 && in_flight + span.max(burst) > window {
             return Err(Stop::AwaitAck);
         }
         if !output.has_room(reliable) {
@@ -295,8 +291,8 @@ impl Sender {
         if self.next.psn > self.sent {
             (self.sent, self.started) = (self.next.psn, number.wrapping_add(1));
         }
-        if is_answered(wqe.opcode) {
-            self.fetches.push(self.next.psn);
+        if wqe.opcode.is_answered() {
+            self.rd_atomics.push(self.next.psn);
         }
         if self.next.psn == self.next.first + self.packets(wqe) {
             self.next =

@@ -10,7 +10,7 @@ use rustix::param::page_size;
 use rustix::process::{Resource, getrlimit};
 use softhca_shm::FILE_NAME;
 use softhca_shm::{
-    FULL_SIZE, MIN_SIZE, QpContext, SegmentHeader, Shared, notice, qp_context_offset, stats,
+    FULL_SIZE, MIN_SIZE, QpContext, SegmentHeader, Shared, notice, qp_context_offset, scan,
     wake_thread,
 };
 use softhca_types::limits::{MAX_PROCESSES, RECORD_WORDS};
@@ -140,7 +140,7 @@ impl Processes {
                 self.counters = plus(self.counters, process);
                 let bytes = &mut self.counters[Counter::Bytes as usize];
                 *bytes = bytes
-                    .saturating_add(stats::bytes_moved(process.fds[0].as_fd(), self.segment_size));
+                    .saturating_add(scan::bytes_moved(process.fds[0].as_fd(), self.segment_size));
             }
             keep
         });

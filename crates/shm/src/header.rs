@@ -106,7 +106,7 @@ shareable! {
         /// Nonzero if the process was asked to use packets with everyone.
         pub wire: AtomicU32,
         /// Nonzero if the process knows that copying to or from it is denied.
-        pub sealed_off: AtomicU32,
+        pub denies_copies: AtomicU32,
         /// As its own PID namespace knows it.
         pub pid: AtomicU32,
         /// Nonzero if the process can issue barriers in other processes, and take them from those.

@@ -9,6 +9,7 @@ mod header;
 mod heap;
 mod key_context;
 mod qp_context;
+pub mod scan;
 mod segment;
 mod seqlock;
 mod shared;

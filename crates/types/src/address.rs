@@ -1,11 +1,8 @@
-//! Where a QP's requests go, and on what terms.
+//! Address vectors.
 
-use crate::ids::{Gid, Psn, Qpn};
+use crate::ids::Gid;
 use crate::plain;
-use crate::qp_type::{Addressing, QpType};
-use crate::retry::RetryPolicy;
 use crate::route::{ROCE_PORT, Route};
-use crate::wqe::Wqe;
 use softhca_abi::*;
 use std::net::Ipv6Addr;
 
@@ -60,48 +57,5 @@ impl Address {
         let dgid = ibv_gid { raw: if is_global == 0 { [0; 16] } else { self.dgid } };
         let grh = ibv_global_route { dgid, flow_label, sgid_index, hop_limit, traffic_class };
         ibv_ah_attr { grh, dlid, sl, src_path_bits, static_rate, is_global, port_num }
-    }
-}
-
-/// Who a request is from, and what it expects to find.
-#[derive(Clone, Copy, PartialEq)]
-pub struct Origin {
-    pub qpn: Qpn,
-    /// The type of the QP that it is meant for.
-    pub responder: QpType,
-    pub pkey: u16,
-}
-
-/// The attributes of a QP that govern what it sends and takes.
-#[derive(Clone, Copy)]
-pub struct QpPath {
-    pub kind: QpType,
-    pub qpn: Qpn,
-    pub dest_qp: Qpn,
-    pub address: Address,
-    pub pkey: u16,
-    pub qkey: u32,
-    /// In bytes.
-    pub mtu: u64,
-    pub retry: RetryPolicy,
-    pub max_rd_atomic: u8,
-    pub sq_psn: Psn,
-    pub rq_psn: Psn,
-    pub skips_own_multicast: bool,
-}
-
-impl QpPath {
-    pub fn origin(&self) -> Origin {
-        Origin { qpn: self.qpn, responder: self.kind.traits().responder, pkey: self.pkey }
-    }
-
-    /// Whether the destination QP is outside the fabric.
-    pub fn is_remote(&self) -> bool {
-        self.address.is_remote != 0
-    }
-
-    /// The QP or the XRC SRQ that a request is for.
-    pub fn destination(&self, wqe: &Wqe) -> Qpn {
-        if wqe.addressing == Addressing::Connection { self.dest_qp } else { wqe.destination }
     }
 }

@@ -3,8 +3,9 @@
 use crate::address::{Address, GRH_LEN};
 use crate::ids::Qpn;
 use crate::limits::LID;
+use crate::opcode::Opcode;
 use crate::plain;
-use crate::wqe::{Opcode, Wqe};
+use crate::wqe::Wqe;
 use softhca_abi::*;
 
 /// A bit of `Cqe::flags`, beside the `ibv_wc_flags`.

@@ -9,6 +9,8 @@ mod cqe;
 mod error;
 mod ids;
 pub mod limits;
+mod opcode;
+mod path;
 mod qp_state;
 mod qp_type;
 mod quota;
@@ -19,7 +21,7 @@ mod scramble;
 mod wqe;
 
 pub use {access::*, address::*, counter::*, cqe::*, error::*, ids::*, qp_state::*, qp_type::*};
-pub use {quota::*, retry::*, route::*, scramble::*, wqe::*};
+pub use {opcode::*, path::*, quota::*, retry::*, route::*, scramble::*, wqe::*};
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 

@@ -1,8 +1,9 @@
 //! The QP state table: which moves exist, and which attributes each needs and allows. It follows
-//! ibv_modify_qp(3), and `qp_state_table` in Linux's drivers/infiniband/core/verbs.c. Linux refuses the attributes of the other half of an XRC connection, and we ignore them.
+//! ibv_modify_qp(3), and `qp_state_table` in Linux's drivers/infiniband/core/verbs.c. Linux refuses
+//! the attributes of the other half of an XRC connection, and we ignore them.
 
 use crate::error::Result;
-use crate::qp_type::QpType;
+use crate::qp_type::{QpType, REQUESTER, RESPONDER};
 use crate::{because, demand};
 use rustix::io::Errno;
 use softhca_abi::*;
@@ -39,9 +40,6 @@ const ACCESS: u32 = IBV_QP_ACCESS_FLAGS;
 const PKEY: u32 = IBV_QP_PKEY_INDEX;
 const PATH: u32 = IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN;
 const MIGRATION: u32 = IBV_QP_ALT_PATH | IBV_QP_PATH_MIG_STATE;
-/// What only the two ends of a reliable connection have.
-pub(crate) const REQUESTER: u32 = IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC;
-pub(crate) const RESPONDER: u32 = IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER;
 
 /// The required and the optional attributes of a move, for an RC, a UC and a UD QP.
 fn table(from: QpState, to: QpState) -> Option<[(u32, u32); 3]> {

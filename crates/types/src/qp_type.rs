@@ -1,7 +1,6 @@
 //! What each type of QP may do. Code asks this table, and does not name the types.
 
-use crate::qp_state::{REQUESTER, RESPONDER};
-use crate::wqe::Opcode;
+use crate::opcode::Opcode;
 use Opcode::*;
 use softhca_abi::*;
 
@@ -37,6 +36,10 @@ pub enum Addressing {
     XrcSrq,
 }
 
+/// The attributes that only the two ends of a reliable connection have.
+pub(crate) const REQUESTER: u32 = IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC;
+pub(crate) const RESPONDER: u32 = IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER;
+
 pub struct QpTraits {
     pub transport: Transport,
     pub addressing: Addressing,
@@ -59,7 +62,8 @@ impl Transport {
         matches!(self, Transport::Rc | Transport::Xrc)
     }
 
-    /// A bit for each opcode that it carries, from the table in ibv_wr_post(3), with ATOMIC_WRITE and our WRITE with notify.
+    /// A bit for each opcode that it carries, from the table in ibv_wr_post(3), with ATOMIC_WRITE
+    /// and our WRITE with notify.
     pub const fn opcodes(self) -> u32 {
         let ud = bits(&[Send, SendImm]);
         let uc = ud | bits(&[Write, WriteImm, SendInv, LocalInv, Bind]);

@@ -8,7 +8,7 @@ use softhca_abi::*;
 use softhca_control::fabric::DEVICE_PREFIX;
 use softhca_shm::ProcessHeader;
 use softhca_shm::stats::{POSTED, RegionFacts, RingFacts};
-use softhca_shm::{Checksum, QpContext, XRC_SRQ, namespaces, stats};
+use softhca_shm::{Checksum, QpContext, XRC_SRQ, namespaces, scan};
 use softhca_types::Qpn;
 use softhca_types::limits::MAX_WR;
 use std::collections::BTreeMap;
@@ -43,16 +43,16 @@ impl Segment {
         let pid = Some(self.process.pid.load(Relaxed)).filter(|&pid| pid != 0)?;
         let name: Vec<u8> = self.process.name.iter().map(|byte| byte.load(Relaxed)).collect();
         let (file, mut rings) = (self.file.as_fd(), BTreeMap::new());
-        let contexts = stats::qp_contexts(file, self.size);
+        let contexts = scan::qp_contexts(file, self.size);
         Some(Process {
             pid,
             name: name.split(|&byte| byte == 0).next()?.escape_ascii().to_string(),
             state: self.state(pid),
-            bytes: stats::bytes_moved(file, self.size),
+            bytes: scan::bytes_moved(file, self.size),
             qps: contexts
                 .filter_map(|(index, context)| self.qp(index, &context, &mut rings))
                 .collect(),
-            regions: stats::regions(file, self.size).map(|facts| self.region(facts)).collect(),
+            regions: scan::regions(file, self.size).map(|facts| self.region(facts)).collect(),
         })
     }
 
@@ -123,7 +123,7 @@ impl Segment {
     fn region(&self, facts: RegionFacts) -> Region {
         let (way, reason, mapped_bytes) = if self.process.wire.load(Relaxed) != 0 {
             ("packets", "--wire".into(), 0)
-        } else if self.process.sealed_off.load(Relaxed) != 0 {
+        } else if self.process.denies_copies.load(Relaxed) != 0 {
             ("packets", "copying to and from the process is denied".into(), 0)
         } else {
             let way = if facts.mapped > 0 { "mapped" } else { "copied" };

@@ -3,7 +3,7 @@
 use super::address_space::{AddressSpace, KeyUse, Miss, Region};
 use super::iovec::{IoVec, Place, Places, copy};
 use super::keys::Keys;
-use super::translation::Reached;
+use super::translation::{Pieces, Reached};
 use softhca_shm::AccessGuard;
 use softhca_types::{Access, Key, Part, Result, Sge, require};
 use std::sync::Arc;
@@ -15,7 +15,7 @@ pub struct RegionCache<const N: usize = 4> {
     victim: usize,
     /// The last `IoVec` that was not one mapped run, and the mappings that only it may still need.
     places: Vec<(Place, usize)>,
-    evicted: Vec<Arc<[Reached]>>,
+    evicted: Vec<Pieces>,
 }
 
 impl<const N: usize> Default for RegionCache<N> {
@@ -41,7 +41,7 @@ impl<const N: usize> RegionCache<N> {
         &mut self,
         space: &AddressSpace,
         key: Key,
-    ) -> Result<(&mut Region, Option<Arc<[Reached]>>), Miss> {
+    ) -> Result<(&mut Region, Option<Pieces>), Miss> {
         let at = self.regions.iter().position(|region| region.record.key == key);
         if let Some(at) = at.filter(|&at| self.regions[at].is_current()) {
             return Ok((&mut self.regions[at], None));

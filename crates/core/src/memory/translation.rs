@@ -43,6 +43,8 @@ pub(super) struct Reached {
     pub _attachment: Option<Arc<Attachment>>,
 }
 
+pub(super) type Pieces = Arc<[Reached]>;
+
 impl Piece {
     pub(super) fn range(&self) -> Range<u64> {
         self.start..self.start.saturating_add(self.len)

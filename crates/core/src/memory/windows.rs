@@ -1,5 +1,5 @@
-//! The rules of memory windows, from ibv_bind_mw(3) and `rxe_check_bind_mw` in Linux's rxe_mw.c. After any change here the
-//! caller waits for a grace period.
+//! The rules of memory windows, from ibv_bind_mw(3) and `rxe_check_bind_mw` in Linux's rxe_mw.c.
+//! After any change here the caller waits for a grace period.
 
 use super::keys::{KeyRecord, Keys, State};
 use softhca_abi::*;
@@ -9,8 +9,7 @@ const REFUSED: ibv_wc_status = IBV_WC_MW_BIND_ERR;
 
 pub(super) struct Window {
     pd: u32,
-    /// Type 2.
-    tied: bool,
+    is_type_2: bool,
     /// Its latest key.
     key: Key,
     /// The index of the region that it was last bound to.
@@ -18,12 +17,12 @@ pub(super) struct Window {
 }
 
 impl Keys {
-    pub fn add_window(&self, pd: u32, tied: bool) -> Result<Key> {
+    pub fn add_window(&self, pd: u32, is_type_2: bool) -> Result<Key> {
         let key = self.reserve()?;
         self.state
             .lock()
             .windows
-            .insert(self.salt.index(key), Window { pd, tied, key, region: None });
+            .insert(self.salt.index(key), Window { pd, is_type_2, key, region: None });
         Ok(key)
     }
 
@@ -69,10 +68,10 @@ impl Keys {
         let (mut state, index) = (self.state.lock(), self.salt.index(binding.window));
         let window =
             state.windows.get(&index).filter(|_| self.salt.index(binding.new_key) == index);
-        let &Window { pd: own_pd, tied, .. } =
+        let &Window { pd: own_pd, is_type_2, .. } =
             window.ok_or_else(|| because!(REFUSED, "the window is gone"))?;
         demand!(own_pd == pd, REFUSED, "the window belongs to another protection domain")?;
-        if tied {
+        if is_type_2 {
             demand!(binding.len != 0, REFUSED, "a type 2 window cannot be empty")?;
             demand!(
                 !self.is_published(index),
@@ -91,7 +90,7 @@ impl Keys {
             let region = self.salt.index(binding.region_key);
             window.region = Some(region);
             state.bound.entry(region).or_default().insert(index);
-            let access = record.access | if tied { Access::TYPE_2 } else { Access(0) };
+            let access = record.access | if is_type_2 { Access::TYPE_2 } else { Access(0) };
             // SAFETY: it lies in a region, which cannot be withdrawn while it is bound.
             unsafe { self.publish(&KeyRecord { access, qp, ..record }) };
         }
@@ -105,7 +104,7 @@ impl Keys {
         state
             .windows
             .get(&index)
-            .filter(|window| window.tied && window.pd == pd && window.key == key)
+            .filter(|window| window.is_type_2 && window.pd == pd && window.key == key)
             .ok_or_else(|| {
                 because!(
                     REFUSED,

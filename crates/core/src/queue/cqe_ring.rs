@@ -48,7 +48,7 @@ shareable! {
         first: AtomicU32,
         /// Nonzero once there is a second. Entries are then stamped, and taken in the order of
         /// their stamps.
-        crowded: AtomicU32,
+        has_many_senders: AtomicU32,
         has_channel: AtomicU32,
         /// An `Arming` in the low two bits, and a count above. A sender calls once for each value.
         /// Only the owner writes it, so a sender that dies before its call hides nothing from the
@@ -64,7 +64,7 @@ shareable! {
     }
 
     #[repr(align(64))]
-    struct Line {
+    struct CqeLine {
         /// An entry's number, from 1, written last. In line 0: how many entries the owner has
         /// taken.
         number: AtomicU64,
@@ -76,7 +76,7 @@ shareable! {
 
 /// A place in a CQE ring.
 struct Cursor {
-    lines: Shared<[Line]>,
+    lines: Shared<[CqeLine]>,
     /// How many entries lie before it.
     count: u64,
     index: usize,
@@ -85,10 +85,10 @@ struct Cursor {
 
 impl Cursor {
     fn at_oldest(segment: &Segment, info: &CqInfo, sender: u8) -> Result<Cursor> {
-        let len = info.ring_size / size_of::<Line>() as u32;
+        let len = info.ring_size / size_of::<CqeLine>() as u32;
         require(LINES.contains(&len) && len.is_power_of_two(), Errno::INVAL)?;
         let offset = segment.cqe_ring_area(sender).start.saturating_add(info.ring_offset);
-        let lines = segment.view::<Line>(offset, len as usize)?;
+        let lines = segment.view::<CqeLine>(offset, len as usize)?;
         let count = lines[0].number.load(Acquire);
         let payloads = Payloads {
             progress: lines.project(|lines| &lines[0].spare),
@@ -108,7 +108,7 @@ impl Cursor {
 
     /// The entry here, if it has been written. Acquire: pairs with `CqeWriter::push`.
     #[inline]
-    fn entry(&self) -> Option<&Line> {
+    fn entry(&self) -> Option<&CqeLine> {
         Some(&self.lines[self.index])
             .filter(|line| line.number.load(Acquire) == self.count.wrapping_add(1))
     }
@@ -191,7 +191,7 @@ impl CqeWriter {
         }
         let first = shared.first.compare_exchange(0, sender.into(), SeqCst, SeqCst);
         let is_first = first.is_ok() || first == Err(sender.into());
-        shared.crowded.fetch_or((!is_first).into(), SeqCst);
+        shared.has_many_senders.fetch_or((!is_first).into(), SeqCst);
         let taken = cursor.lines[0].number.load(Acquire);
         let (inherited, (complained_at, answered, outbox, missed)) =
             (cursor.count, Default::default());
@@ -295,7 +295,7 @@ impl CqeWriter {
     #[inline(always)]
     fn write(&self, state: &mut WriterState, mut cqe: Cqe) {
         let shared = &*self.shared;
-        if self.timestamps || shared.crowded.load(Relaxed) != 0 {
+        if self.timestamps || shared.has_many_senders.load(Relaxed) != 0 {
             cqe.stamp = timestamp();
         }
         let line = &state.cursor.lines[state.cursor.index];
@@ -347,7 +347,7 @@ impl CqeRings {
         let lines = (depth + 2).next_power_of_two().clamp(*LINES.start(), *LINES.end());
         let blocks = [
             heaps.main.allocate(size_of::<SharedCqState>())?,
-            heaps.cqe_rings.allocate(2 * lines as usize * size_of::<Line>())?,
+            heaps.cqe_rings.allocate(2 * lines as usize * size_of::<CqeLine>())?,
         ];
         let shared = segment.one::<SharedCqState>(blocks[0].offset)?;
         // Relaxed: senders find the shared state through a checksummed record.

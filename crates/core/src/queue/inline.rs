@@ -1,8 +1,9 @@
 //! Small messages that travel beside their completions, as with mlx5's scatter to CQE.
 //!
-//! A receive buffer that the sender has not mapped would cost it a system call. So the payload waits
-//! in the CQE ring, and the owner *places* it when it takes the entry. A sender whose next request
-//! could pass the payload places it itself. One word says how far that has come, and who is at it.
+//! A receive buffer that the sender has not mapped would cost it a system call. So the payload
+//! waits in the CQE ring, and the owner *places* it when it takes the entry. A sender whose next
+//! request could pass the payload places it itself. One word says how far that has come, and who is
+//! at it.
 
 use crate::memory::{IoVec, KeyUse, copy};
 use softhca_os::atomic::{AtomicU32, AtomicU64};

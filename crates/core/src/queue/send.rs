@@ -13,8 +13,8 @@ use softhca_shm::{QpContext, Shared};
 use softhca_types::limits::MAX_WR;
 use softhca_types::reason::in_range;
 use softhca_types::{
-    Address, Addressing, Binding, Cqe, Opcode, QpTraits, QpType, Qpn, Result, Sge, WorkRequest,
-    Wqe, demand, require,
+    Address, Addressing, Cqe, Opcode, QpTraits, QpType, Qpn, Result, Sge, WorkRequest, Wqe, demand,
+    require,
 };
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
@@ -53,22 +53,13 @@ impl Ring {
         // SAFETY: the caller's promise, and `check` has made sure that the data fits.
         unsafe {
             let wqe = &*entry.cast::<Wqe>();
-            let data = std::slice::from_raw_parts(entry.add(self.data_offset), data_len(wqe));
+            let data = std::slice::from_raw_parts(entry.add(self.data_offset), wqe.data_len());
             WorkRequest {
                 wqe,
                 data,
                 address: has_address.then(|| &*entry.add(size_of::<Wqe>()).cast()),
             }
         }
-    }
-}
-
-#[inline(always)]
-fn data_len(wqe: &Wqe) -> usize {
-    match wqe.opcode {
-        Opcode::Bind => size_of::<Binding>(),
-        _ if wqe.is_inline => wqe.len as usize,
-        _ => usize::from(wqe.sges) * size_of::<Sge>(),
     }
 }
 
@@ -186,7 +177,7 @@ impl SqProducer {
                 "the request has {len} inline bytes, and max_inline_data is {max_inline_data}"
             );
             rule!(
-                opcode.has_buffers() && !opcode.fetches(),
+                opcode.has_buffers() && !opcode.is_rd_atomic(),
                 INVAL,
                 "{opcode} takes no inline bytes"
             );
@@ -220,7 +211,7 @@ impl SqProducer {
         let (ring, number) = (&*self.ring, self.ring.head.load(Relaxed).wrapping_add(self.staged));
         // Acquire: as in `begin`.
         require(number.wrapping_sub(ring.done.load(Acquire)) <= ring.mask, Errno::NOMEM)?;
-        let (entry, data) = (ring.entry(number), data.get(..data_len(wqe)).ok_or(Errno::INVAL)?);
+        let (entry, data) = (ring.entry(number), data.get(..wqe.data_len()).ok_or(Errno::INVAL)?);
         // SAFETY: the consumer is done with this entry, which has room for what `check` allows.
         unsafe {
             entry.cast::<Wqe>().write(Wqe { flags: wqe.flags | self.flags, ..*wqe });

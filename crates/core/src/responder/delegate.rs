@@ -5,7 +5,7 @@
 
 use super::execute::apply_atomic;
 use super::view::QpView;
-use super::{Responder, View, Visit};
+use super::{Admitted, Responder, View};
 use crate::peer::Peer;
 use softhca_os::maps;
 use softhca_shm::Mailbox;
@@ -31,7 +31,7 @@ const WORDS: usize = 6;
 const ANSWER: usize = WORDS;
 
 plain! {
-    struct Request { iova: u64, operands: [u64; 2], inbox: Qpn, qpn: Qpn, generation: u32, rkey: Key, opcode: u64 }
+    struct Request { iova: u64, operands: [u64; 2], dest: Qpn, qpn: Qpn, generation: u32, rkey: Key, opcode: u64 }
 }
 
 fn shift(mailbox: &Mailbox, from: u32, to: u32) -> bool {
@@ -46,14 +46,14 @@ impl DelegatedAtomic {
         view: &View,
         &Wqe { remote_addr: iova, operands, rkey, opcode, .. }: &Wqe,
     ) -> Result<DelegatedAtomic, Nak> {
-        let QpView { peer, number: inbox, record: QpRecord { generation, .. }, .. } = &view.inbox;
+        let QpView { peer, number: dest, record: QpRecord { generation, .. }, .. } = &view.dest;
         let free =
             peer.sender_state.mailboxes.iter().position(|mailbox| shift(mailbox, FREE, FILLING));
         let mailbox =
             free.map(|at| peer.sender_state.project(|all| &all.mailboxes[at])).ok_or(Nak::Busy)?;
-        let (inbox, generation, qpn) = (*inbox, *generation, view.qp::<false>().number);
+        let (dest, generation, qpn) = (*dest, *generation, view.qp::<false>().number);
         let request =
-            Request { iova, operands, inbox, qpn, generation, rkey, opcode: opcode as u64 };
+            Request { iova, operands, dest, qpn, generation, rkey, opcode: opcode as u64 };
         let words: [u64; WORDS] = zerocopy::transmute!(request);
         mailbox.words.iter().zip(words).for_each(|(shared, word)| shared.store(word, Relaxed));
         mailbox.state.store(POSTED, Release);
@@ -80,15 +80,15 @@ impl Drop for DelegatedAtomic {
 }
 
 fn carry_out(own: &Arc<Peer>, request: Request) -> Result<u64, Nak> {
-    let Request { iova: remote_addr, operands, inbox, qpn, generation, rkey, opcode } = request;
+    let Request { iova: remote_addr, operands, dest, qpn, generation, rkey, opcode } = request;
     let opcode = Opcode::from_repr(opcode as u8).filter(|opcode| opcode.is_atomic());
     let wqe = Wqe { remote_addr, rkey, ..Wqe::new(opcode.ok_or(Nak::InvalidRequest)?, 0, 0) };
     // The sender has been admitted, so it does not matter who it is.
     let origin = Origin { qpn, responder: QpType::Rc, pkey: 0 };
-    let mut responder = Responder::new(origin, (own.clone(), inbox), None);
-    let Visit { guard, target, .. } = responder.guard::<false>()?;
-    target.refresh_inbox()?;
-    let QpView { context, record, .. } = &target.view.inbox;
+    let mut responder = Responder::new(origin, (own.clone(), dest), None);
+    let Admitted { guard, target, .. } = responder.guard::<false>()?;
+    target.refresh_dest()?;
+    let QpView { context, record, .. } = &target.view.dest;
     require(context.is_open() && record.generation == generation, Nak::Silent)?;
     let word = target.view.locate_word(&guard, &mut target.regions, qpn, &wqe)?.word();
     // The program may have unmapped the region unseen, which must not crash our thread.

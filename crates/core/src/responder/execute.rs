@@ -2,7 +2,7 @@
 
 use super::delegate::DelegatedAtomic;
 use super::keys::atomic_right;
-use super::{Target, View, Visit};
+use super::{Admitted, Target, View};
 use crate::memory::{IoVec, RegionCache, copy};
 use Opcode::*;
 use rustix::io::Errno;
@@ -43,7 +43,7 @@ fn transfer<const TO: usize, const FROM: usize>(
     })
 }
 
-impl<'g> Visit<'g> {
+impl<'g> Admitted<'g> {
     /// Carries out one part of a request. `local` finds the requester's side of that part, and is
     /// called when a NIC would look at it. A part that fails may be tried again.
     #[inline(always)]
@@ -58,7 +58,7 @@ impl<'g> Visit<'g> {
         let mut cqe =
             Cqe { qpn: view.qp::<FAST>().number, ..Cqe::of_message(wqe, view.origin.qpn) };
         if receives.is_inlining && !matches!(wqe.opcode, Send | SendImm) {
-            receives.settle(guard, &view.inbox, regions)?;
+            receives.settle(guard, &view.dest, regions)?;
         }
         match (wqe.opcode, address.filter(|_| !FAST)) {
             (Send | SendImm, Some(address)) => {
@@ -71,10 +71,10 @@ impl<'g> Visit<'g> {
                 let grh = address.grh(wqe.len, wqe.opcode == SendImm);
                 let from = [IoVec::source(&grh[offset as usize..]), from];
                 cqe = cqe.of_datagram(address);
-                if receives.send_inline(guard, &view.inbox, regions, cqe, Some(part), from)? {
+                if receives.send_inline(guard, &view.dest, regions, cqe, Some(part), from)? {
                     return Ok(());
                 }
-                let to = receives.locate::<FAST>(guard, &view.inbox, regions, len, part)?;
+                let to = receives.locate::<FAST>(guard, &view.dest, regions, len, part)?;
                 transfer([to], from, Nak::ReceiveFault)?;
             }
             (Send | SendImm | SendInv, _) => {
@@ -83,16 +83,16 @@ impl<'g> Visit<'g> {
                 let whole =
                     || (part.len == wqe.len && part.is_last && !invalidates).then_some(part);
                 if (!FAST || receives.is_inlining)
-                    && receives.send_inline(guard, &view.inbox, regions, cqe, whole(), [from])?
+                    && receives.send_inline(guard, &view.dest, regions, cqe, whole(), [from])?
                 {
                     return Ok(());
                 }
                 if invalidates && receives.invalidated != Some(Key(wqe.imm)) {
-                    receives.locate::<false>(guard, &view.inbox, regions, wqe.len, part)?;
+                    receives.locate::<false>(guard, &view.dest, regions, wqe.len, part)?;
                     view.invalidate(regions, Key(wqe.imm))?;
                     receives.invalidated = Some(Key(wqe.imm));
                 }
-                let to = receives.locate::<FAST>(guard, &view.inbox, regions, wqe.len, part)?;
+                let to = receives.locate::<FAST>(guard, &view.dest, regions, wqe.len, part)?;
                 transfer([to], [from], Nak::ReceiveFault)?;
             }
             (Write, _) => {
@@ -108,7 +108,7 @@ impl<'g> Visit<'g> {
                 let is_that_packet = || part.is_last && part.len <= view.path_mtu();
                 let is_denied = !FAST && to.err() == Some(Nak::AccessViolation) && is_that_packet();
                 if to.is_ok() || is_denied {
-                    receives.take(guard, &view.inbox)?;
+                    receives.take(guard, &view.dest)?;
                 }
                 require(!is_denied, Nak::ImmediateDenied)?;
                 transfer([to?], [from], Nak::AccessViolation)?;
@@ -159,7 +159,7 @@ impl<'g> Visit<'g> {
             (LocalInv | Bind, _) => return Err(Stop::LocalOperation),
         }
         if part.is_last {
-            receives.complete(guard, &view.inbox, cqe)?;
+            receives.complete(guard, &view.dest, cqe)?;
         }
         Ok(())
     }

@@ -20,8 +20,8 @@ impl View {
     }
 
     pub(super) fn check_qkey(&self, qkey: u32) -> Result<(), Nak> {
-        let own = self.inbox.record.qkey;
-        self.inbox.peer.segment().header().count(Counter::QkeyViolations, (qkey != own).into());
+        let own = self.dest.record.qkey;
+        self.dest.peer.segment().header().count(Counter::QkeyViolations, (qkey != own).into());
         demand!(qkey == own, Nak::Silent, "its Q_Key is {qkey:#x}, not {own:#x}")
     }
 
@@ -40,7 +40,7 @@ impl View {
     /// What a request through QP `qpn` asks of its rkey.
     #[inline(always)]
     fn use_of(&self, qpn: Qpn, rights: Access, wqe: &Wqe) -> KeyUse {
-        let (key, pd, through) = (wqe.rkey, self.inbox.record.pd, Some(qpn));
+        let (key, pd, through) = (wqe.rkey, self.dest.record.pd, Some(qpn));
         KeyUse { key, pd, rights, iova: wqe.remote_addr, len: wqe.len, through }
     }
 
@@ -55,7 +55,7 @@ impl View {
             Access::REMOTE_ATOMIC => "the atomic",
             _ => "the flush",
         };
-        because!(Nak::AccessViolation, "{}", self.inbox.peer.space.why_refused(what, key_use))
+        because!(Nak::AccessViolation, "{}", self.dest.peer.space.why_refused(what, key_use))
     }
 
     /// Checks a whole READ or WRITE, and finds one part of it.
@@ -74,7 +74,7 @@ impl View {
             return Ok(IoVec::target(&mut []));
         }
         let key_use = self.use_of(self.qp::<FAST>().number, right, wqe);
-        let found = regions.locate::<FAST>(guard, &self.inbox.peer.space, key_use, part);
+        let found = regions.locate::<FAST>(guard, &self.dest.peer.space, key_use, part);
         found.map_err(|miss| if FAST { Nak::Busy } else { self.violation(key_use, miss) })
     }
 
@@ -94,7 +94,7 @@ impl View {
             )
         };
         let key_use = KeyUse { len: 8, ..self.use_of(qpn, atomic_right(wqe.opcode), wqe) };
-        let (space, violation) = (&self.inbox.peer.space, |miss| self.violation(key_use, miss));
+        let (space, violation) = (&self.dest.peer.space, |miss| self.violation(key_use, miss));
         aligned(wqe.remote_addr)?;
         let region = regions.get(space, wqe.rkey);
         aligned(
@@ -115,7 +115,7 @@ impl View {
         len: u64,
     ) -> Result<IoVec<'a>, Nak> {
         let (CqInfo { notify_key: key, notify_mask, .. }, space) =
-            (self.inbox.record.cq, &self.inbox.peer.space);
+            (self.dest.record.cq, &self.dest.peer.space);
         let iova = (notify.0 & notify_mask).into();
         let key_use = KeyUse { key, pd: 0, rights: Access::NOTIFY, iova, len: 4, through: None };
         region.locate::<FAST>(guard, space, key_use, Part::whole(len)).map_err(|miss| match key {
@@ -129,7 +129,7 @@ impl View {
         let right =
             Access((wqe.imm & (IBV_FLUSH_GLOBAL | IBV_FLUSH_PERSISTENT)) * IBV_ACCESS_FLUSH_GLOBAL);
         self.allow::<false>(right)?;
-        let region = regions.get(&self.inbox.peer.space, wqe.rkey);
+        let region = regions.get(&self.dest.peer.space, wqe.rkey);
         let (iova, len) = match wqe.operands {
             [len, 0] => (wqe.remote_addr, len),
             _ => (region.map_or(0, |whole| whole.record.iova), 0),
@@ -148,7 +148,7 @@ impl View {
         let is_tied = |window: &&Region| {
             window.record.access.contains(Access::TYPE_2) && window.record.qp == qpn
         };
-        let window = regions.get(&self.inbox.peer.space, rkey);
+        let window = regions.get(&self.dest.peer.space, rkey);
         require(window.err() != Some(Miss::Busy), Nak::Busy)?;
         let window = window.ok().filter(is_tied);
         window.map(Region::invalidate).ok_or_else(|| {

@@ -41,7 +41,7 @@ pub struct Responder {
 struct View {
     origin: Origin,
     /// What has the receives and the memory: the QP, or an XRC SRQ.
-    inbox: QpView,
+    dest: QpView,
     /// For XRC, the QP. It may belong to another process, even one that has exited.
     xrc_qp: Option<QpView>,
 }
@@ -49,7 +49,7 @@ struct View {
 impl View {
     #[inline(always)]
     fn qp<const FAST: bool>(&self) -> &QpView {
-        self.xrc_qp.as_ref().filter(|_| !FAST).unwrap_or(&self.inbox)
+        self.xrc_qp.as_ref().filter(|_| !FAST).unwrap_or(&self.dest)
     }
 }
 
@@ -67,21 +67,21 @@ struct Target {
 }
 
 /// The right to touch a destination's memory.
-pub struct Visit<'a> {
+pub struct Admitted<'a> {
     guard: AccessGuard<'a>,
     _xrc_guard: Option<AccessGuard<'a>>,
     target: &'a mut Target,
 }
 
 impl Responder {
-    /// `xrc_qp` is given if `inbox` is an XRC SRQ.
+    /// `xrc_qp` is given if `dest` is an XRC SRQ.
     pub fn new(
         origin: Origin,
-        inbox: (Arc<Peer>, Qpn),
+        dest: (Arc<Peer>, Qpn),
         xrc_qp: Option<(Arc<Peer>, Qpn)>,
     ) -> Box<Responder> {
-        let (peer, xrc_peer) = (inbox.0.clone(), xrc_qp.as_ref().map(|qp| qp.0.clone()));
-        let view = View { origin, inbox: QpView::new(inbox), xrc_qp: xrc_qp.map(QpView::new) };
+        let (peer, xrc_peer) = (dest.0.clone(), xrc_qp.as_ref().map(|qp| qp.0.clone()));
+        let view = View { origin, dest: QpView::new(dest), xrc_qp: xrc_qp.map(QpView::new) };
         let (regions, notify_region, receives, delegated, has_changed_xrc, told_of_drop) =
             Default::default();
         let admitted = Checksum::NEVER;
@@ -106,7 +106,7 @@ impl Responder {
     /// The number of the QP, or of the XRC SRQ.
     #[inline]
     pub fn number(&self) -> Qpn {
-        self.target.view.inbox.number
+        self.target.view.dest.number
     }
 
     pub fn min_rnr_timer(&self) -> u8 {
@@ -131,7 +131,7 @@ impl Responder {
 
     /// Has unreliable messages stop waiting for room in the CQ, until there is some.
     pub fn stop_waiting_for_room(&mut self) {
-        self.target.receives.is_clogged = true;
+        self.target.receives.cq_stays_full = true;
     }
 
     /// An XRC QP whose holders must be told that its state has changed.
@@ -142,7 +142,7 @@ impl Responder {
 
     /// Sets the guards, and checks nothing.
     #[inline(always)]
-    fn guard<const FAST: bool>(&mut self) -> Result<Visit<'_>, Nak> {
+    fn guard<const FAST: bool>(&mut self) -> Result<Admitted<'_>, Nak> {
         if self.reader_slot.is_none() {
             self.count_visit();
         }
@@ -153,7 +153,7 @@ impl Responder {
         };
         let xrc = self.xrc_peer.as_ref().filter(|_| !FAST);
         let _xrc_guard = xrc.map(|peer| peer.guard(hint + 1).ok_or(Nak::Busy)).transpose()?;
-        Ok(Visit { guard, _xrc_guard, target: &mut self.target })
+        Ok(Admitted { guard, _xrc_guard, target: &mut self.target })
     }
 
     #[inline(never)]
@@ -168,9 +168,9 @@ impl Responder {
     /// Checks that the destination takes our requests. One that finds nothing changed since the
     /// last time is not checked again.
     #[inline(always)]
-    pub fn enter<const FAST: bool>(&mut self) -> Result<Visit<'_>, Nak> {
+    pub fn enter<const FAST: bool>(&mut self) -> Result<Admitted<'_>, Nak> {
         let visit = self.guard::<FAST>()?;
-        let QpView { process, context, .. } = &visit.target.view.inbox;
+        let QpView { process, context, .. } = &visit.target.view.dest;
         let is_open = process.is_alive() && process.is_open() && context.is_open();
         if !(is_open && context.record.checksum() == visit.target.admitted) {
             require(!FAST, Nak::Busy)?;
@@ -184,9 +184,10 @@ impl Responder {
     #[cold]
     pub fn give_back_receive(&mut self) {
         const GUARD_WAIT: Duration = Duration::from_secs(1);
-        let give_back = |Visit { target: Target { view, receives, .. }, guard, .. }: Visit| {
-            receives.give_back(&guard, &view.inbox)
-        };
+        let give_back =
+            |Admitted { target: Target { view, receives, .. }, guard, .. }: Admitted| {
+                receives.give_back(&guard, &view.dest)
+            };
         wait_until(GUARD_WAIT, || {
             !self.holds_receive() || self.guard::<false>().map(give_back).is_ok()
         });
@@ -200,10 +201,10 @@ impl Drop for Responder {
     }
 }
 
-impl Visit<'_> {
+impl Admitted<'_> {
     /// Changes when the QP is reset or replaced, which ends any message that was under way.
     pub fn generation(&self) -> u32 {
-        self.target.view.inbox.record.generation
+        self.target.view.dest.record.generation
     }
 }
 
@@ -212,15 +213,15 @@ impl Target {
     fn admit(&mut self) -> Result<(), Nak> {
         self.admitted = Checksum::NEVER;
         let Some(qp) = &mut self.view.xrc_qp else {
-            self.refresh_inbox()?;
-            self.view.inbox.admit(&self.view.origin)?;
-            self.admitted = self.view.inbox.checksum;
+            self.refresh_dest()?;
+            self.view.dest.admit(&self.view.origin)?;
+            self.admitted = self.view.dest.checksum;
             return Ok(());
         };
         qp.refresh()?;
         self.has_changed_xrc |= qp.admit(&self.view.origin)?;
-        let (domain, found) = (qp.record.xrcd, self.refresh_inbox());
-        let QpView { process, record, number, .. } = &self.view.inbox;
+        let (domain, found) = (qp.record.xrcd, self.refresh_dest());
+        let QpView { process, record, number, .. } = &self.view.dest;
         match found {
             Ok(()) if record.kind == XRC_SRQ && record.xrcd == domain => Ok(()),
             Err(Nak::Busy) => found,
@@ -230,16 +231,16 @@ impl Target {
         }
     }
 
-    /// Checks that the inbox's process is open, and brings our copy of its record up to date.
-    fn refresh_inbox(&mut self) -> Result<(), Nak> {
-        let (inbox, generation) = (&mut self.view.inbox, self.receives.generation);
-        require(inbox.process.is_alive(), Nak::Silent)?;
-        if !inbox.process.is_open() {
-            return Err(if inbox.process.opens_soon() { Nak::Busy } else { Nak::Silent });
+    /// Checks that the destination's process is open, and brings our copy of its record up to date.
+    fn refresh_dest(&mut self) -> Result<(), Nak> {
+        let (dest, generation) = (&mut self.view.dest, self.receives.generation);
+        require(dest.process.is_alive(), Nak::Silent)?;
+        if !dest.process.is_open() {
+            return Err(if dest.process.opens_soon() { Nak::Busy } else { Nak::Silent });
         }
-        inbox.refresh()?;
-        if inbox.record.generation != generation {
-            self.receives = Receives::of_generation(inbox.record.generation);
+        dest.refresh()?;
+        if dest.record.generation != generation {
+            self.receives = Receives::of_generation(dest.record.generation);
         }
         Ok(())
     }

@@ -1,6 +1,6 @@
 //! What a NAK does to the responder's QP, and who hears of its reason.
 
-use super::{Responder, Target, Visit};
+use super::{Admitted, Responder, Target};
 use softhca_os::wait_until;
 use softhca_shm::{ResponderState, error_detail};
 use softhca_types::{Cqe, Nak, because, reason, status_name};
@@ -56,7 +56,7 @@ impl Responder {
     }
 }
 
-impl Visit<'_> {
+impl Admitted<'_> {
     /// Returns a line to print, unless the owner is left to print it.
     fn fail(
         &mut self,
@@ -66,13 +66,13 @@ impl Visit<'_> {
         side: Side,
     ) -> Option<String> {
         let Target { view, receives, has_changed_xrc, .. } = &mut *self.target;
-        let (qp, inbox) = (view.qp::<false>(), &view.inbox);
+        let (qp, dest) = (view.qp::<false>(), &view.dest);
         (qp.context.is_open() && qp.is_same_generation()).then_some(())?;
         let (from, status) = (qp.record.dest_qp, status_name(nak.status()));
         let text = format!("refused a request of {from} with {status}: {why}");
-        let failed_receive = nak.receive_status().filter(|_| inbox.is_same_generation());
+        let failed_receive = nak.receive_status().filter(|_| dest.is_same_generation());
         match failed_receive {
-            Some(_) => error_detail::leave(inbox.peer.segment(), qp.number, why),
+            Some(_) => error_detail::leave(dest.peer.segment(), qp.number, why),
             None => error_detail::leave(
                 qp.peer.segment(),
                 qp.number,
@@ -89,7 +89,7 @@ impl Visit<'_> {
         if let Some(status) = failed_receive {
             let _ = receives.complete(
                 &self.guard,
-                inbox,
+                dest,
                 Cqe { qpn: qp.number, ..Cqe::of_failed_receive(status) },
             );
         }

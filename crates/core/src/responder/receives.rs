@@ -21,7 +21,7 @@ pub(super) struct Receives {
     /// The key that the message has invalidated, if it could not be completed at once.
     pub invalidated: Option<Key>,
     /// Whether an unreliable sender has given up waiting for room in its CQE ring.
-    pub is_clogged: bool,
+    pub cq_stays_full: bool,
     /// Whether a payload that went inline may be yet to be placed.
     pub is_inlining: bool,
 }
@@ -45,15 +45,15 @@ impl Receives {
 
     /// Takes a receive, unless one is held.
     #[inline(always)]
-    pub fn take(&mut self, _: &AccessGuard, inbox: &QpView) -> Result<(), Nak> {
+    pub fn take(&mut self, _: &AccessGuard, dest: &QpView) -> Result<(), Nak> {
         if self.queues.is_none() {
-            self.open_queues(inbox)?;
+            self.open_queues(dest)?;
         }
         if let (Some((ring, writer)), false) = (&self.queues, self.is_held) {
-            require(writer.has_room(), if self.is_clogged { Nak::Rnr } else { Nak::Busy })?;
-            let to = (inbox.peer.sender, inbox.number.index());
-            (self.is_clogged, self.invalidated) = (false, None);
-            self.is_held = ring.take(inbox.peer.segment(), to, &mut self.receive);
+            require(writer.has_room(), if self.cq_stays_full { Nak::Rnr } else { Nak::Busy })?;
+            let to = (dest.peer.sender, dest.number.index());
+            (self.cq_stays_full, self.invalidated) = (false, None);
+            self.is_held = ring.take(dest.peer.segment(), to, &mut self.receive);
         }
         require(self.is_held, Nak::Rnr)
     }
@@ -63,17 +63,17 @@ impl Receives {
     pub fn locate<'a, const FAST: bool>(
         &mut self,
         guard: &'a AccessGuard,
-        inbox: &QpView,
+        dest: &QpView,
         regions: &'a mut RegionCache,
         len: u64,
         part: Part,
     ) -> Result<IoVec<'a>, Nak> {
-        self.take(guard, inbox)?;
-        let (space, list) = (&inbox.peer.space, &self.receive.list[..]);
-        let grant = (inbox.record.receive_pd, Access::LOCAL_WRITE);
+        self.take(guard, dest)?;
+        let (space, list) = (&dest.peer.space, &self.receive.list[..]);
+        let grant = (dest.record.receive_pd, Access::LOCAL_WRITE);
         if !FAST {
             let room: u64 = list.iter().map(|sge| u64::from(sge.length)).sum();
-            let is_datagram = QpType::from_repr(inbox.record.kind).is_some_and(QpType::is_datagram);
+            let is_datagram = QpType::from_repr(dest.record.kind).is_some_and(QpType::is_datagram);
             let grh = if is_datagram { ", 40 of them for its GRH" } else { "" };
             demand!(
                 len <= room,
@@ -97,14 +97,14 @@ impl Receives {
     pub fn send_inline<const N: usize>(
         &mut self,
         guard: &AccessGuard,
-        inbox: &QpView,
+        dest: &QpView,
         regions: &mut RegionCache,
         cqe: Cqe,
         whole: Option<Part>,
         payload: [IoVec; N],
     ) -> Result<bool, Nak> {
-        let space = &inbox.peer.space;
-        self.take(guard, inbox)?;
+        let space = &dest.peer.space;
+        self.take(guard, dest)?;
         if let (Some((ring, writer)), Some(part), Some(sge)) =
             (&self.queues, whole, self.receive.list.first())
             && (1..=MAX_INLINE_RECEIVE).contains(&part.len)
@@ -112,9 +112,9 @@ impl Receives {
             && space.is_reachable_peer()
         {
             let (pd, rights, iova) =
-                (inbox.record.receive_pd, Access::LOCAL_WRITE, sge.addr.wrapping_add(part.offset));
+                (dest.record.receive_pd, Access::LOCAL_WRITE, sge.addr.wrapping_add(part.offset));
             let to = KeyUse { key: sge.lkey, pd, rights, iova, len: part.len, through: None };
-            let cqe = Cqe { wr_id: self.receive.ticket.0, source: inbox.record.source, ..cqe };
+            let cqe = Cqe { wr_id: self.receive.ticket.0, source: dest.record.source, ..cqe };
             if regions.is_unmapped(space, to) && writer.push_inline(cqe, to, payload).is_some() {
                 ring.finish(&self.receive);
                 (self.is_held, self.is_inlining) = (false, true);
@@ -122,7 +122,7 @@ impl Receives {
             }
         }
         if self.is_inlining {
-            self.settle(guard, inbox, regions)?;
+            self.settle(guard, dest, regions)?;
         }
         Ok(false)
     }
@@ -132,14 +132,12 @@ impl Receives {
     pub fn settle(
         &mut self,
         guard: &AccessGuard,
-        inbox: &QpView,
+        dest: &QpView,
         regions: &mut RegionCache,
     ) -> Result<(), Nak> {
         let place = |to: KeyUse, payload: IoVec| {
             copy(
-                [regions
-                    .locate::<false>(guard, &inbox.peer.space, to, Part::whole(to.len))
-                    .ok()?],
+                [regions.locate::<false>(guard, &dest.peer.space, to, Part::whole(to.len)).ok()?],
                 [payload],
             )
             .ok()
@@ -151,9 +149,9 @@ impl Receives {
 
     /// Completes the receive that is held.
     #[inline(always)]
-    pub fn complete(&mut self, _: &AccessGuard, inbox: &QpView, cqe: Cqe) -> Result<(), Nak> {
+    pub fn complete(&mut self, _: &AccessGuard, dest: &QpView, cqe: Cqe) -> Result<(), Nak> {
         let (ring, writer) = self.queues.as_ref().filter(|_| self.is_held).ok_or(Nak::Silent)?;
-        let (wr_id, source) = (self.receive.ticket.0, inbox.record.source);
+        let (wr_id, source) = (self.receive.ticket.0, dest.record.source);
         require(writer.push(Cqe { wr_id, source, ..cqe }), Nak::Busy)?;
         ring.finish(&self.receive);
         self.is_held = false;
@@ -161,12 +159,12 @@ impl Receives {
     }
 
     /// The QP need not admit us: the ring is there for as long as it has the same generation.
-    pub fn give_back(&self, _: &AccessGuard, inbox: &QpView) {
+    pub fn give_back(&self, _: &AccessGuard, dest: &QpView) {
         let ring =
             self.queues.as_ref().map(|queues| &queues.0).filter(|ring| ring.info.shared != 0);
-        if let Some(ring) = ring.filter(|_| inbox.is_same_generation()) {
+        if let Some(ring) = ring.filter(|_| dest.is_same_generation()) {
             ring.give_back(self.receive.ticket);
-            inbox.peer.segment().interrupt(inbox.record.object);
+            dest.peer.segment().interrupt(dest.record.object);
         }
     }
 }

@@ -75,17 +75,17 @@ impl Sends {
         };
         let (wqe, buffers) = (*request.wqe, request.list().iter().filter_map(place).collect());
         let mut new = Posted { wqe, buffers, digest: None };
-        new.digest = (!wqe.opcode.fetches()).then(|| digest(&new.buffers)).flatten();
+        new.digest = (!wqe.opcode.is_rd_atomic()).then(|| digest(&new.buffers)).flatten();
         let mut outstanding = self.outstanding.lock();
         // A READ or an atomic may fill the buffer of an earlier send, or of a later one that is
         // fenced.
-        if wqe.opcode.fetches() {
+        if wqe.opcode.is_rd_atomic() {
             outstanding
                 .iter_mut()
                 .filter(|old| old.digest.is_some() && old.overlaps(&new))
                 .for_each(|old| old.digest = None);
         } else if wqe.has(IBV_SEND_FENCE)
-            && outstanding.iter().any(|old| old.wqe.opcode.fetches() && old.overlaps(&new))
+            && outstanding.iter().any(|old| old.wqe.opcode.is_rd_atomic() && old.overlaps(&new))
         {
             new.digest = None;
         }
@@ -135,8 +135,8 @@ impl Sends {
     }
 
     /// How many READs and atomics are outstanding.
-    pub fn fetches(&self) -> usize {
-        self.outstanding.lock().iter().filter(|posted| posted.wqe.opcode.fetches()).count()
+    pub fn is_rd_atomic(&self) -> usize {
+        self.outstanding.lock().iter().filter(|posted| posted.wqe.opcode.is_rd_atomic()).count()
     }
 
     /// The oldest request that names `key`.

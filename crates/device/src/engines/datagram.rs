@@ -17,7 +17,8 @@ pub struct Engine {
     psn: Psn,
 }
 
-/// A Q_Key with its top bit set stands for the QP's own, as in `set_ud_wqe` of rdma-core's hns provider.
+/// A Q_Key with its top bit set stands for the QP's own, as in `set_ud_wqe` of rdma-core's hns
+/// provider.
 fn with_qkey(wqe: &Wqe, path: &QpPath) -> Wqe {
     Wqe { qkey: if wqe.qkey >> 31 == 0 { wqe.qkey } else { path.qkey }, ..*wqe }
 }

@@ -12,7 +12,7 @@ const REORDER_WAIT: Duration = Duration::from_millis(1);
 
 /// What becomes of one packet.
 #[derive(Clone, Copy, PartialEq, Debug)]
-pub struct Fate {
+pub struct Verdict {
     copies: usize,
     is_passed: bool,
     /// A random number that chooses the bit to flip.
@@ -22,7 +22,7 @@ pub struct Fate {
 
 /// The fate of a process's Nth request packet depends only on N and the seed. Responses are counted
 /// apart, as their number depends on timing.
-pub struct Dice {
+pub struct FaultInjector {
     faults: Faults,
     counts: [u64; 2],
 }
@@ -35,12 +35,12 @@ fn mix(value: u64) -> u64 {
     value ^ value >> 31
 }
 
-impl Dice {
-    pub fn new(faults: Faults) -> Dice {
-        Dice { faults, counts: [0; 2] }
+impl FaultInjector {
+    pub fn new(faults: Faults) -> FaultInjector {
+        FaultInjector { faults, counts: [0; 2] }
     }
 
-    pub fn roll(&mut self, is_request: bool) -> Fate {
+    pub fn roll(&mut self, is_request: bool) -> Verdict {
         let (faults, count) = (&self.faults, &mut self.counts[usize::from(is_request)]);
         *count += 1;
         // Each fault has its own number, so that adding one does not move the others.
@@ -49,7 +49,7 @@ impl Dice {
             std::array::from_fn(|which| mix(packet.wrapping_add(which as u64)));
         let strikes = |number: u64, share| (number >> 11) as f64 / ((1u64 << 53) as f64) < share;
         let copies = 1 + usize::from(strikes(repeated, faults.duplicate));
-        Fate {
+        Verdict {
             copies: if strikes(lost, faults.drop) { 0 } else { copies },
             is_passed: strikes(passed, faults.reorder),
             damage: strikes(damaged, faults.corrupt).then_some(bit),
@@ -72,7 +72,7 @@ fn damage(route: &Route, packet: &mut [u8], choice: u64) {
 
 /// The packets of one link that have yet to go.
 #[derive(Default)]
-pub struct Line {
+pub struct DelayLine {
     /// By the time at which each is due, then by its number.
     packets: BTreeMap<(Duration, u64), (Route, Vec<u8>)>,
     count: u64,
@@ -80,7 +80,7 @@ pub struct Line {
     yielding: Option<(Duration, u64)>,
 }
 
-impl Line {
+impl DelayLine {
     pub fn len(&self) -> usize {
         self.packets.len()
     }
@@ -92,7 +92,7 @@ impl Line {
     }
 
     /// Takes a packet whose ICRC is filled in.
-    pub fn push(&mut self, route: &Route, packet: &[u8], fate: Fate, now: Duration) {
+    pub fn push(&mut self, route: &Route, packet: &[u8], fate: Verdict, now: Duration) {
         for copy in 0..fate.copies {
             let (mut packet, due) = ((*route, packet.to_vec()), now + fate.delay);
             fate.damage.inspect(|&choice| damage(route, &mut packet.1, choice));
@@ -138,14 +138,15 @@ mod tests {
     /// Sends packet N at N microseconds. Returns when each comes out, and its number if it is
     /// intact.
     fn pass(spec: &str, count: u16) -> Vec<(u64, Option<u16>)> {
-        let (mut dice, mut line) = (Dice::new(spec.parse().unwrap()), Line::default());
+        let (mut injector, mut line) =
+            (FaultInjector::new(spec.parse().unwrap()), DelayLine::default());
         let mut seen = Vec::new();
         for number in (0..count).map(Some).chain([None; 5000]).enumerate() {
             let (now, mut packet) = (number.0 as u64, [0; 32]);
             if let Some(number) = number.1 {
                 packet[..2].copy_from_slice(&number.to_ne_bytes());
                 icrc::seal(&route(), 0, &mut packet);
-                line.push(&route(), &packet, dice.roll(true), Duration::from_micros(now));
+                line.push(&route(), &packet, injector.roll(true), Duration::from_micros(now));
             }
             line.release(Duration::from_micros(now), |route, packet| {
                 let is_intact = icrc::Checker::default().is_valid(route, 0, packet);

@@ -1,6 +1,6 @@
 //! What carries packets: a device's UDP port, or a Unix socket to a process on this host.
 
-use super::faults::Line;
+use super::faults::DelayLine;
 use super::tap::{Exit, Tap};
 use parking_lot::Mutex;
 use rustix::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -57,7 +57,7 @@ pub struct Link {
     /// Where batches are put together.
     pub buffer: Lock<Vec<u8>>,
     /// With the packets that it is holding back.
-    tap: Option<(Arc<Tap>, Mutex<Line>)>,
+    tap: Option<(Arc<Tap>, Mutex<DelayLine>)>,
 }
 
 /// What a packet of `len` bytes takes of a socket's buffer, at worst.

@@ -25,7 +25,7 @@ pub fn describe_self(segment: &Segment, wire: bool) {
         rustix::process::dumpable_behavior().is_ok_and(|found| found == DumpableBehavior::Dumpable);
     let (process, pid) = (&segment.header().process, std::process::id());
     process.wire.store(wire.into(), Relaxed);
-    process.sealed_off.store((!dumpable || !may_copy(pid as i32)).into(), Relaxed);
+    process.denies_copies.store((!dumpable || !may_copy(pid as i32)).into(), Relaxed);
     process.namespaces.store(namespaces(), Relaxed);
     let name = std::fs::read("/proc/self/comm").unwrap_or_default();
     for (shared, &byte) in process.name.iter().zip(name.strip_suffix(b"\n").unwrap_or_default()) {
@@ -40,7 +40,7 @@ pub fn probe(own: &Segment, peer: &Segment) -> (i32, bool) {
     let (pid, thread) = (theirs.pid.load(Relaxed) as i32, liveness::thread_id(&theirs.liveness));
     // A process id from another namespace would name someone else.
     let reachable = ours.namespaces.load(Relaxed) == theirs.namespaces.load(Relaxed)
-        && [ours, theirs].iter().all(|process| process.sealed_off.load(Relaxed) == 0)
+        && [ours, theirs].iter().all(|process| process.denies_copies.load(Relaxed) == 0)
         // SAFETY: signal 0 sends nothing. It checks that the thread belongs to the process.
         && unsafe { libc::syscall(libc::SYS_tgkill, pid, thread, 0) } == 0
         && may_copy(thread);

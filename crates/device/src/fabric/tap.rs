@@ -1,7 +1,7 @@
 //! What `--fault` and `--capture` put between a process and its sockets. Without them there is no
 //! tap.
 
-use super::faults::{Dice, Line};
+use super::faults::{DelayLine, FaultInjector};
 use crate::diag::Diagnostics;
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, poll};
@@ -26,7 +26,7 @@ const RETRY: Duration = Duration::from_micros(200);
 type File = Capture<Descriptor>;
 
 pub struct Tap {
-    dice: Mutex<Dice>,
+    injector: Mutex<FaultInjector>,
     capture: Mutex<Option<File>>,
     /// Readable when a held packet is due, and the time for which it is set.
     timer: Descriptor,
@@ -56,7 +56,7 @@ impl Tap {
         }
         let timer = time::timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)?;
         Ok(Some(Arc::new(Tap {
-            dice: Mutex::new(Dice::new(faults.clone())),
+            injector: Mutex::new(FaultInjector::new(faults.clone())),
             capture: Mutex::new(file.map(Descriptor::new).transpose()?.map(Capture::new)),
             timer: Descriptor::new(timer)?,
             alarm: Mutex::new(None),
@@ -99,7 +99,7 @@ impl Tap {
     /// Takes a batch in place of the socket, and fills in its ICRCs.
     pub fn send(
         &self,
-        (exit, line): (&impl Exit, &mut Line),
+        (exit, line): (&impl Exit, &mut DelayLine),
         route: &Route,
         packets: &mut [u8],
         segment: usize,
@@ -112,14 +112,14 @@ impl Tap {
         for packet in packets.chunks_mut(segment) {
             icrc::seal(route, 0, packet);
             let kind = Header::decode(packet).map(|(header, _)| header.kind);
-            let fate = self.dice.lock().roll(matches!(kind, Some(Kind::Request(_))));
+            let fate = self.injector.lock().roll(matches!(kind, Some(Kind::Request(_))));
             line.push(route, packet, fate, now);
         }
         self.release(exit, line, now)
     }
 
     /// Sends the packets that are due by `time`. An error means that one was lost.
-    pub fn release(&self, exit: &impl Exit, line: &mut Line, time: Duration) -> Result<()> {
+    pub fn release(&self, exit: &impl Exit, line: &mut DelayLine, time: Duration) -> Result<()> {
         let (mut outcome, mut is_full) = (Ok(()), false);
         line.release(time, |route, packet| {
             // Asked first, so that a packet is not recorded at each attempt.

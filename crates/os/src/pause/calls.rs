@@ -81,7 +81,8 @@ impl Wait {
             _ if call == SYS_rt_sigtimedwait => argument(2).and_then(timespec),
             _ if RECEIVES.contains(&call) => {
                 argument(0).filter(|&fd| fd as i32 >= 0).and_then(|fd| {
-                    // SAFETY: the call only reads an option, and reports a descriptor that is not open.
+                    // SAFETY: the call only reads an option, and reports a descriptor that is not
+                    // open.
                     socket_timeout(unsafe { BorrowedFd::borrow_raw(fd as i32) }, Timeout::Recv)
                         .ok()?
                 })

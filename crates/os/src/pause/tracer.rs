@@ -188,7 +188,8 @@ impl Job<'_> {
     }
 
     fn be_keeper(&self) {
-        // A seccomp filter may kill for ptrace. Before Linux 5.16 a core dump would end the program too.
+        // A seccomp filter may kill for ptrace. Before Linux 5.16 a core dump would end the program
+        // too.
         let no_core = rustix::process::Rlimit { current: Some(1), maximum: Some(1) };
         let _ = rustix::process::setrlimit(rustix::process::Resource::Core, no_core);
         trace(PTRACE_CONT, 0, 0);

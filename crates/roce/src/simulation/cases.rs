@@ -100,7 +100,7 @@ proptest! {
             prop_assert!(target.deliveries == deliveries && target.memory == memories[requests.len()]);
             prop_assert_eq!(queue.done as usize, requests.len());
         }
-        for (at, (wqe, found)) in queue.requests[..queue.done as usize].iter().enumerate().filter(|request| request.1.0.opcode.fetches()) {
+        for (at, (wqe, found)) in queue.requests[..queue.done as usize].iter().enumerate().filter(|request| request.1.0.opcode.is_rd_atomic()) {
             // A READ sees all that came before it. It may see what follows, up to the next fence.
             let unfenced = requests[at + 1..].iter().take_while(|later| !later.0.has(IBV_SEND_FENCE)).count();
             let allowed = &memories[at..=if wqe.opcode == Opcode::Read { at + 1 + unfenced } else { at }];

@@ -209,7 +209,7 @@ impl Engine {
         // Hardware reads what it sends before it hears from the other side.
         if self.refused.is_none()
             && request.wqe.opcode.has_buffers()
-            && !request.wqe.opcode.fetches()
+            && !request.wqe.opcode.is_rd_atomic()
         {
             buffers.check(request, request.wqe.len.min(SHARE))?;
         }

@@ -15,7 +15,7 @@ use std::time::Duration;
 const MAX_BACKLOG: usize = 8;
 
 /// Where a QP's packets go.
-pub struct Outlet {
+pub struct TxQueue {
     pub link: Arc<Link>,
     pub route: Route,
     /// Batches that found the socket full, each with its packets' length.
@@ -40,9 +40,9 @@ pub struct Batch<'a> {
     segment: usize,
 }
 
-impl Outlet {
-    pub fn new(link: Arc<Link>, route: Route) -> Outlet {
-        Outlet { link, route, backlog: VecDeque::new(), too_long: false }
+impl TxQueue {
+    pub fn new(link: Arc<Link>, route: Route) -> TxQueue {
+        TxQueue { link, route, backlog: VecDeque::new(), too_long: false }
     }
 
     pub fn is_clear(&self) -> bool {
@@ -51,7 +51,7 @@ impl Outlet {
 
     /// Sends what it can of the backlog, and starts a batch.
     pub fn batch<'a>(&'a mut self, own: &'a Segment, mtu: u64, now: Duration) -> Batch<'a> {
-        let Outlet { link, route, backlog, too_long } = self;
+        let TxQueue { link, route, backlog, too_long } = self;
         while let Some((mut packets, segment)) = backlog.pop_front() {
             let mut rest = &mut packets[..];
             if link.send(route, &mut rest, segment) == Err(Errno::AGAIN) {

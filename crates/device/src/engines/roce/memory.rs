@@ -37,7 +37,8 @@ impl Work for SendQueue<'_> {
         let (request, len) = (queue.get(number).ok_or(IBV_WC_FATAL_ERR)?, payload.size());
         // A bad list moves no byte. That of a READ or an atomic is not looked at until the answer
         // comes.
-        if offset == 0 && len < request.wqe.len && !(request.wqe.opcode.fetches() && len == 0) {
+        if offset == 0 && len < request.wqe.len && !(request.wqe.opcode.is_rd_atomic() && len == 0)
+        {
             buffers.locate::<false>(guard, request, Part::whole(request.wqe.len))?;
         }
         let ours = buffers.locate::<false>(guard, request, Part { offset, len, is_last: false })?;

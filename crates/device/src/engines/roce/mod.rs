@@ -5,7 +5,7 @@ mod memory;
 
 use super::Status;
 use crate::fabric::{Link, Port};
-use batch::Outlet;
+use batch::TxQueue;
 use memory::{Destination, SendQueue};
 use softhca_abi::*;
 use softhca_core::{Buffers, IoVec, Peer, Requester, copy};
@@ -39,7 +39,7 @@ pub struct Engine {
     port: Arc<Port>,
     path: QpPath,
     pub connection: Connection,
-    outlet: Outlet,
+    tx: TxQueue,
     /// The fabric's count of changes when the link was chosen.
     linked_at: u32,
     /// Whether we are counted among the link's senders.
@@ -64,7 +64,7 @@ impl Engine {
             port: port.clone(),
             path: *path,
             connection,
-            outlet: Outlet::new(link, path.address.route()),
+            tx: TxQueue::new(link, path.address.route()),
             linked_at,
             sharing: false,
             receiver: Receiver::new(connection, path.rq_psn),
@@ -79,23 +79,23 @@ impl Engine {
         self.share_link(false);
         (self.path, self.linked_at) = (*path, self.port.fabric.changes());
         (self.connection.pkey, self.receiver.connection.pkey) = (path.pkey, path.pkey);
-        self.outlet.route = path.address.route();
+        self.tx.route = path.address.route();
         let link = (!path.kind.is_datagram())
             .then(|| self.port.link_to(path.kind, &path.address, path.dest_qp));
-        link.flatten().into_iter().for_each(|link| self.outlet.link = link);
+        link.flatten().into_iter().for_each(|link| self.tx.link = link);
     }
 
     fn share_link(&mut self, sharing: bool) {
         match (std::mem::replace(&mut self.sharing, sharing), sharing) {
-            (false, true) => _ = self.outlet.link.senders.fetch_add(1, Relaxed),
-            (true, false) => _ = self.outlet.link.senders.fetch_sub(1, Relaxed),
+            (false, true) => _ = self.tx.link.senders.fetch_add(1, Relaxed),
+            (true, false) => _ = self.tx.link.senders.fetch_sub(1, Relaxed),
             _ => {}
         }
     }
 
     /// Whether the responder has something left to send.
     pub fn owed(&self) -> Status {
-        match (self.receiver.is_answering(), self.outlet.is_clear()) {
+        match (self.receiver.is_answering(), self.tx.is_clear()) {
             (true, true) => Status::Yielded,
             (false, true) if !self.receiver.owes_only_an_ack() => Status::Idle,
             _ => Status::Waiting,
@@ -129,18 +129,18 @@ impl Engine {
         mut sending: Option<(&mut Sender, &mut Requester)>,
     ) -> Option<bool> {
         let is_datagram = self.path.kind.is_datagram();
-        let port = if is_datagram { Some(self.port.device) } else { self.outlet.link.device };
+        let port = if is_datagram { Some(self.port.device) } else { self.tx.link.device };
         (arrival.link.device.is_none() || arrival.link.device == port).then_some(())?;
         if is_datagram {
             self.receive_datagrams(arrival);
             return Some(false);
         }
         // Only this user's processes can reach the Unix socket, and a LID stands for any address.
-        let Route { source, destination, .. } = self.outlet.route;
+        let Route { source, destination, .. } = self.tx.route;
         let is_expected = arrival.link.device.is_none()
             || (arrival.route.source, arrival.route.destination) == (destination, source);
         let (now, fabric) = (now(), &self.port.fabric);
-        let mut batch = self.outlet.batch(&fabric.segment, self.connection.mtu, now);
+        let mut batch = self.tx.batch(&fabric.segment, self.connection.mtu, now);
         for (header, payload) in arrival.packets {
             match (header.kind, &mut sending) {
                 _ if !is_expected || header.transport != self.connection.transport => {
@@ -189,9 +189,9 @@ impl Engine {
             return Stop::Wait;
         };
         let held_back = self.prompt_answers >= STREAK && self.receiver.owes_only_an_ack();
-        let (mut stop, mut answered, window) = (Stop::Idle, false, self.outlet.link.window(mtu));
-        sending.is_some().then(|| fabric.links.note_use(&self.outlet.link));
-        let mut batch = self.outlet.batch(&fabric.segment, mtu, now);
+        let (mut stop, mut answered, window) = (Stop::Idle, false, self.tx.link.window(mtu));
+        sending.is_some().then(|| fabric.links.note_use(&self.tx.link));
+        let mut batch = self.tx.batch(&fabric.segment, mtu, now);
         if let Some((sender, requester)) = &mut sending {
             let before = sender.psn();
             stop = sender.transmit(window, &mut SendQueue(requester, &guard), &mut batch, now);
@@ -208,7 +208,7 @@ impl Engine {
         }
         sending.inspect(|(sender, _)| self.share_link(sender.has_unacknowledged()));
         // A packet that is too long for the interface will never get through.
-        let too_long = std::mem::take(&mut self.outlet.too_long) && self.sharing && answered;
+        let too_long = std::mem::take(&mut self.tx.too_long) && self.sharing && answered;
         if too_long { Stop::Failed(IBV_WC_LOC_QP_OP_ERR) } else { stop }
     }
 }
@@ -239,14 +239,14 @@ pub fn send_datagram(
     let header = Header { other: path.qpn, ..connection.request(wqe, psn) };
     let source_port = if address.is_global != 0 || link.device.is_some() { ROCE_PORT } else { 0 };
     let destination = softhca_wire::group_on_the_wire(address.dgid);
-    let mut outlet = Outlet::new(link, Route { source_port, destination, ..address.route() });
+    let mut tx = TxQueue::new(link, Route { source_port, destination, ..address.route() });
     let guard = fabric.own.guard(path.qpn.index().into()).ok_or(Stop::Wait)?;
     let payload = buffers.locate::<false>(&guard, request, Part::whole(wqe.len))?;
-    let mut batch = outlet.batch(&fabric.segment, wqe.len, now());
+    let mut batch = tx.batch(&fabric.segment, wqe.len, now());
     require(batch.has_room(false), Stop::Wait)?;
     let fill = |data: &mut [u8]| copy([IoVec::target(data).in_packet()], [payload]);
     batch.send(&header, wqe.len as usize, fill).or(Err(IBV_WC_LOC_PROT_ERR))?;
     drop(batch);
-    require(!outlet.too_long, IBV_WC_LOC_LEN_ERR)?;
-    require(outlet.is_clear(), Stop::Wait)
+    require(!tx.too_long, IBV_WC_LOC_LEN_ERR)?;
+    require(tx.is_clear(), Stop::Wait)
 }

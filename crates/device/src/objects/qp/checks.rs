@@ -68,14 +68,14 @@ impl Qp {
         let mut fetches = false;
         producer.review(|request| {
             checks.sends.iter().for_each(|sends| sends.add(request, self.hca.keys()));
-            fetches |= request.wqe.opcode.fetches();
+            fetches |= request.wqe.opcode.is_rd_atomic();
             self.hca.diagnostics().count_request()
         });
         if let Some(sends) = &checks.sends {
             self.check_destination(
                 checks,
                 &self.core.lock(),
-                if fetches { sends.fetches() } else { 0 },
+                if fetches { sends.is_rd_atomic() } else { 0 },
             );
         }
     }

@@ -4,8 +4,8 @@
 
 mod attributes;
 mod checks;
+mod delayed;
 mod explain;
-mod holdback;
 mod modify;
 mod multicast;
 mod run;
@@ -77,7 +77,7 @@ struct Core {
     draining: bool,
     groups: Vec<multicast::Membership>,
     failure: explain::FailureLog,
-    holdback: Option<holdback::Holdback>,
+    delayed: Option<delayed::DelayedDoorbell>,
 }
 
 pub struct Qp {
@@ -167,7 +167,7 @@ impl Qp {
             (Requester { queue, buffers, path }, Engines::new(pd.context.port.clone(), kind));
         let (steady, listed, key_change, closing, listening, draining, groups, failure) =
             Default::default();
-        let holdback = hca.diagnostics().faults.relaxed.then(Default::default);
+        let delayed = hca.diagnostics().faults.relaxed.then(Default::default);
         let core = Lock::new(Core {
             requester,
             engines,
@@ -181,7 +181,7 @@ impl Qp {
             draining,
             groups,
             failure,
-            holdback,
+            delayed,
         });
         // SAFETY: whoever made the thread domain has promised.
         let producer =

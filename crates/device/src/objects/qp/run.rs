@@ -131,9 +131,9 @@ impl Qp {
                 core.key_change = None;
                 core.requester.queue.retire(IBV_WC_SUCCESS);
             }
-            core.steady = state == QpState::Rts && core.holdback.is_none() && self.checks.is_none();
-            let advance = || match &mut core.holdback {
-                Some(holdback) => holdback.advance(&mut core.engines, &mut core.requester),
+            core.steady = state == QpState::Rts && core.delayed.is_none() && self.checks.is_none();
+            let advance = || match &mut core.delayed {
+                Some(delayed) => delayed.advance(&mut core.engines, &mut core.requester),
                 None => core.engines.advance(&mut core.requester),
             };
             match stopped.take().unwrap_or_else(advance) {
@@ -287,7 +287,7 @@ impl Object for Qp {
 
     fn take_turn(&self) -> Status {
         let Some(mut core) = self.core.try_lock() else { return Status::Waiting };
-        core.holdback.iter_mut().for_each(|holdback| holdback.polled = !NEVER_HOME.get());
+        core.delayed.iter_mut().for_each(|delayed| delayed.polled = !NEVER_HOME.get());
         let status = self.run(&mut core, None);
         core.listed = status != Status::Idle;
         status

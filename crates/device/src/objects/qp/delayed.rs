@@ -12,7 +12,7 @@ const HOLD: Duration = Duration::from_micros(200);
 const LONG_HOLD: Duration = Duration::from_millis(20);
 
 #[derive(Default)]
-pub struct Holdback {
+pub struct DelayedDoorbell {
     /// The first request that waits, and since when.
     held: Option<(u32, Duration)>,
     /// The requests before this one have had their wait.
@@ -21,7 +21,7 @@ pub struct Holdback {
     pub polled: bool,
 }
 
-impl Holdback {
+impl DelayedDoorbell {
     /// As `Engines::advance`, for the requests that have waited.
     #[cold]
     pub fn advance(&mut self, engines: &mut Engines, requester: &mut Requester) -> Stop {
