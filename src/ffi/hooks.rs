@@ -1,7 +1,7 @@
 //! What the preload calls us for: commands that libibverbs means for the kernel, and hooks.
 
 use super::guard;
-use crate::memory::{SEEN, advice, locking, pinning, remap::Remap};
+use crate::memory::{MADVISE, SEEN, advice, locking, pinning, remap::Remap};
 use crate::{last_thread, membership};
 use rustix::fd::{BorrowedFd, IntoRawFd, OwnedFd};
 use rustix::fs::{Mode, OFlags};
@@ -53,6 +53,7 @@ pub fn install() -> bool {
                 let lives = unsafe { std::mem::transmute::<*mut c_void, MainLives>(lives) };
                 last_thread::MAIN_LIVES.get_or_init(|| lives);
             }
+            MADVISE.get_or_init(|| global_symbol(c"madvise").map_or(0, |found| found.addr()));
             SEEN.set(seen()).is_ok()
         }
         hooks::TAKEN => false,

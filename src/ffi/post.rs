@@ -167,7 +167,10 @@ pub unsafe extern "C" fn post_send(
     ) -> c_int {
         // SAFETY: C's pointers.
         unsafe {
-            match guard::run(|| Ok(post_fast(qp, &*wr, OPCODE))) {
+            match guard::run(
+                #[inline(always)]
+                || Ok(post_fast(qp, &*wr, OPCODE)),
+            ) {
                 Ok(Some(())) => 0,
                 _ => post_list(qp, wr, bad),
             }

@@ -4,7 +4,7 @@
 use super::page_file::Adoption;
 use super::regions::Run;
 use super::swap::STEP;
-use super::{SEEN, State, Verdict, hazards, overlap, whole_pages};
+use super::{MADVISE, SEEN, State, Verdict, hazards, overlap, whole_pages};
 use softhca_control::setting::Adopt;
 use softhca_core::{Backing, BackingRecord};
 use softhca_os::maps::{self, Area};
@@ -26,7 +26,7 @@ const NEAR: usize = 64 << 20;
 
 /// Costs are in nanoseconds, as heat is. Adopting and giving back take about one for each byte.
 pub struct Policy {
-    pub allowed: Verdict<()>,
+    allowed: Verdict<()>,
     pub is_eager: bool,
     /// What the two pauses cost, going by the last.
     overhead: u64,
@@ -45,6 +45,12 @@ impl Policy {
             overhead: 1_000_000,
             credit: 10_000_000,
         }
+    }
+
+    pub fn allows(&self) -> Verdict<()> {
+        // Whoever rewrites the program's table of imports rewrites ours too.
+        let imported = libc::madvise as *const () as usize;
+        self.allowed.and(require(MADVISE.get() == Some(&imported), AccessMode::HOOKS_BYPASSED))
     }
 }
 
@@ -101,7 +107,7 @@ impl State {
                         }),
                     _ => self
                         .policy
-                        .allowed
+                        .allows()
                         .and(hazards::check_plain(&area, name))
                         .and(Err(AccessMode::COLD)),
                 };
@@ -131,7 +137,7 @@ impl State {
 
     /// What to adopt for the sake of `address`, which lies in the plain run `runs[at]`.
     fn plan(&self, runs: &[Run], at: usize, address: usize) -> Verdict<Step> {
-        self.policy.allowed?;
+        self.policy.allows()?;
         let mut found = Err(AccessMode::MOVED);
         let _ = maps::each_area_in(address..address + 1, |area, name| {
             found = hazards::check_plain(&area, name).map(|()| area)

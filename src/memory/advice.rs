@@ -1,7 +1,7 @@
 //! Keeps `madvise` meaning the same on pages that have become shared.
 
 use super::swap::SWAPS;
-use super::{SEEN, State, with_state};
+use super::{SEEN, State, with_state_in_hook};
 use libc::*;
 use rustix::io::Errno;
 use rustix::mm::{self, MprotectFlags};
@@ -145,7 +145,7 @@ pub fn madvise(
         return pass_on();
     };
     let (swaps, amend) = (SWAPS.load(SeqCst), |repeat: &dyn Fn() -> bool| {
-        with_state(|state| state.amend(start..end, advice, repeat()))
+        with_state_in_hook(|state| state.amend(start..end, advice, repeat()))
     });
     if advice == MADV_DOFORK && swaps > 0 {
         // A child that is forked before the second amendment must get a copy in their place.

@@ -8,21 +8,21 @@
 use super::advice::Flags;
 use super::page_file::PageFile;
 use super::regions::Run;
-use super::swap::{OWN_THREAD, SWAPS, Urgency};
+use super::swap::{OWN_THREAD, REMAPS, SWAPS, Urgency};
 use super::{Locked, STATE, State};
 use rustc_hash::FxHashSet;
 use rustix::mm::{self, MremapFlags};
 use softhca_control::debug::process_log;
 use softhca_control::hooks::{AT_FORK, AtFork};
 use softhca_os::fork::{self, FORK_SAFE};
-use softhca_os::global_symbol;
 use softhca_os::mapping::Mapping;
 use softhca_os::maps::{self, Area};
 use softhca_os::signals::{self, Blocked};
+use softhca_os::{global_symbol, timestamp};
 use softhca_shm::stats::AccessMode;
 use softhca_types::{Key, Result};
 use std::cell::Cell;
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 /// What is held from before a fork until after it.
 struct Forking {
@@ -38,6 +38,16 @@ struct Shelf(Cell<Option<Forking>>);
 // SAFETY: it is only used while this thread holds `STATE`.
 unsafe impl Sync for Shelf {}
 static FORKING: Shelf = Shelf(Cell::new(None));
+
+/// When libc's own part of a fork began, or 0 if none is under way.
+static IN_LIBC_SINCE: AtomicU64 = AtomicU64::new(0);
+
+/// Whether a fork has taken so long that it must be waiting for a lock.
+pub(super) fn is_stuck() -> bool {
+    const SECOND: u64 = 1_000_000_000;
+    let since = IN_LIBC_SINCE.load(SeqCst);
+    since != 0 && timestamp().saturating_sub(since) > SECOND
+}
 
 fn snapshot(file: PageFile, area: Area) -> Result<Mapping> {
     let mapping = Mapping::anonymous(area.len())?;
@@ -137,9 +147,11 @@ extern "C" fn prepare() {
     }
     FORKING.0.set(Some(forking));
     std::mem::forget(FORK_SAFE.lock());
+    IN_LIBC_SINCE.store(timestamp(), SeqCst);
 }
 
 extern "C" fn in_parent() {
+    IN_LIBC_SINCE.store(0, SeqCst);
     // SAFETY: `prepare` locked it.
     unsafe { FORK_SAFE.release() };
     let _uncancellable = signals::defer_cancellation();
@@ -151,6 +163,8 @@ extern "C" fn in_parent() {
 }
 
 extern "C" fn in_child() {
+    IN_LIBC_SINCE.store(0, SeqCst);
+    REMAPS.store(0, SeqCst);
     // SAFETY: their holders are this thread's `prepare`, or threads that the child does not have.
     unsafe { [&FORK_SAFE, &OWN_THREAD].iter().for_each(|lock| lock.release()) };
     if let Some(Forking { state, snapshots, _signals, .. }) = FORKING.0.take() {

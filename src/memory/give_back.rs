@@ -6,8 +6,8 @@
 use super::advice::Flags;
 use super::hazards::{self, Caller};
 use super::page_file::{Extents, PageFile};
-use super::regions::Run;
-use super::swap::{Journal, SwapOut, Swapping, Urgency, keep_out};
+use super::regions::{Holder, Run};
+use super::swap::{Journal, SwapOut, Swapping, Urgency};
 use super::{State, overlap};
 use rangemap::RangeSet;
 use softhca_os::maps::{self, Area};
@@ -23,9 +23,20 @@ use std::time::Duration;
 const PAUSE_WAIT: Duration = Duration::from_secs(10);
 /// The most mappings that one pause looks at.
 const MAX_AREAS: usize = 8192;
+/// The most bytes that one pause gives back, unless they must all go at once.
+const MAX_BYTES: usize = 16 << 20;
 
 /// Whether the progress thread has something to try again.
 pub static IS_PENDING: AtomicBool = AtomicBool::new(false);
+
+/// A mapping of unused pages.
+#[derive(Clone, Copy, PartialEq)]
+struct Leftover {
+    area: Area,
+    flags: Flags,
+    /// Whether another has some of its pages too, for a region. Private copies would part them.
+    is_aliased: bool,
+}
 
 struct GiveBack<'a> {
     file: PageFile,
@@ -33,9 +44,11 @@ struct GiveBack<'a> {
     caller: Caller,
     urgency: Urgency,
     /// What is still mapped of the unused pages. It never grows its capacity.
-    left: RefCell<Vec<(Area, Flags)>>,
+    left: RefCell<Vec<Leftover>>,
     is_listed: Cell<bool>,
     is_pinned: Cell<bool>,
+    /// How many more bytes may go.
+    budget: Cell<usize>,
     journal: Journal,
 }
 
@@ -47,13 +60,30 @@ impl GiveBack<'_> {
             let unused =
                 self.extents.unused.overlapping(area.offsets()).filter(|_| self.file.backs(&area));
             let parts = unused.filter_map(|unused| overlap(unused, &area.offsets()));
-            for part in parts.flat_map(|offsets| self.extents.by_flags(area.at_offsets(offsets))) {
+            for (area, flags) in
+                parts.flat_map(|offsets| self.extents.by_flags(area.at_offsets(offsets)))
+            {
                 fits &= left.len() < left.capacity();
-                left.extend(fits.then_some(part));
+                left.extend(fits.then_some(Leftover { area, flags, is_aliased: false }));
             }
             true
         });
+        left.sort_unstable_by_key(|one| one.area.offset);
+        let mut reach = 0;
+        for at in 0..left.len() {
+            let (offsets, next) = (left[at].area.offsets(), left.get(at + 1));
+            left[at].is_aliased =
+                offsets.start < reach || next.is_some_and(|next| next.area.offset < offsets.end);
+            reach = reach.max(offsets.end);
+        }
+        left.sort_unstable_by_key(|one| one.area.start);
         listed.is_ok() && fits
+    }
+
+    /// A list that is read while threads run may miss a mapping that they move.
+    fn list_while_running(&self) {
+        let first = self.list().then(|| self.left.borrow().clone());
+        self.is_listed.set(self.list() && first.as_ref() == Some(&self.left.borrow()));
     }
 
     /// Memory that is made between two mappings of ours cannot merge with what replaces those. So
@@ -82,18 +112,25 @@ impl Work for GiveBack<'_> {
         let (mut rank, worst) = (0, if self.urgency == Urgency::Now { 2 } else { 1 });
         while rank <= worst && !left.is_empty() && !self.is_pinned.get() {
             let before = left.len();
-            left.retain(|&(area, flags)| {
-                if self.caller.uses(&area.range())
-                    || self.rank(&area) > rank
-                    || hazards::is_watched(&area.range())
-                {
+            left.retain_mut(|Leftover { area, flags, is_aliased }| {
+                let part = area.within(&(0..area.start.saturating_add(self.budget.get())));
+                let Some(part) = part.filter(|_| {
+                    !*is_aliased
+                        && !self.caller.uses(&area.range())
+                        && self.rank(area) <= rank
+                        && !hazards::is_watched(&area.range())
+                }) else {
                     return true;
-                }
-                self.journal.write(Some(SwapOut::new(area, flags)));
+                };
+                self.journal.write(Some(SwapOut::new(part, *flags)));
                 // SAFETY: all else is held still, and `rescue` goes on if we are killed.
                 let outcome = unsafe { SwapOut::finish(&self.journal, self.file) };
                 rank = 0;
-                outcome.is_err()
+                if outcome.is_err() {
+                    return true;
+                }
+                self.budget.set(self.budget.get() - part.len());
+                area.within(&(part.end..area.end)).map(|rest| *area = rest).is_some()
             });
             left.reverse();
             rank += u8::from(left.len() == before);
@@ -110,11 +147,11 @@ impl Work for GiveBack<'_> {
 impl State {
     pub(super) fn deregister(&mut self, key: Key) {
         let Some(runs) = self.regions.remove(key).map(|region| region.runs()) else { return };
-        let adopted: Vec<_> = runs
-            .into_iter()
-            .filter(|run| run.backing().is_some_and(|one| one.mode == AccessMode::ADOPTED))
-            .collect();
-        if !adopted.is_empty() {
+        let is_adopted =
+            |run: &Run| run.backing().is_some_and(|one| one.mode == AccessMode::ADOPTED);
+        let had_aliases = runs.iter().any(|run| matches!(run.placement.holder, Holder::Device(_)));
+        let adopted: Vec<_> = runs.into_iter().filter(is_adopted).collect();
+        if had_aliases || !adopted.is_empty() {
             adopted.into_iter().for_each(|run| _ = self.trim(run));
             self.give_back(Urgency::Later);
         }
@@ -153,9 +190,11 @@ impl State {
             adoption.backing.strong_count() > 0
         });
         let since = self.swapper.retry.take().map_or_else(now, |retry| retry.0);
-        let is_done = unused.is_empty()
-            || !self.file.is_open()
-            || self.try_giving_back(urgency, now() - since > PAUSE_WAIT);
+        let mut is_done = (unused.is_empty() || !self.file.is_open()).then_some(true);
+        while is_done.is_none() {
+            is_done = self.try_giving_back(urgency, now() - since > PAUSE_WAIT);
+        }
+        let is_done = is_done == Some(true);
         self.swapper.retry = (!is_done).then(|| {
             (since, now() + ((now() - since) / 4).clamp(Duration::from_millis(2), PAUSE_WAIT))
         });
@@ -164,50 +203,61 @@ impl State {
         }
     }
 
-    /// Returns false if it should be tried again soon.
-    fn try_giving_back(&mut self, urgency: Urgency, is_overdue: bool) -> bool {
+    /// Returns false if it should be tried again soon, and `None` if at once.
+    fn try_giving_back(&mut self, urgency: Urgency, is_overdue: bool) -> Option<bool> {
         let (_swapping, file, segment, caller) =
             (Swapping::begin(), self.file, &self.heaps.segment, Caller::here());
-        let fresh = || {
-            let (left, (is_listed, is_pinned, journal)) =
-                (RefCell::new(Vec::with_capacity(MAX_AREAS)), Default::default());
-            GiveBack {
-                file,
-                extents: &self.extents,
-                caller,
-                urgency,
-                left,
-                is_listed,
-                is_pinned,
-                journal,
-            }
+        let fresh = || GiveBack {
+            file,
+            extents: &self.extents,
+            caller,
+            urgency,
+            left: RefCell::new(Vec::with_capacity(MAX_AREAS)),
+            is_listed: Cell::new(false),
+            is_pinned: Cell::new(false),
+            budget: Cell::new(if urgency == Urgency::Now { usize::MAX } else { MAX_BYTES }),
+            journal: Journal::default(),
         };
         let mut work = fresh();
-        // A tracer that was killed may have left it in any state.
-        let refusal = self.swapper.alone(segment, &work).inspect_err(|_| work = fresh()).err();
-        let is_pinned = work.is_pinned.get();
+        let refusal = self.swapper.alone(segment, &work).err();
+        if refusal.is_some() {
+            // If the keeper was killed too, the threads are running on blank pages.
+            let is_blank = |swap: SwapOut| {
+                maps::area_at(swap.area.start).is_some_and(|now| now.is_anonymous())
+            };
+            work.journal.read().is_some_and(is_blank).then(|| work.rescue());
+            // A tracer that was killed may have left it in any state.
+            work = fresh();
+        }
+        // Pinned I/O must go on landing where the program looks.
+        let is_pinned = work.is_pinned.get() || refusal == Some(AccessMode::PINNED_IO);
         let is_hopeless = matches!(refusal, Some(AccessMode::PTRACE_DENIED | AccessMode::TRACED))
             || refusal.is_some() && is_overdue;
         let must_go =
             urgency == Urgency::Now && (refusal.is_some() || !work.left.borrow().is_empty());
-        // Pinned I/O must go on landing where the program looks.
-        if (is_hopeless || must_go)
-            && !is_pinned
+        let mut uncopied = Vec::new();
+        if is_pinned {
+            work.list_while_running();
+        } else if (is_hopeless || must_go)
             && !hazards::has_pinned_io()
-            && let Ok(_quiet) = keep_out(segment)
+            && let Ok(_quiet) = self.swapper.keep_out(segment)
         {
-            // A list that is read while threads run may miss a mapping that they move.
-            let first = work.list().then(|| work.left.borrow().clone());
-            work.is_listed.set(work.list() && first.as_ref() == Some(&work.left.borrow()));
-            work.left.borrow_mut().retain(|&(area, flags)| {
+            work.list_while_running();
+            work.left.borrow_mut().retain(|&Leftover { area, flags, is_aliased }| {
                 let is_there = maps::area_at(area.start).and_then(|now| now.within(&area.range()))
                     == Some(area);
-                !is_there || SwapOut::new(area, flags).without_pause(file).is_err()
+                let swap = || SwapOut::new(area, flags).without_pause(file).ok();
+                let is_copied = (is_there && !is_aliased).then(swap).flatten();
+                uncopied.extend((is_copied == Some(false)).then(|| area.offsets()));
+                is_copied.is_none()
             });
         }
-        let (is_listed, left) = (work.is_listed.get(), work.left.into_inner());
+        let (is_listed, has_more, left) =
+            (work.is_listed.get(), work.budget.get() == 0, work.left.into_inner());
+        // The program still reads these from the file, which keeps them for good.
+        uncopied.into_iter().for_each(|offsets| self.extents.unused.remove(offsets));
         if is_listed {
-            let kept: RangeSet<u64> = left.iter().map(|(area, _)| area.offsets()).collect();
+            let kept: RangeSet<u64> = left.iter().map(|one| one.area.offsets()).collect();
             for freed in std::mem::replace(&mut self.extents.unused, kept.clone())
                 .iter()
                 .flat_map(|old| kept.gaps(old))
@@ -216,7 +266,9 @@ impl State {
                 self.extents.flags.remove(freed);
             }
         }
-        is_listed && (is_pinned || !left.iter().any(|(area, _)| caller.uses(&area.range())))
+        let is_near = |one: &Leftover| caller.uses(&one.area.range());
+        (!has_more || left.is_empty())
+            .then(|| is_listed && (is_pinned || !left.iter().any(is_near)))
     }
 
     /// The progress thread's turn. Returns how long it may sleep.

@@ -34,7 +34,7 @@ impl HostMemory {
     pub unsafe fn new(heaps: &Heaps, quiesce: Quiesce, adopt: Adopt) -> Result<HostMemory> {
         let (file, extents, policy) =
             (PageFile::of(&heaps.segment)?, Extents::new(&heaps.segment), Policy::new(adopt));
-        let (adopts, (regions, swapper)) = (policy.allowed.is_ok(), Default::default());
+        let (adopts, (regions, swapper)) = (policy.allows().is_ok(), Default::default());
         *STATE.lock().ok_or(Errno::DEADLK)? =
             Some(State { heaps: heaps.clone(), quiesce, file, regions, extents, policy, swapper });
         Ok(HostMemory { file, adopts })

@@ -23,6 +23,8 @@ use std::sync::OnceLock;
 
 /// What the preload has seen the program do. Set once it has taken our hooks.
 pub static SEEN: OnceLock<&Seen> = OnceLock::new();
+/// The definition of `madvise` that the loader gives to the program.
+pub static MADVISE: OnceLock<usize> = OnceLock::new();
 
 /// While the device is open. No other library's code is called under this lock.
 static STATE: StaticMutex<Option<State>> = StaticMutex::new(None);
@@ -41,6 +43,12 @@ struct State {
 /// `None` if the device is closed, or if a signal handler has interrupted our own use of the state.
 fn with_state<T>(work: impl FnOnce(&mut State) -> T) -> Option<T> {
     STATE.lock()?.as_mut().map(work)
+}
+
+/// The same for the start of a hook, which can do without. Its caller may hold a lock of libc's
+/// that a fork is waiting for, with the state locked.
+fn with_state_in_hook<T>(work: impl FnOnce(&mut State) -> T) -> Option<T> {
+    STATE.lock_unless(fork::is_stuck)?.as_mut().map(work)
 }
 
 /// The error is why pages are copied and not mapped.

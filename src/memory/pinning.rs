@@ -6,7 +6,7 @@
 
 use super::regions::{Holder, Run, Same};
 use super::swap::Urgency;
-use super::{State, hazards, whole_pages, with_state};
+use super::{State, hazards, whole_pages, with_state, with_state_in_hook};
 use rangemap::RangeSet;
 use rustix::mm::{self, MprotectFlags, MremapFlags, ProtFlags};
 use softhca_control::hooks::Change;
@@ -38,7 +38,7 @@ impl Suspended {
         affected: impl Fn(&Run) -> bool,
         prepare: impl Fn(&mut State, softhca_types::Key),
     ) -> Option<Suspended> {
-        let (suspended, quiesce) = with_state(|state| {
+        let (suspended, quiesce) = with_state_in_hook(|state| {
             let find = |state: &State| state.regions.runs_in(range).into_iter().filter(&affected);
             let keys: BTreeSet<_> = find(state).map(|run| run.key.0).collect();
             keys.last()?;
@@ -255,5 +255,5 @@ pub fn around(change: Change, range: Range<usize>, call: impl FnOnce() -> bool) 
 }
 
 pub fn is_registered(range: &Range<usize>) -> bool {
-    with_state(|state| !state.regions.runs_in(range).is_empty()) == Some(true)
+    with_state_in_hook(|state| !state.regions.runs_in(range).is_empty()) == Some(true)
 }

@@ -1,8 +1,8 @@
 //! `mremap`, for a range that holds regions, or that adoption has cut into several mappings.
 
 use super::pinning::{self, Suspended};
-use super::swap::SWAPS;
-use super::{whole_pages, with_state};
+use super::swap::{REMAPS, SWAPS};
+use super::{whole_pages, with_state_in_hook};
 use libc::{MREMAP_FIXED, MREMAP_MAYMOVE, c_int};
 use rustix::io::Errno;
 use rustix::mm::{self, MapFlags};
@@ -56,7 +56,7 @@ impl Remap {
             && !is_shrinking
             && self.flags & !(MREMAP_MAYMOVE | MREMAP_FIXED) == 0)
             .then_some(())?;
-        let (file, mut parts) = (with_state(|state| state.file), Vec::new());
+        let (file, mut parts) = (with_state_in_hook(|state| state.file), Vec::new());
         maps::each_area_in(self.kept(), |area, _| parts.extend(area.within(&self.kept()))).ok()?;
         let is_ours = |area: &Area| file.is_some_and(|file| file.backs(area));
         let was_one = parts.iter().map(Area::len).sum::<usize>() == self.kept().len()
@@ -125,14 +125,14 @@ impl Remap {
             let mut held = (self.flags & MREMAP_MAYMOVE != 0)
                 .then(|| Suspended::begin(&kept, |_| true, |_, _| {}))
                 .flatten();
-            let is_counted = with_state(|state| state.swapper.remaps += 1).is_some();
+            REMAPS.fetch_add(1, SeqCst);
+            // A swap that has not seen that holds the state.
+            with_state_in_hook(|_| {});
             // SAFETY: the caller's promise.
             outcome = remap
                 .parts()
                 .map_or_else(|| pass_on(self), |parts| unsafe { remap.in_parts(&parts, &pass_on) });
-            is_counted.then(|| {
-                with_state(|state| state.swapper.remaps = state.swapper.remaps.saturating_sub(1))
-            });
+            REMAPS.fetch_sub(1, SeqCst);
             if let (Some(Suspended { runs, moved, .. }), Ok(new)) = (&mut held, outcome) {
                 moved.extend(runs.iter().map(|run| {
                     run.clone()

@@ -12,7 +12,7 @@ use softhca_os::maps::{self, Area};
 use softhca_os::pause::{Pauser, Refusal, Work};
 use softhca_os::{liveness, page_size, signals};
 use softhca_shm::stats::AccessMode;
-use softhca_shm::{Pause, Segment};
+use softhca_shm::{GracePeriod, Pause, Segment};
 use softhca_types::{Result, require};
 use std::cell::Cell;
 use std::mem::ManuallyDrop;
@@ -29,6 +29,8 @@ const PEER_WAIT: Duration = Duration::from_millis(50);
 pub static OWN_THREAD: StaticLock = StaticLock::new();
 /// Odd during a swap, and 0 until the program has had any page of ours.
 pub static SWAPS: AtomicU64 = AtomicU64::new(0);
+/// How many calls to `mremap` are under way, which count on the mappings staying as they are.
+pub static REMAPS: AtomicU64 = AtomicU64::new(0);
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Urgency {
@@ -40,8 +42,8 @@ pub enum Urgency {
 #[derive(Default)]
 pub struct Swapper {
     pauser: Pauser,
-    /// How many calls to `mremap` are under way, which count on the mappings staying as they are.
-    pub remaps: u32,
+    /// The peers that held up the last try.
+    inside: GracePeriod,
     /// Since when pages have been waiting to be given back, and when to try next.
     pub retry: Option<(Duration, Duration)>,
 }
@@ -62,19 +64,23 @@ impl Drop for Swapping {
     }
 }
 
-/// Keeps signal handlers, peers and our own thread away from the program's pages.
-pub fn keep_out(segment: &Segment) -> Verdict<impl Sized> {
-    let (signals, own_thread) = (signals::block(), OWN_THREAD.lock());
-    let (pause, mut inside) = Pause::begin(segment);
-    require(inside.wait_for(PEER_WAIT), AccessMode::PEER_STOPPED)?;
-    Ok((pause, own_thread, signals))
-}
-
 impl Swapper {
+    /// Keeps signal handlers, peers and our own thread away from the program's pages.
+    pub fn keep_out<'a>(&mut self, segment: &'a Segment) -> Verdict<impl Sized + use<'a>> {
+        require(self.inside.is_over(), AccessMode::PEER_STOPPED)?;
+        let (signals, own_thread) = (signals::block(), OWN_THREAD.lock());
+        let (pause, inside) = Pause::begin(segment);
+        self.inside = inside;
+        require(self.inside.wait_for(PEER_WAIT), AccessMode::PEER_STOPPED)?;
+        Ok((pause, own_thread, signals))
+    }
+
     /// Runs `work` while the program's threads are held too.
     pub fn alone(&mut self, segment: &Segment, work: &impl Work) -> Verdict<()> {
-        require(self.remaps == 0, AccessMode::THREAD_BUSY)?;
-        let _quiet = keep_out(segment)?;
+        require(REMAPS.load(SeqCst) == 0, AccessMode::THREAD_BUSY)?;
+        // The work looks again, but a pause would disturb the threads that wait for such I/O.
+        require(!hazards::has_pinned_io(), AccessMode::PINNED_IO)?;
+        let _quiet = self.keep_out(segment)?;
         let own_thread = liveness::thread_id(&segment.header().process.liveness);
         self.pauser.run(own_thread, work).map_err(|refusal| match refusal {
             Refusal::Denied => AccessMode::PTRACE_DENIED,
@@ -270,9 +276,9 @@ impl SwapOut {
     }
 
     /// Maps the file privately over the area instead. That loses no write of a thread that runs,
-    /// but leaves a mapping of its own. Succeeds if every page was copied, so that the file's may
+    /// but leaves a mapping of its own. Says whether every page was copied, so that the file's may
     /// go.
-    pub fn without_pause(&self, file: PageFile) -> Result<()> {
+    pub fn without_pause(&self, file: PageFile) -> Result<bool> {
         let (area, start) = (self.area, self.area.start as *mut u8);
         // SAFETY: the program finds the same bytes at every moment.
         unsafe {
@@ -288,7 +294,7 @@ impl SwapOut {
                 mm::madvise(start.add(at).cast(), len, Advice::LinuxPopulateWrite)
             });
             self.dress();
-            copied
+            Ok(copied.is_ok())
         }
     }
 }
@@ -301,7 +307,7 @@ pub struct Journal {
 }
 
 impl Journal {
-    fn read(&self) -> Option<SwapOut> {
+    pub fn read(&self) -> Option<SwapOut> {
         self.copies[self.writes.load(SeqCst) as usize % 2].get()
     }
 

@@ -1,4 +1,5 @@
 /* Which memory is adopted, and that the rest carries data all the same. */
+#include <dlfcn.h>
 #include <fcntl.h>
 #include <linux/aio_abi.h>
 #include <linux/io_uring.h>
@@ -207,6 +208,31 @@ TEST(nothing_is_adopted_without_the_preload)
 	make_device_node();
 	CHECK_OK(unsetenv("LD_PRELOAD"));
 	CHECK_OK(execl("/proc/self/exe", "adoption_choice", "nothing_is_adopted", NULL));
+}
+
+static void ignore_event(int kind, void *event, void *argument)
+{
+}
+
+/* UCX then sends the program's calls straight on to libc. */
+TEST(nothing_is_adopted_when_the_hooks_are_bypassed)
+{
+	const int vm_unmapped = 1 << 17;
+	struct endpoint *ep = endpoint_open(OPTIONS());
+	uint8_t *memory = map_pattern(4 * PAGE, 1);
+	int (*set_handler)(int events, int priority, void *handler, void *argument);
+	struct ibv_mr *mr;
+	void *ucx;
+
+	setenv("UCX_MEM_MMAP_HOOK_MODE", "reloc", 1);
+	if (!(ucx = dlopen("libucs.so.0", RTLD_NOW)))
+		skip("UCX is not installed");
+	set_handler = MUST(dlsym(ucx, "ucm_set_event_handler"));
+	CHECK_OK(set_handler(vm_unmapped, 0, ignore_event, NULL));
+	mr = register_memory(ep, memory, 4 * PAGE);
+	CHECK_OK(madvise(memory, 4 * PAGE, MADV_DONTNEED));
+	CHECK_FILLED(memory, 4 * PAGE, 0);
+	CHECK(region_is(mr, "copied: another library"));
 }
 
 TEST(adoptions_have_a_budget)

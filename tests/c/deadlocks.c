@@ -2,8 +2,11 @@
 #include <dlfcn.h>
 #include <pthread.h>
 #include <signal.h>
+#include <sys/time.h>
+#include <sys/wait.h>
 
 #include "cm.h"
+#include "support/bystanders.h"
 
 static struct rdma_cm_id *volatile doomed;
 
@@ -107,4 +110,55 @@ TEST(only_the_first_listing_calls_the_loader)
 	dlopens = 0;
 	MUST(ibv_get_device_list(NULL)[0]);
 	CHECK_EQ(dlopens, 0);
+}
+
+void _IO_list_lock(void), _IO_list_unlock(void);
+
+/* As an allocator does whose `munmap` another library has patched: fork takes its lock too. */
+static void *unmap_under_a_lock_of_libc(void *is_locked)
+{
+	uint8_t *pages = map_pages(NULL, PAGE);
+
+	_IO_list_lock();
+	*(atomic_bool *)is_locked = true;
+	sleep_ms(QUIET_MS);
+	CHECK_OK(munmap(pages, PAGE));
+	_IO_list_unlock();
+	return NULL;
+}
+
+TEST(fork_waits_for_a_thread_that_unmaps)
+{
+	atomic_bool is_locked = false;
+	pid_t child;
+
+	endpoint_open(OPTIONS());
+	start_thread(unmap_under_a_lock_of_libc, &is_locked);
+	WAIT_UNTIL(is_locked);
+	alarm(DEADLINE_MS / 1000);
+	child = fork();
+	if (!child)
+		_exit(0);
+	CHECK_EQ(waitpid(child, NULL, 0), child);
+}
+
+static void *volatile spare_page;
+static volatile long handled;
+
+static void protect_spare_page(int signal)
+{
+	handled += !mprotect(spare_page, PAGE, PROT_READ);
+}
+
+TEST(a_handler_changes_mappings_inside_a_hook)
+{
+	struct itimerval often = { { 0, 50 }, { 0, 50 } };
+
+	endpoint_open(OPTIONS());
+	spare_page = map_pages(NULL, PAGE);
+	signal(SIGALRM, protect_spare_page);
+	CHECK_OK(setitimer(ITIMER_REAL, &often, NULL));
+	while (handled < 5000)
+		CHECK_OK(mprotect(spare_page, PAGE, PROT_READ));
+	CHECK_OK(setitimer(ITIMER_REAL, &(struct itimerval){}, NULL));
 }

@@ -310,6 +310,21 @@ static void deny_ptrace(uint32_t action)
 	WAIT_UNTIL(writer_sweeps > sweeps + 4);
 }
 
+/* As before Linux 5.14, which has no MADV_POPULATE_WRITE. */
+TEST(pages_that_cannot_be_copied_back_stay_in_their_file)
+{
+	struct endpoint *ep = endpoint_open(OPTIONS());
+	uint8_t *memory = map_pattern(SIZE, 1);
+	struct ibv_mr *regions[] = { ADOPT(ep, memory, SIZE), ADOPT(ep, map_pattern(SIZE, 2), SIZE) };
+
+	start_idle_thread();
+	filter_call(SYS_ptrace, SECCOMP_RET_ERRNO | EPERM);
+	filter_call(SYS_madvise, SECCOMP_RET_ERRNO | EINVAL);
+	FOR_EACH(mr, regions)
+		CHECK_OK(ibv_dereg_mr(*mr));
+	CHECK_PATTERN(memory, SIZE, 1);
+}
+
 TEST(without_ptrace_memory_is_copied)
 {
 	deny_ptrace(SECCOMP_RET_ERRNO | EPERM);
@@ -341,20 +356,81 @@ static void *write_and_block(void *unused)
 	return NULL;
 }
 
-TEST(a_blocked_write_puts_the_pause_off, once)
+static pthread_t block_a_writer(void)
 {
-	struct endpoint *ep = with_remote(OPTIONS());
-	struct ibv_mr *mr = register_memory(ep, map_pattern(SIZE, 1), SIZE);
 	pthread_t writer;
 
 	CHECK_OK(socketpair(AF_UNIX, SOCK_STREAM, 0, stream));
 	writer = start_thread(write_and_block, NULL);
 	CHECK(is_readable(stream[1], DEADLINE_MS));
 	sleep_ms(QUIET_MS);
-	WAIT_UNTIL((CHECK_CARRIES_DATA(ep, mr), region_is(mr, "copied: a thread is in a system call")));
+	return writer;
+}
+
+static void release_writer(pthread_t writer)
+{
 	CHECK_EQ(recv(stream[1], map_pages(NULL, MESSAGE), MESSAGE, MSG_WAITALL), MESSAGE);
 	CHECK_OK(pthread_join(writer, NULL));
+}
+
+TEST(a_blocked_write_puts_the_pause_off, once)
+{
+	struct endpoint *ep = with_remote(OPTIONS());
+	struct ibv_mr *mr = register_memory(ep, map_pattern(SIZE, 1), SIZE);
+	pthread_t writer = block_a_writer();
+
+	WAIT_UNTIL((CHECK_CARRIES_DATA(ep, mr), region_is(mr, "copied: a thread is in a system call")));
+	release_writer(writer);
 	WAIT_UNTIL((CHECK_CARRIES_DATA(ep, mr), is_adopted(mr->addr)));
+}
+
+TEST(pages_that_wait_to_be_given_back_can_be_registered_and_protected)
+{
+	struct endpoint *ep = with_remote(OPTIONS());
+	uint8_t *memory = map_pattern(SIZE, 1);
+	struct ibv_mr *mr = ADOPT(ep, memory, SIZE);
+	pthread_t writer = block_a_writer();
+
+	CHECK_OK(ibv_dereg_mr(mr));
+	mr = register_memory(ep, memory, SIZE);
+	CHECK_OK(mprotect(memory, SIZE, PROT_READ));
+	release_writer(writer);
+	swap(ep, map_pattern(SIZE, 3));
+	CHECK_PATTERN(memory, SIZE, 1);
+	REMOTE_DOES(ep, IBV_WR_RDMA_READ, (uintptr_t)memory, mr->rkey, SIZE, 1);
+	CHECK_OK(ibv_dereg_mr(mr));
+	WAIT_UNTIL(!count_adopted(memory, SIZE));
+	CHECK_PATTERN(memory, SIZE, 1);
+}
+
+ssize_t __recv_chk(int socket, void *data, size_t size, size_t room, int flags);
+
+static void *receive_two_bytes(void *way)
+{
+	char data[2];
+
+	CHECK_EQ(way ? syscall(SYS_recvfrom, stream[1], data, 2, MSG_WAITALL, NULL, NULL) :
+		       __recv_chk(stream[1], data, 2, sizeof(data), MSG_WAITALL), 2);
+	return NULL;
+}
+
+/* A fortified call is finished like a plain one. A bare one puts the pause off. */
+TEST(half_a_receive_is_never_returned, once)
+{
+	struct endpoint *ep = with_remote(OPTIONS());
+
+	CHECK_OK(socketpair(AF_UNIX, SOCK_STREAM, 0, stream));
+	for (long bare = 0; bare < 2; bare++) {
+		struct ibv_mr *mr = register_memory(ep, map_pattern(SIZE, 1), SIZE);
+		const char *way = bare ? "copied: a thread is in a system call" : "mapped";
+		pthread_t reader = start_thread(receive_two_bytes, (void *)bare);
+
+		CHECK_EQ(write(stream[0], "a", 1), 1);
+		sleep_ms(QUIET_MS);
+		WAIT_UNTIL((CHECK_CARRIES_DATA(ep, mr), region_is(mr, way)));
+		CHECK_EQ(write(stream[0], "b", 1), 1);
+		CHECK_OK(pthread_join(reader, NULL));
+	}
 }
 
 /* Nobody reads the descriptor, so a fault or an event would hang the case. */

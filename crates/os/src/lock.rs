@@ -275,11 +275,13 @@ impl Drop for StaticGuard {
     }
 }
 
-/// A `StaticLock` around a value, for code that hooks and signal handlers may enter again.
+/// A mutex for code that hooks and signal handlers may enter again. As for `StaticLock`, a forked
+/// child can unlock it.
 pub struct StaticMutex<T> {
-    lock: StaticLock,
-    /// Relaxed: a thread only looks for its own name.
+    /// One instruction takes the lock and names its holder, so a handler cannot come between.
     holder: AtomicUsize,
+    /// A futex: 1 if a thread may be waiting.
+    is_wanted: AtomicU32,
     value: std::cell::UnsafeCell<T>,
 }
 
@@ -290,20 +292,30 @@ pub struct StaticMutexGuard<T: 'static>(&'static StaticMutex<T>, std::marker::Ph
 
 impl<T> StaticMutex<T> {
     pub const fn new(value: T) -> Self {
-        StaticMutex {
-            lock: StaticLock::new(),
-            holder: AtomicUsize::new(0),
-            value: std::cell::UnsafeCell::new(value),
-        }
+        let (holder, is_wanted) = (AtomicUsize::new(0), AtomicU32::new(0));
+        StaticMutex { holder, is_wanted, value: std::cell::UnsafeCell::new(value) }
     }
 
     /// `None` if this thread holds it already.
     pub fn lock(&'static self) -> Option<StaticMutexGuard<T>> {
-        (self.holder.load(Relaxed) != this_thread()).then(|| {
-            std::mem::forget(self.lock.lock());
-            self.holder.store(this_thread(), Relaxed);
-            StaticMutexGuard(self, std::marker::PhantomData)
-        })
+        self.lock_unless(|| false)
+    }
+
+    /// Also `None` once `is_hopeless`, which is asked now and then while it waits.
+    pub fn lock_unless(
+        &'static self,
+        is_hopeless: impl Fn() -> bool,
+    ) -> Option<StaticMutexGuard<T>> {
+        const NAP: futex::Timespec = futex::Timespec { tv_sec: 0, tv_nsec: 100_000_000 };
+        // Sequentially consistent: either the holder sees our wish, or we see that it has left.
+        while let Err(holder) = self.holder.compare_exchange(0, this_thread(), SeqCst, SeqCst) {
+            (holder != this_thread() && !is_hopeless()).then_some(())?;
+            self.is_wanted.store(1, SeqCst);
+            if self.holder.load(SeqCst) != 0 {
+                let _ = futex::wait(&self.is_wanted, futex::Flags::PRIVATE, 1, Some(&NAP));
+            }
+        }
+        Some(StaticMutexGuard(self, std::marker::PhantomData))
     }
 }
 
@@ -325,9 +337,11 @@ impl<T> std::ops::DerefMut for StaticMutexGuard<T> {
 
 impl<T> Drop for StaticMutexGuard<T> {
     fn drop(&mut self) {
-        self.0.holder.store(0, Relaxed);
-        // SAFETY: we hold it.
-        unsafe { self.0.lock.release() };
+        self.0.holder.store(0, SeqCst);
+        if self.0.is_wanted.load(SeqCst) != 0 {
+            self.0.is_wanted.store(0, SeqCst);
+            let _ = futex::wake(&self.0.is_wanted, futex::Flags::PRIVATE, i32::MAX as u32);
+        }
     }
 }
 

@@ -91,6 +91,20 @@ fn waits_for_all(fd: c_int, flags: c_int) -> bool {
         && sockopt::socket_type(borrow(fd)) == Ok(SocketType::STREAM)
 }
 
+/// Tells the provider that a receive with these flags may be paused.
+#[inline]
+fn receiving(flags: c_int, receive: impl FnOnce() -> isize) -> isize {
+    match PROVIDER.get().filter(|_| flags & (MSG_WAITALL | MSG_PEEK) == MSG_WAITALL) {
+        Some(provider) => provider.marks.finishing(receive),
+        None => receive(),
+    }
+}
+
+#[inline]
+fn receive(fd: c_int, len: usize, flags: c_int, call: impl Fn(usize) -> isize) -> isize {
+    receiving(flags, || transfer(len, || waits_for_all(fd, flags), call))
+}
+
 /// Whether it is /dev/zero, /dev/random or /dev/urandom.
 fn is_endless(fd: c_int) -> bool {
     let devices = [5, 8, 9].map(|minor| rustix::fs::makedev(1, minor));
@@ -110,9 +124,16 @@ hooks! {
     [sendto] (fd: c_int, data: Pointer, len: usize, flags: c_int, to: Pointer, to_len: c_uint) -> isize =
         |real| transfer(len, || true, |done| real(fd, data.wrapping_byte_add(done), len - done, flags, to, to_len));
     [recv] (fd: c_int, data: Pointer, len: usize, flags: c_int) -> isize =
-        |real| transfer(len, || waits_for_all(fd, flags), |done| real(fd, data.wrapping_byte_add(done), len - done, flags));
+        |real| receive(fd, len, flags, |done| real(fd, data.wrapping_byte_add(done), len - done, flags));
     [recvfrom] (fd: c_int, data: Pointer, len: usize, flags: c_int, from: Pointer, from_len: Pointer) -> isize =
-        |real| transfer(len, || waits_for_all(fd, flags), |done| real(fd, data.wrapping_byte_add(done), len - done, flags, from, from_len));
+        |real| receive(fd, len, flags, |done| real(fd, data.wrapping_byte_add(done), len - done, flags, from, from_len));
+    // With _FORTIFY_SOURCE.
+    [__read_chk] (fd: c_int, data: Pointer, len: usize, room: usize) -> isize =
+        |real| transfer(len, || is_endless(fd), |done| real(fd, data.wrapping_byte_add(done), len - done, room - done));
+    [__recv_chk] (fd: c_int, data: Pointer, len: usize, room: usize, flags: c_int) -> isize =
+        |real| receive(fd, len, flags, |done| real(fd, data.wrapping_byte_add(done), len - done, room - done, flags));
+    [__recvfrom_chk] (fd: c_int, data: Pointer, len: usize, room: usize, flags: c_int, from: Pointer, from_len: Pointer) -> isize =
+        |real| receive(fd, len, flags, |done| real(fd, data.wrapping_byte_add(done), len - done, room - done, flags, from, from_len));
     [sendfile, sendfile64] (to: c_int, from: c_int, offset: Pointer, len: usize) -> isize =
         |real| transfer(len, || true, |done| real(to, from, offset, len - done));
     [writev] (fd: c_int, list: *const iovec, count: c_int) -> isize =
@@ -120,7 +141,7 @@ hooks! {
     [sendmsg] (fd: c_int, message: *const msghdr, flags: c_int) -> isize =
         |real| transfer_list(|| ((*message).msg_iov, (*message).msg_iovlen), || true, || real(fd, message, flags), |data, len| send(fd, data, len, flags));
     [recvmsg] (fd: c_int, message: *const msghdr, flags: c_int) -> isize =
-        |real| transfer_list(|| ((*message).msg_iov, (*message).msg_iovlen), || waits_for_all(fd, flags), || real(fd, message, flags), |data, len| recv(fd, data, len, flags));
+        |real| receiving(flags, || transfer_list(|| ((*message).msg_iov, (*message).msg_iovlen), || waits_for_all(fd, flags), || real(fd, message, flags), |data, len| recv(fd, data, len, flags)));
     [readv] (fd: c_int, list: Pointer, count: c_int) -> isize = |real| uninterrupted(|| real(fd, list, count)).0;
     [accept] (fd: c_int, from: Pointer, len: Pointer) -> c_int = |real| uninterrupted(|| real(fd, from, len)).0;
     [accept4] (fd: c_int, from: Pointer, len: Pointer, flags: c_int) -> c_int = |real| uninterrupted(|| real(fd, from, len, flags)).0;

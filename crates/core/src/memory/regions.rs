@@ -29,10 +29,13 @@ impl<const N: usize> RegionCache<N> {
     /// Where the region is, if it is here and still current.
     #[inline(always)]
     fn known(&self, key: Key) -> Option<&Region> {
-        self.regions
-            .iter()
-            .find(|region| region.record.key == key)
-            .filter(|region| region.is_current())
+        // The closures of `find` are not always inlined.
+        for region in &self.regions {
+            if region.record.key == key {
+                return region.is_current().then_some(region);
+            }
+        }
+        None
     }
 
     /// Also returns the pieces of the region that had to go.
@@ -149,10 +152,13 @@ impl<const N: usize> RegionCache<N> {
             let iova = sge.addr.saturating_add(skip);
             (KeyUse { key: sge.lkey, pd, rights, iova, len, through: None }, Part::whole(len))
         };
-        let first = list.first().filter(|first| part.end() <= first.length.into());
-        let mapped = first
-            .map(|first| use_of(first, part.offset, part.len))
-            .and_then(|(key_use, all)| self.mapped(key_use, all));
+        let mapped = match list.first() {
+            Some(first) if part.end() <= first.length.into() => {
+                let (key_use, all) = use_of(first, part.offset, part.len);
+                self.mapped(key_use, all)
+            }
+            _ => None,
+        };
         if FAST || mapped.is_some() {
             return Ok(guarded(guard, mapped.ok_or(Miss::Busy)?, rights));
         }
@@ -187,9 +193,10 @@ impl Scatter {
         Scatter { space: AddressSpace::for_inline(keys), regions: RegionCache::default() }
     }
 
-    /// Call it with a CQ locked.
+    /// # Safety
+    /// A CQ that takes inline payloads must be locked.
     #[inline]
-    pub fn place(&mut self, key_use: KeyUse, payload: IoVec) -> Option<()> {
+    pub unsafe fn place(&mut self, key_use: KeyUse, payload: IoVec) -> Option<()> {
         let places =
             self.regions.places::<false>(&self.space, key_use, Part::whole(key_use.len)).ok()?;
         // SAFETY: a key allows the access, and whoever withdraws it goes on to lock the CQ.

@@ -89,7 +89,9 @@ pub struct Translation {
 }
 
 impl Translation {
-    pub fn new(
+    /// # Safety
+    /// The record must be of a new region, whose bytes are where it says. It gets only one.
+    pub unsafe fn new(
         keys: Arc<Keys>,
         heap: Arc<Heap>,
         &KeyRecord { key, addr, len, .. }: &KeyRecord,

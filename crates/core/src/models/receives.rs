@@ -131,6 +131,6 @@ fn a_dead_senders_receive_is_recovered_although_its_id_has_an_heir() {
     segment.header().forget_sender(2);
     segment.header().senders.insert(2);
     let heirs = take().unwrap();
-    queue.recover(0, &segment, || {});
+    queue.recover(0, &segment, || true);
     assert_eq!([take().unwrap(), heirs].map(|receive| complete(&queue, receive)), [1, 2]);
 }

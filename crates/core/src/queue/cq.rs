@@ -14,7 +14,7 @@ use softhca_abi::*;
 use softhca_os::buffer::{Allocator, Buffer, Purpose};
 use softhca_os::lock::{Guard, Lock};
 use softhca_os::log::Log;
-use softhca_os::timestamp;
+use softhca_os::{now, timestamp};
 use softhca_shm::GracePeriod;
 use softhca_shm::{CqInfo, Heaps, Segment, error_detail};
 use softhca_types::Access;
@@ -24,6 +24,7 @@ use softhca_types::{Cqe, Qpn, Result, demand, status_name};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::time::Duration;
 
 /// Counts the places of a work queue that polling has freed.
 pub struct Credits {
@@ -317,9 +318,9 @@ impl CompletionQueue {
                 len: cqe.credits.into(),
                 through: None,
             };
-            scatter
-                .get_or_insert_with(|| Box::new(Scatter::new(self.keys.clone())))
-                .place(to, payload)
+            let scatter = scatter.get_or_insert_with(|| Box::new(Scatter::new(self.keys.clone())));
+            // SAFETY: the arguments are borrowed from the locked state.
+            unsafe { scatter.place(to, payload) }
         };
         if attempt().is_none() {
             cqe.status = IBV_WC_LOC_PROT_ERR as u8;
@@ -348,10 +349,12 @@ impl CompletionQueue {
     /// The same, after waiting for that sender. It holds a guard meanwhile.
     pub fn catch_up(&self) {
         // One that died with the service never finishes.
-        const TRIES: usize = 1000;
-        (0..TRIES)
-            .take_while(|_| !self.try_catch_up())
-            .for_each(|_| GracePeriod::of_senders(&self.segment).wait());
+        const PATIENCE: Duration = Duration::from_secs(2);
+        let mut waits = None;
+        while !self.try_catch_up() && waits.is_none_or(|first| now() - first < PATIENCE) {
+            GracePeriod::of_senders(&self.segment).wait();
+            waits.get_or_insert_with(now);
+        }
     }
 
     /// The sender that failed the receive has left the reason.

@@ -254,7 +254,8 @@ impl SqProducer {
         wqe: &Wqe,
         run: impl FnOnce() -> Option<()>,
     ) -> Option<()> {
-        (consumer.queued() == 0 && self.check::<true>(wqe, 0).is_ok()).then(run)??;
+        (consumer.queued() == 0 && self.check::<true>(wqe, 0).is_ok()).then_some(())?;
+        run()?;
         self.posted = self.posted.wrapping_add(1);
         consumer.completer.complete(&Wqe { flags: wqe.flags | self.flags, ..*wqe }, IBV_WC_SUCCESS);
         Some(())

@@ -5,7 +5,7 @@ use crate::memory::{IoVec, KeyUse, Miss, RegionCache, copy};
 use crate::queue::cqe_ring::CqeWriter;
 use crate::queue::inline::MAX_INLINE_RECEIVE;
 use crate::queue::receive::{Receive, ReceiveRing};
-use softhca_shm::AccessGuard;
+use softhca_shm::{AccessGuard, XRC_SRQ};
 use softhca_types::{Access, Cqe, Key, Nak, Part, QpType, Result, because, demand, require};
 use std::sync::Arc;
 
@@ -110,6 +110,8 @@ impl Receives {
             && (1..=MAX_INLINE_RECEIVE).contains(&part.len)
             && part.end() <= sge.length.into()
             && space.is_reachable_peer()
+            // An XRC QP's next request may be for another SRQ, and would pass the payload.
+            && dest.record.kind != XRC_SRQ
         {
             let (pd, rights, iova) =
                 (dest.record.receive_pd, Access::LOCAL_WRITE, sge.addr.wrapping_add(part.offset));

@@ -104,7 +104,11 @@ impl Engines {
     #[inline(never)]
     pub fn advance(&mut self, requester: &mut Requester) -> Stop {
         let stop = match (&mut self.requests, &mut self.roce) {
-            (Engine::Local(local), _) => send_in_order(requester, |all| local.send_oldest(all)),
+            (Engine::Local(local), _) => send_in_order(
+                requester,
+                #[inline(always)]
+                |all| local.send_oldest(all),
+            ),
             (Engine::Datagram(engine), _) => {
                 send_in_order(requester, |all| engine.send_oldest(all))
             }

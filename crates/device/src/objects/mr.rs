@@ -69,8 +69,10 @@ impl Registration {
             (&self.record, &self.hca);
         let is_null = access.contains(Access::NULL);
         let mode = if is_null { AccessMode::NULL } else { AccessMode::COLD };
-        let translation =
-            Translation::new(hca.fabric.keys.clone(), hca.heaps.main.clone(), record, mode);
+        // SAFETY: the key is not published yet, and `Memory` answers for the addresses.
+        let translation = unsafe {
+            Translation::new(hca.fabric.keys.clone(), hca.heaps.main.clone(), record, mode)
+        };
         self.memory = Some(match is_null {
             true => Box::new(translation),
             false => {

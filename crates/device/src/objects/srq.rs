@@ -139,8 +139,10 @@ impl Object for Srq {
         self.report_limit(&mut self.armed.lock(), self.queue.limit());
         self.queue.take_returns();
         if let Some(Xrc { number, binding, .. }) = &self.xrc {
-            let segment = &self.pd.context.hca.fabric.segment;
-            self.queue.recover(number.qpn.index(), segment, || binding.catch_up());
+            let (hca, catch_up) = (&self.pd.context.hca, || binding.cq.try_catch_up());
+            if !self.queue.recover(number.qpn.index(), &hca.fabric.segment, catch_up) {
+                hca.runtime.scheduler.interrupt_again(self.object.number);
+            }
         }
     }
 }

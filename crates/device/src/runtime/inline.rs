@@ -14,6 +14,8 @@ const LINGER: Duration = Duration::from_millis(100);
 /// Senders copy for this long to a program that spins on its buffers, and so waits for our ticks.
 const SHUN: Duration = Duration::from_secs(10);
 const MAX_WATCHED: usize = 256;
+/// About how many payloads are looked back on.
+const RECENT: u64 = 256;
 
 struct Watched {
     /// As of the last tick.
@@ -47,6 +49,9 @@ impl Watched {
         let fresh = cq.activity().1.wrapping_sub(self.activity.1);
         (self.activity, self.payloads) =
             ((before.0, self.activity.1.wrapping_add(fresh)), self.payloads + u64::from(fresh));
+        while self.payloads > RECENT {
+            (self.payloads, self.late) = (self.payloads / 2, self.late / 2);
+        }
         self.active_at = if fresh > 0 { now } else { self.active_at };
         let is_waiting_for_us = self.late >= 4 && self.late * 4 > self.payloads;
         if is_waiting_for_us || now - self.active_at > LINGER {

@@ -40,6 +40,8 @@ pub(super) fn can_restart(call: c_long) -> bool {
         SYS_rt_sigtimedwait,
         SYS_semop,
         SYS_semtimedop,
+        SYS_io_getevents,
+        SYS_io_uring_enter,
     ];
     [&others[..], &RECEIVES, &SENDS, &[SYS_connect, SYS_sendmmsg, SYS_recvmmsg]]
         .iter()
@@ -59,12 +61,30 @@ pub(super) enum Wait {
     WouldShow,
 }
 
-impl Wait {
-    /// From the line in /proc/TID/syscall: a number, and then the arguments in hex.
-    pub fn of(line: &str) -> Wait {
+/// The line in /proc/TID/syscall: a number, and then the arguments in hex.
+#[derive(Default)]
+pub(super) struct Call {
+    number: Option<c_long>,
+    arguments: [u64; 6],
+}
+
+impl Call {
+    pub fn parse(line: &str) -> Call {
         let mut words = line.split(' ');
-        let call = words.next().and_then(|word| word.parse().ok()).unwrap_or(-1);
-        let mut argument = |at| u64::from_str_radix(words.nth(at)?.strip_prefix("0x")?, 16).ok();
+        let number = words.next().and_then(|word| word.parse().ok());
+        let mut next = || u64::from_str_radix(words.next()?.strip_prefix("0x")?, 16).ok();
+        Call { number, arguments: std::array::from_fn(|_| next().unwrap_or(0)) }
+    }
+
+    /// Whether it may have received a part, which a stop would make it return.
+    pub fn waits_for_all(&self) -> bool {
+        [(SYS_recvfrom, 3), (SYS_recvmsg, 2)].into_iter().any(|(call, flags)| {
+            self.number == Some(call) && self.arguments[flags] as c_int & MSG_WAITALL != 0
+        })
+    }
+
+    pub fn wait(&self) -> Wait {
+        let (call, argument) = (self.number.unwrap_or(-1), |at| self.arguments.get(at).copied());
         let timespec = |address: u64| {
             let mut time = [0u64; 2];
             maps::read_own(address, time.as_mut_bytes()).ok()?;

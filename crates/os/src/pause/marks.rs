@@ -14,6 +14,8 @@ pub struct Marks {
     pub(super) tracer: AtomicU32,
     /// Whether a thread has been interrupted, and the tracer has yet to restart its call.
     pub(super) is_unrepaired: AtomicBool,
+    /// How many threads are in a receive with MSG_WAITALL that a hook would finish.
+    pub(super) whole_receives: AtomicU32,
     /// A bit for each thread whose call may have been cut short.
     threads: [AtomicU64; THREAD_IDS / 64],
 }
@@ -22,7 +24,13 @@ impl Marks {
     pub(super) const fn new() -> Marks {
         let (epoch, tracer, is_unrepaired) =
             (AtomicU32::new(0), AtomicU32::new(0), AtomicBool::new(false));
-        Marks { epoch, tracer, is_unrepaired, threads: [const { AtomicU64::new(0) }; _] }
+        Marks {
+            epoch,
+            tracer,
+            is_unrepaired,
+            whole_receives: AtomicU32::new(0),
+            threads: [const { AtomicU64::new(0) }; _],
+        }
     }
 
     /// Returns what the mark was.
@@ -33,6 +41,14 @@ impl Marks {
 
     pub(super) fn was_aborted(&self) -> bool {
         self.is_unrepaired.load(SeqCst) && self.tracer.load(SeqCst) == 0
+    }
+
+    /// Wraps a receive with MSG_WAITALL that goes on if it is cut short.
+    pub fn finishing<T>(&self, receive: impl FnOnce() -> T) -> T {
+        self.whole_receives.fetch_add(1, SeqCst);
+        let result = receive();
+        self.whole_receives.fetch_sub(1, SeqCst);
+        result
     }
 
     /// Take it before a call.

@@ -17,6 +17,7 @@ use rustix::fd::OwnedFd;
 use rustix::fs::{RawDir, SeekFrom};
 use std::ffi::CString;
 use std::mem::MaybeUninit;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 pub static MARKS: Marks = Marks::new();
@@ -87,6 +88,8 @@ fn each_line_of(thread: i32, file: &str, mut visit: impl FnMut(&str)) {
 struct Status {
     is_alive: bool,
     is_traced: bool,
+    /// It waits for a disk or a `vfork`, and the others would wait with it.
+    cannot_stop: bool,
     sleeps: u64,
 }
 
@@ -94,7 +97,10 @@ impl Status {
     fn of(thread: i32) -> Status {
         let mut status = Status::default();
         each_line_of(thread, "status", |line| match line.split_once(":\t") {
-            Some(("State", state)) => status.is_alive = !state.starts_with(['Z', 'X']),
+            Some(("State", state)) => {
+                status.is_alive = !state.starts_with(['Z', 'X']);
+                status.cannot_stop = state.starts_with('D');
+            }
             Some(("TracerPid", tracer)) => status.is_traced = tracer != "0",
             Some(("voluntary_ctxt_switches", count)) => status.sleeps = count.parse().unwrap_or(0),
             _ => {}
@@ -105,11 +111,15 @@ impl Status {
 
 impl Pauser {
     /// Checks that a thread can be stopped now. Says what that would do to its time-out.
-    fn inspect(&self, thread: i32, status: &Status) -> Result<Option<Restarts>, Refusal> {
+    fn inspect(
+        &self,
+        thread: i32,
+        status: &Status,
+        call: &calls::Call,
+    ) -> Result<Option<Restarts>, Refusal> {
         require(!status.is_traced, Refusal::Traced)?;
-        let mut wait = calls::Wait::Resumes;
-        each_line_of(thread, "syscall", |line| wait = calls::Wait::of(line));
-        let timeout = match wait {
+        require(!status.cannot_stop, Refusal::Busy)?;
+        let timeout = match call.wait() {
             calls::Wait::Resumes => return Ok(None),
             calls::Wait::StartsAgain(timeout) => timeout,
             calls::Wait::WouldShow => return Err(Refusal::Busy),
@@ -146,13 +156,17 @@ impl Pauser {
         }
         let (mut threads, mut spared, mut restarts) =
             (Vec::new(), spared.to_vec(), FxHashMap::default());
+        let mut whole_receives = 0;
         for thread in listed {
-            let status = Status::of(thread);
+            let (status, mut call) = (Status::of(thread), calls::Call::default());
             if status.is_alive {
-                restarts.extend(self.inspect(thread, &status)?.map(|found| (thread, found)));
+                each_line_of(thread, "syscall", |line| call = calls::Call::parse(line));
+                whole_receives += u32::from(call.waits_for_all());
+                restarts.extend(self.inspect(thread, &status, &call)?.map(|found| (thread, found)));
             }
             if status.is_alive { &mut threads } else { &mut spared }.push(thread);
         }
+        require(whole_receives <= MARKS.whole_receives.load(SeqCst), Refusal::Busy)?;
         self.restarts = restarts;
         #[cfg(target_arch = "x86_64")]
         let outcome = tracer::run(&tasks, &threads, &spared, work);

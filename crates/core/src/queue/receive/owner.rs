@@ -189,8 +189,8 @@ impl ReceiveQueue {
     }
 
     /// Posts again the receives that senders claimed for the QP of index `qp` and then died with.
-    /// `catch_up` must have the CQ empty its CQE rings.
-    pub fn recover(&self, qp: u16, segment: &Segment, catch_up: impl FnOnce()) {
+    /// `catch_up` must have the CQ empty its CQE rings. If it cannot yet, this returns false.
+    pub fn recover(&self, qp: u16, segment: &Segment, catch_up: impl FnOnce() -> bool) -> bool {
         let is_orphan = |receive: &Pending| {
             self.claim(receive).is_some_and(|claim| {
                 claim.qp == qp && claim != Claimant::current(segment, claim.sender, qp)
@@ -206,9 +206,12 @@ impl ReceiveQueue {
         };
         // Those that were completed before the death drop out here.
         let suspects = find(&self.posted.lock());
-        catch_up();
+        if !suspects.is_empty() && !catch_up() {
+            return false;
+        }
         let posted = &mut *self.posted.lock();
         suspects.into_iter().for_each(|ticket| self.post_again(posted, ticket));
+        true
     }
 
     /// Takes back every receive, or only those that were taken for QP index `claimant`, oldest

@@ -119,7 +119,12 @@ impl Engine {
             self.current.as_mut().filter(|_| self.is_fast && request.wqe.len <= SHARE)?;
         let (mut visit, part) = (responder.enter::<true>().ok()?, Part::whole(request.wqe.len));
         visit
-            .execute::<true>(request, part, |guard| buffers.locate::<true>(guard, request, part))
+            .execute::<true>(
+                request,
+                part,
+                #[inline(always)]
+                |guard| buffers.locate::<true>(guard, request, part),
+            )
             .ok()
     }
 
@@ -210,8 +215,9 @@ impl Engine {
         if self.refused.is_none()
             && request.wqe.opcode.has_buffers()
             && !request.wqe.opcode.is_rd_atomic()
+            && let Err(stop @ Stop::Failed(_)) = buffers.check(request, request.wqe.len.min(SHARE))
         {
-            buffers.check(request, request.wqe.len.min(SHARE))?;
+            return Err(stop);
         }
         let (earlier, now) = (self.refused.take().filter(|earlier| earlier.0 == nak), now());
         let (mut retries, policy) =

@@ -61,6 +61,7 @@ impl Qp {
         if let Some(receiving) = &self.receiving {
             receiving.binding.purge();
             receiving.queue.take_returns();
+            receiving.binding.catch_up();
             receiving.queue.credits.give(self.recall_receives().len() as u32);
         }
     }

@@ -26,7 +26,12 @@ impl Qp {
         let Core { requester: Requester { queue, buffers, .. }, engines, steady, .. } =
             &mut *self.core.lock_at_home()?;
         (*steady && self.number.context.is_open()).then_some(())?;
-        producer.bypass(queue, request.wqe, || engines.send_fast(buffers, request))
+        producer.bypass(
+            queue,
+            request.wqe,
+            #[inline(always)]
+            || engines.send_fast(buffers, request),
+        )
     }
 
     /// Has `stage` add requests to the send queue, and rings the doorbell for those that it has
@@ -221,10 +226,10 @@ impl Qp {
         }
     }
 
-    /// Takes back the receives that this QP will never complete. Its senders must be gone.
+    /// Takes back the receives that this QP will never complete. Its senders must be gone, and its
+    /// CQ must have caught up with them.
     pub(super) fn recall_receives(&self) -> Vec<u64> {
         self.receiving.as_ref().map_or_else(Vec::new, |receiving| {
-            receiving.binding.catch_up();
             receiving.queue.recall(receiving.srq.is_some().then(|| self.qpn().index()))
         })
     }
@@ -235,7 +240,9 @@ impl Qp {
             (core.requester.queue.queued() > 0).then(|| self.explain_flush(core));
             core.requester.queue.flush();
         }
-        if core.closing.as_mut().is_some_and(|grace| !grace.is_over()) {
+        // The CQ may be held up by another QP's sender, and this may be the progress thread.
+        let has_caught_up = || self.receiving.iter().all(|one| one.binding.cq.try_catch_up());
+        if core.closing.as_mut().is_some_and(|grace| !grace.is_over() || !has_caught_up()) {
             return Status::Waiting;
         }
         let just_closed = core.closing.take().is_some();
@@ -278,8 +285,11 @@ impl Object for Qp {
         core.engines.forget_the_dead();
         if let Some(Receiving { queue, binding, .. }) = &self.receiving {
             queue.take_returns();
-            if self.init.kind.is_datagram() {
-                queue.recover(self.qpn().index(), &self.hca.fabric.segment, || binding.catch_up());
+            let (index, segment) = (self.qpn().index(), &self.hca.fabric.segment);
+            if self.init.kind.is_datagram()
+                && !queue.recover(index, segment, || binding.cq.try_catch_up())
+            {
+                self.hca.runtime.scheduler.interrupt_again(self.object.number);
             }
         }
         self.run_and_list(&mut core);
