@@ -12,7 +12,7 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -45,11 +45,52 @@ class Job:
     iterations: int
     cpus: tuple[int, int]
     way: Way | None
+    wrapper: tuple[str, ...] = ()
 
     def launcher(self, side: int) -> list[str]:
         """What to put before the client (0) or the server (1) to run it on the device."""
         softhca = str(TARGET / os.environ.get("SOFTHCA_PROFILE", "release") / "softhca")
-        return [softhca, "run", "--fabric=bench", self.way.value[side], "--"] if self.way else []
+        run = [softhca, "run", "--fabric=bench", self.way.value[side], "--"] if self.way else []
+        return [*run, *self.wrapper]
+
+
+@dataclass(frozen=True)
+class Threaded:
+    """A stock program with a second thread, which is "idle" or "busy"."""
+
+    program: "Perftest | Ucx"
+    kind: str = "idle"
+
+    @property
+    def name(self) -> str:
+        return f"{self.program.name}, {self.kind} thread"
+
+    @property
+    def on_device(self) -> bool:
+        return self.program.on_device
+
+    def run(self, job: Job) -> list[float]:
+        script = 'export LD_PRELOAD="$LD_PRELOAD $1" BENCH_THREAD="$2"; shift 2; exec "$@"'
+        wrapper = ("sh", "-c", script, "sh", str(TARGET / "benches" / "threads.so"), self.kind)
+        return self.program.run(replace(job, wrapper=wrapper))
+
+
+@dataclass(frozen=True)
+class OneCore:
+    """A program with both of its sides on one core."""
+
+    program: "Perftest | Own"
+
+    @property
+    def name(self) -> str:
+        return f"{self.program.name}, one core"
+
+    @property
+    def on_device(self) -> bool:
+        return self.program.on_device
+
+    def run(self, job: Job) -> list[float]:
+        return self.program.run(replace(job, cpus=(job.cpus[0], job.cpus[0])))
 
 
 @dataclass(frozen=True)
@@ -138,6 +179,28 @@ class Libfabric:
 
 
 @dataclass(frozen=True)
+class AllReduce:
+    """Open MPI with four ranks on the two cores. Gives nanoseconds per MPI_Allreduce."""
+
+    on_device: bool
+
+    @property
+    def name(self) -> str:
+        return f"Open MPI on {'UCX rc_verbs' if self.on_device else 'its shared memory'}"
+
+    def run(self, job: Job) -> list[float]:
+        verbs = "--mca btl self --mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any"
+        verbs += " -x UCX_TLS=rc_verbs,ud_verbs,self -x UCX_NET_DEVICES=softhca0:1"
+        mpirun = "mpirun -n 4 --allow-run-as-root --oversubscribe --bind-to none"
+        mpirun += " --mca mpi_yield_when_idle 1 "
+        mpirun += verbs if self.on_device else "--mca pml ob1 --mca btl self,vader"
+        pinned = ["taskset", "-c", ",".join(map(str, job.cpus)), *job.launcher(0)]
+        program = [str(TARGET / "benches" / "all_reduce"), str(job.size), str(job.iterations)]
+        with started([*pinned, *mpirun.split(), *program]) as process:
+            return numbers_in(output_of(process))
+
+
+@dataclass(frozen=True)
 class Own:
     """A test of one of the C programs in this folder. Gives the figures that it prints."""
 
@@ -155,7 +218,7 @@ class Own:
                 return numbers_in(output_of(process))
 
 
-Program = Perftest | SoftRoce | Ucx | Libfabric | Own
+Program = Perftest | SoftRoce | Ucx | Libfabric | AllReduce | Own | Threaded | OneCore
 
 
 class Flags(NamedTuple):

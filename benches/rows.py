@@ -2,7 +2,18 @@
 
 from measure import Unit
 from plots import Plot, Series
-from programs import Libfabric, Own, Perftest, Program, SoftRoce, Ucx, Way
+from programs import (
+    AllReduce,
+    Libfabric,
+    OneCore,
+    Own,
+    Perftest,
+    Program,
+    SoftRoce,
+    Threaded,
+    Ucx,
+    Way,
+)
 from tables import LOCAL, Growth, Load, Row, Table
 
 KIB, MIB = 1 << 10, 1 << 20
@@ -19,7 +30,7 @@ WRITE_BW, READ_BW, SEND_BW = Perftest("ib_write_bw"), Perftest("ib_read_bw"), Pe
 CM_CYCLE = Own("connections", "cm_cycle", on_device=True)
 CM_HOLD = Own("connections", "cm_hold", on_device=True)
 TCP_CYCLE = Own("connections", "tcp_cycle", on_device=False)
-# The regions of connections.c are smaller than a page, and so are never mapped.
+# For programs that move too little data to have their pages mapped.
 ONLY_COPIED = (Way.COPIED,)
 ONE_HOST = (*LOCAL, Way.PACKETS)
 
@@ -45,6 +56,14 @@ def wire(name: str, load: Load, ours: Program, against: str, target: float | Non
     return Row(name, load, ours, sockets(against), target=target, ways=(Way.WIRE,))
 
 
+def threaded(name: str, load: Load, ours: Perftest, against: Program, target: float) -> Row:
+    return Row(f"threaded-{name}", load, Threaded(ours), against, mapped=target, ways=(Way.MAPPED,))
+
+
+def all_reduce(name: str, size: int, iterations: int) -> Row:
+    return Row(name, Load(Unit.TIME, size, iterations), AllReduce(True), AllReduce(False))
+
+
 def cycles(name: str, unit: Unit, index: int, most: float, against: Program | None = None) -> Row:
     load = Load(unit, 8, 10_000, index=index)
     return Row(name, load, CM_CYCLE, against, target=most, ways=ONLY_COPIED)
@@ -55,11 +74,10 @@ def idle(name: str, load: Load, test: str, most: float) -> Row:
     return Row(name, load, verbs(test), target=most, ways=(Way.MAPPED,))
 
 
-def registration(name: str, size: int, regions: int) -> list[Row]:
-    return [
-        Row(f"{verb}-{name}", Load(Unit.TIME, size, regions, index=index), scale("registration"))
-        for index, verb in enumerate(["register", "deregister"])
-    ]
+def registration(name: str, test: str, size: int, regions: int, most: float | None = None) -> Row:
+    """With the default way alone, since adoption waits for a region to be used."""
+    load = Load(Unit.TIME, size, regions)
+    return Row(f"register-{name}", load, scale(test), target=most, ways=(Way.MAPPED,))
 
 
 def emulated(name: str, load: Load, program: Perftest) -> Row:
@@ -71,6 +89,16 @@ def on_each_way(program: Perftest) -> list[Series]:
 
 
 TABLES = [
+    Table("threads", 6, [
+        threaded("write-lat", LATENCY, WRITE_LAT, Ucx("ucp_put_lat"), 1.25),
+        threaded("send-lat", LATENCY, SEND_LAT, Ucx("tag_lat"), 0.95),
+        threaded("write-bw", BANDWIDTH, WRITE_BW, floor("memcpy"), 0.85),
+        threaded("write-rate", RATE, WRITE_BW, WRITE_BW, 0.85),
+        Row("busy-write-rate", RATE, Threaded(WRITE_BW, "busy"),
+            Threaded(Ucx("ucp_put_bw"), "busy"), ways=(Way.MAPPED,)),
+        Row("one-core-lat", SLOW_LATENCY, OneCore(SEND_LAT), OneCore(sockets("udp_ping_pong")),
+            target=2),
+    ]),
     Table("latency", 8, [
         Row("write-lat", LATENCY, WRITE_LAT, Ucx("ucp_put_lat"), mapped=1.25),
         Row("write-lat-floor", LATENCY, WRITE_LAT, floor("cache_line")),
@@ -92,8 +120,10 @@ TABLES = [
         wire("wire-bw-tcp", WIRE_BANDWIDTH, WRITE_BW, "tcp_stream"),
     ]),
     Table("middleware", 3, [
-        Row("ucx-lat", SLOW_LATENCY, Ucx("tag_lat", "rc_verbs,ud_verbs"), Ucx("tag_lat", "tcp")),
+        Row("ucx-lat", LATENCY, Ucx("tag_lat", "rc_verbs,ud_verbs"), Ucx("tag_lat"), mapped=2),
         Row("libfabric-lat", SLOW_LATENCY, Libfabric("verbs"), Libfabric("tcp")),
+        all_reduce("allreduce-small", 8, 20_000),
+        all_reduce("allreduce-large", MIB, 300),
     ]),
     Table("connections", 3, [
         cycles("connect", Unit.TIME, 0, 10, TCP_CYCLE),
@@ -116,8 +146,9 @@ TABLES = [
         Row("idle-qp-lat", LATENCY, scale("crowded_qp"), scale("lone_qp"), target=1.1),
     ]),
     Table("registration", 3, [
-        *registration("page", 4 * KIB, 200),
-        *registration("large", MIB, 100),
+        registration("64k", "registration", 64 * KIB, 2000, 14_000),
+        registration("crowded", "crowded_registration", 64 * KIB, 2000, 14_000),
+        registration("large", "registration", MIB, 100),
     ], anywhere=True),
 ]  # fmt: skip
 

@@ -298,21 +298,39 @@ static void deregister_all(struct ibv_mr **mrs, long count)
 }
 
 /* Prints the time to register and to deregister one region, all of whose pages are in use. */
+static void time_registration(const struct run *run)
+{
+	char *pages = alloc_pages(run->size * run->iterations);
+	double start = now_ns();
+
+	for (long i = 0; i < run->iterations; i++) {
+		struct ibv_mr *mr = ibv_reg_mr(pd, pages + i * run->size, run->size, ACCESS);
+
+		check(ibv_dereg_mr(check_new(mr, "ibv_reg_mr")), "ibv_dereg_mr");
+	}
+	printf("%f\n", (now_ns() - start) / run->iterations);
+}
+
 static void registration(const struct run *run)
 {
-	char *pages = memset(alloc_pages(run->size * run->iterations), 1,
-			     run->size * run->iterations);
-	struct ibv_mr **mrs;
-	double start, middle;
-
 	pin_to(run->client_cpu);
 	open_device(1);
-	start = now_ns();
-	mrs = register_all(pages, run->size, run->iterations);
-	middle = now_ns();
-	deregister_all(mrs, run->iterations);
-	printf("%f %f\n", (middle - start) / run->iterations,
-	       (now_ns() - middle) / run->iterations);
+	time_registration(run);
+}
+
+/* The same after ibv_fork_init, beside 10,000 regions and as many mappings. */
+static void crowded_registration(const struct run *run)
+{
+	const long crowd = 10000;
+
+	pin_to(run->client_cpu);
+	if (ibv_fork_init())
+		errx(1, "ibv_fork_init failed");
+	open_device(1);
+	register_all(alloc_pages(crowd * PAGE), PAGE, crowd);
+	for (long i = 0; i < crowd; i++)
+		alloc_shared(PAGE);
+	time_registration(run);
 }
 
 static void check_written(const char *bytes, size_t size)
@@ -413,6 +431,7 @@ int main(int argc, char **argv)
 		{ "lone_qp", lone_qp },
 		{ "crowded_qp", crowded_qp },
 		{ "registration", registration },
+		{ "crowded_registration", crowded_registration },
 		{ "regions", regions },
 		{ "processes", processes },
 		{ "message", message },

@@ -27,6 +27,8 @@ struct end {
 	struct sockaddr_in address, peer;
 	/* 0 in the server. */
 	pid_t child;
+	/* It sleeps in recv if both share a core. */
+	int recv_flags;
 };
 
 static void set_option(int socket, int level, int name, int value)
@@ -63,6 +65,7 @@ static struct end open_path(const struct run *run, int type)
 		set_option(client.socket, IPPROTO_TCP, TCP_NODELAY, 1);
 		set_option(server.socket, IPPROTO_TCP, TCP_NODELAY, 1);
 	}
+	client.recv_flags = server.recv_flags = run->client_cpu == run->server_cpu ? 0 : MSG_DONTWAIT;
 	client.child = fork_pinned(run);
 	alarm(TIMEOUT_S);
 	return client.child ? client : server;
@@ -77,7 +80,7 @@ static void put(const struct end *end, const void *data, size_t size)
 static void take(const struct end *end, char *data, size_t size)
 {
 	for (size_t done = 0; done < size;) {
-		ssize_t got = recv(end->socket, data + done, size - done, MSG_DONTWAIT);
+		ssize_t got = recv(end->socket, data + done, size - done, end->recv_flags);
 
 		if (got > 0)
 			done += got;
