@@ -140,7 +140,10 @@ impl State {
         self.policy.allows()?;
         let mut found = Err(AccessMode::MOVED);
         let _ = maps::each_area_in(address..address + 1, |area, name| {
-            found = hazards::check_plain(&area, name).map(|()| area)
+            // `share` would have backed it if peers could open it.
+            found = require(!area.shared, AccessMode::NAMELESS)
+                .and(hazards::check_plain(&area, name))
+                .map(|()| area)
         });
         let gap = found?.within(&whole_pages(&runs[at].range)).ok_or(AccessMode::MOVED)?;
         let lower = gap.start..gap.end.min(gap.start + STEP);

@@ -7,6 +7,7 @@
 #include <sys/stat.h>
 #include <sys/wait.h>
 
+#include "support/pages.h"
 #include "support/remote.h"
 #include "support/rounds.h"
 #include "support/usage.h"
@@ -177,17 +178,17 @@ static void close_them_meanwhile(int signal)
 	take_every_number(copier->peer->socket);
 	remote_start(copier, deregister, NULL);
 	was_deregistered = is_readable(copier->peer->socket, 10 * QUIET_MS);
-	CHECK_OK(mprotect(copier->buffer.data, copier->buffer.size, PROT_READ));
+	protect_unseen(copier->buffer.data, copier->buffer.size, PROT_READ);
 }
 
-TEST(a_copy_that_is_under_way_is_still_waited_for)
+TEST(a_copy_that_is_under_way_is_still_waited_for, mapped)
 {
 	copier = with_remote(OPTIONS());
 	post_op(copier, IBV_WR_RDMA_WRITE, 1, 0, copier->buffer.size);
 	EXPECT_SUCCESS(copier->send_cq, 1);
 
 	signal(SIGSEGV, close_them_meanwhile);
-	CHECK_OK(mprotect(copier->buffer.data, copier->buffer.size, PROT_NONE));
+	protect_unseen(copier->buffer.data, copier->buffer.size, PROT_NONE);
 	post_op(copier, IBV_WR_RDMA_WRITE, 2, 0, copier->buffer.size);
 	CHECK(!was_deregistered);
 	CHECK_OK(remote_result(copier));

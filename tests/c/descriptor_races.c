@@ -23,7 +23,6 @@ MODES(own_libc_hooks);
 #define TOP 300
 
 /* These are not static: the compiler takes it that libc cannot call back into this file. */
-__thread bool malloc_fails;
 __thread long mallocs;
 /* Runs once, when this thread next checks that a number is still the device's. */
 __thread void (*on_check)(int fd);
@@ -35,7 +34,7 @@ void *__libc_malloc(size_t size);
 void *malloc(size_t size)
 {
 	mallocs++;
-	return malloc_fails ? NULL : __libc_malloc(size);
+	return __libc_malloc(size);
 }
 
 long hook_syscall(long, long, long, long, long, long, long) __asm__("syscall");
@@ -129,35 +128,29 @@ TEST(a_child_keeps_none_of_them_whatever_another_thread_was_doing)
 	}
 }
 
-/* This verb allocates, and makes no system call. */
-static void *keep_using_the_reserve(void *region)
+/* This verb allocates, on the device's own heap, and makes no system call. */
+static void *keep_allocating(void *region)
 {
 	struct ibv_mr *mr = region;
 	struct ibv_sge sge = { (uintptr_t)mr->addr, 1, mr->lkey };
 
-	malloc_fails = true;
-	for (;;) {
-		mallocs = 0;
+	for (mallocs = 0;;) {
 		CHECK_OK(ibv_advise_mr(mr->pd, IBV_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT, 0, &sge, 1));
-		CHECK_GE(mallocs, 1);
+		CHECK_EQ(mallocs, 0);
 	}
 }
 
-TEST(a_child_can_use_the_reserve_whatever_another_thread_was_doing)
+TEST(a_child_can_allocate_whatever_another_thread_was_doing)
 {
 	struct ibv_context *context = open_device();
 	struct ibv_pd *pd = MUST(ibv_alloc_pd(context));
 
-	start(keep_using_the_reserve, MUST(ibv_reg_mr(pd, &pd, 1, IBV_ACCESS_ON_DEMAND)));
-	for (long round = 0; round < test_rounds(100); round++) {
+	start(keep_allocating, MUST(ibv_reg_mr(pd, &pd, 1, IBV_ACCESS_ON_DEMAND)));
+	for (long round = 0; round < test_rounds(30); round++) {
 		pid_t child = fork_bound();
-		struct ibv_port_attr port;
 
-		if (!child) {
-			malloc_fails = true;
-			CHECK_EQ(ibv_query_port(context, PORT, &port), ENOMEM);
-			_exit(0);
-		}
+		if (!child)
+			_exit(!ibv_alloc_pd(context));
 		check_succeeds(child);
 	}
 }

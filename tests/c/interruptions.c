@@ -122,14 +122,14 @@ static struct endpoint *crowder;
 /* Runs in the middle of a copy into a receive. */
 static void crowd_the_cq(int signal)
 {
-	CHECK_OK(mprotect(crowder->buffer.data, crowder->buffer.size, PROT_READ));
+	protect_unseen(crowder->buffer.data, crowder->buffer.size, PROT_READ);
 	for (int sent = 0; sent < CROWD - 1; sent++) {
 		post_op(crowder, IBV_WR_SEND, 2, 0, 0);
 		EXPECT_SUCCESS(crowder->send_cq, 2);
 	}
 }
 
-TEST(receive_is_given_back_to_a_stopped_owner_with_a_crowded_cq)
+TEST(receive_is_given_back_to_a_stopped_owner_with_a_crowded_cq, mapped)
 {
 	struct endpoint *ep = connect_pair(OPTIONS(.type = IBV_QPT_UD, .depth = CROWD));
 
@@ -145,7 +145,7 @@ TEST(receive_is_given_back_to_a_stopped_owner_with_a_crowded_cq)
 	bring_up(crowder);
 	peer_stop(ep->peer);
 	signal(SIGSEGV, crowd_the_cq);
-	CHECK_OK(mprotect(ep->buffer.data, ep->buffer.size, PROT_NONE));
+	protect_unseen(ep->buffer.data, ep->buffer.size, PROT_NONE);
 	post_op(ep, IBV_WR_SEND, 1, 0, 100);
 	move_qp(ep, IBV_QPS_RESET);
 	peer_continue(ep->peer);

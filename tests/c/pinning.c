@@ -191,8 +191,9 @@ TEST(a_trimmed_heap_fails_requests_and_says_why, copied, packets)
 	last = mr->addr + mr->length - SIZE;
 	free(mr->addr);
 	CHECK((uint8_t *)sbrk(0) < last);
-	next = MUST(malloc(4 * MIB));
-	memset(next, NEXT_OWNER, 4 * MIB);
+	next = memset(MUST(malloc(4 * MIB)), NEXT_OWNER, 4 * MIB);
+	/* The compiler does not know that `last` is in that block, and would drop the memset. */
+	__asm__ volatile("" : : "r"(next) : "memory");
 	CHECK(next <= last && last < next + 4 * MIB);
 	dup2(log, 2);
 	REMOTE_IS_DENIED(ep, IBV_WR_RDMA_WRITE, (uintptr_t)last, mr->rkey, SIZE, 2);

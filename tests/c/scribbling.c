@@ -25,7 +25,10 @@ static size_t page_count;
 
 static void list_pages_of(int fd)
 {
-	for (off_t at = 0; (at = lseek(fd, at, SEEK_DATA)) >= 0;)
+	/* The last quarter is the program's own memory, once that is adopted. */
+	off_t adopted = lseek(fd, 0, SEEK_END) / 4 * 3;
+
+	for (off_t at = 0; (at = lseek(fd, at, SEEK_DATA)) >= 0 && at < adopted;)
 		for (off_t end = lseek(fd, at, SEEK_HOLE); at < end; at += PAGE)
 			if (page_count < MAX_PAGES)
 				pages[page_count++] = (struct page){ fd, at };
@@ -197,7 +200,6 @@ static void run_round(struct peer *peer, size_t length)
 {
 	struct side sides[] = { open_side(peer, IBV_QPT_RC, false), open_side(peer, IBV_QPT_RC, true),
 				open_side(peer, IBV_QPT_UC, false), open_side(peer, IBV_QPT_UD, false) };
-	/* Less than a page, so that it is never shared memory itself. */
 	struct buffer readable = buffer_create(sides[0].ep->pd, KIB, 0, IBV_ACCESS_REMOTE_READ);
 	bool scribbles = !peer->is_child;
 	int segments[2] = { -1, -1 };

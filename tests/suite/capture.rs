@@ -93,7 +93,9 @@ fn a_new_run_replaces_the_file_and_shows_its_faults() {
         sandbox.run(sandbox.compile("faulty_link", &[])).arg("print_the_datagrams_that_arrive");
     let arrived = case.run_flags(&["--fault=drop=0.5"]).succeeds().stdout.lines().count();
     let packets = decode(&sandbox, &sandbox.dir().join("ud.pcapng"));
-    assert_eq!((count(&packets, "UD Send Only"), packets.len()), (arrived, arrived));
+    assert_eq!(count(&packets, "UD Send Only"), packets.len());
+    // A receiver records them again if their sender has closed the device before they are read.
+    assert!([arrived, 2 * arrived].contains(&packets.len()), "{arrived} arrived: {packets:#?}");
     assert!((30..70).contains(&arrived));
 }
 

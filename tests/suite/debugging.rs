@@ -146,7 +146,7 @@ mod log {
     fn debug_follows_the_objects() {
         let output = run("explained_failures", "missing_attribute", &["--log=debug"], false);
         let lines =
-            ["created, of type RC", "+65536: registered*mapped", "RESET to INIT", "INIT to RTR"];
+            ["created, of type RC", "+65536: registered*copied: it has not been", "RESET to INIT", "INIT to RTR"];
         expect_lines(&output.success().stderr, &lines);
     }
 

@@ -8,7 +8,7 @@ fn each_imported_function_has_one_relocation() {
     let sandbox = Sandbox::new();
     for library in ["libsofthca.so", "libsofthca_preload.so"] {
         let listing = sandbox.command("readelf").arg("-rW").arg(sandbox.bin_dir().join(library));
-        let listing = listing.succeeds().stdout_has("free@").stdout;
+        let listing = listing.succeeds().stdout_has("malloc@").stdout;
         let mut seen = std::collections::HashSet::new();
         // The compiler's start files name this one twice.
         let imports = listing

@@ -1,4 +1,5 @@
 /* Reads /proc/self/maps and smaps. */
+#include <dlfcn.h>
 #include <glob.h>
 #include <inttypes.h>
 #include <pthread.h>
@@ -21,6 +22,15 @@ uint8_t *map_pattern(size_t size, uint64_t seed)
 
 	fill_pattern(pages, size, seed);
 	return pages;
+}
+
+void protect_unseen(void *address, size_t size, int protection)
+{
+	static typeof(&mprotect) libcs;
+
+	if (!libcs)
+		libcs = MUST(dlsym(MUST(dlopen("libc.so.6", RTLD_NOW | RTLD_NOLOAD)), "mprotect"));
+	CHECK_OK(libcs(address, size, protection));
 }
 
 struct ibv_mr *register_memory(const struct endpoint *ep, void *address, size_t size)

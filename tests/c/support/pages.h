@@ -14,6 +14,9 @@ uint8_t *map_pages(void *address, size_t size);
 /* The same, anywhere, holding a pattern. */
 uint8_t *map_pattern(size_t size, uint64_t seed);
 
+/* Changes the protection where no hook can see, so that the device faults on the pages. */
+void protect_unseen(void *address, size_t size, int protection);
+
 /* Registers with all rights. */
 struct ibv_mr *register_memory(const struct endpoint *ep, void *address, size_t size);
 

@@ -1,7 +1,10 @@
 //! Tells the preload's hooks which system calls a pause has cut short, so that they go on.
 
+use crate::mapping::Mapping;
+use rustix::io::Result;
+use std::mem::ManuallyDrop;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64};
 
 /// The kernel's PID_MAX_LIMIT.
 const THREAD_IDS: usize = 1 << 22;
@@ -16,8 +19,9 @@ pub struct Marks {
     pub(super) is_unrepaired: AtomicBool,
     /// How many threads are in a receive with MSG_WAITALL that a hook would finish.
     pub(super) whole_receives: AtomicU32,
-    /// A bit for each thread whose call may have been cut short.
-    threads: [AtomicU64; THREAD_IDS / 64],
+    /// A bit for each thread whose call may have been cut short. A static would count against
+    /// RLIMIT_MEMLOCK after `mlockall`.
+    threads: AtomicPtr<[AtomicU64; THREAD_IDS / 64]>,
 }
 
 impl Marks {
@@ -29,13 +33,24 @@ impl Marks {
             tracer,
             is_unrepaired,
             whole_receives: AtomicU32::new(0),
-            threads: [const { AtomicU64::new(0) }; _],
+            threads: AtomicPtr::new(std::ptr::null_mut()),
         }
+    }
+
+    /// Call it before each pause.
+    pub(super) fn prepare(&self) -> Result<()> {
+        if self.threads.load(SeqCst).is_null() {
+            let bits = ManuallyDrop::new(Mapping::anonymous(THREAD_IDS / 8)?);
+            self.threads.store(bits.start().cast(), SeqCst);
+        }
+        Ok(())
     }
 
     /// Returns what the mark was.
     pub(super) fn set(&self, thread: i32, is_marked: bool) -> bool {
-        let (word, bit) = (&self.threads[thread as usize % THREAD_IDS / 64], 1 << (thread % 64));
+        // SAFETY: it is never unmapped.
+        let Some(threads) = (unsafe { self.threads.load(SeqCst).as_ref() }) else { return false };
+        let (word, bit) = (&threads[thread as usize % THREAD_IDS / 64], 1 << (thread % 64));
         bit & if is_marked { word.fetch_or(bit, SeqCst) } else { word.fetch_and(!bit, SeqCst) } != 0
     }
 

@@ -168,6 +168,7 @@ impl Pauser {
         }
         require(whole_receives <= MARKS.whole_receives.load(SeqCst), Refusal::Busy)?;
         self.restarts = restarts;
+        MARKS.prepare().or(Err(Refusal::Failed))?;
         #[cfg(target_arch = "x86_64")]
         let outcome = tracer::run(&tasks, &threads, &spared, work);
         #[cfg(not(target_arch = "x86_64"))]
