@@ -145,8 +145,12 @@ mod log {
     #[test]
     fn debug_follows_the_objects() {
         let output = run("explained_failures", "missing_attribute", &["--log=debug"], false);
-        let lines =
-            ["created, of type RC", "+65536: registered*copied: it has not been", "RESET to INIT", "INIT to RTR"];
+        let lines = [
+            "created, of type RC",
+            "+65536: registered*copied: it has not been",
+            "RESET to INIT",
+            "INIT to RTR",
+        ];
         expect_lines(&output.success().stderr, &lines);
     }
 

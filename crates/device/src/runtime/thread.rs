@@ -87,8 +87,11 @@ impl ProgressThread {
         };
         // The thread inherits the mask, and so never takes one of the program's signals.
         let blocked = signals::block();
-        let thread =
-            std::thread::Builder::new().name("softhca".into()).stack_size(1 << 20).spawn(run);
+        let spawn = |size| {
+            std::thread::Builder::new().name("softhca".into()).stack_size(size).spawn(run.clone())
+        };
+        // The program's exit handlers may run on it. After `mlockall` there may be no room for them.
+        let thread = spawn(1 << 20).or_else(|_| spawn(256 << 10));
         drop(blocked);
         let thread =
             thread.map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::AGAIN))?;
