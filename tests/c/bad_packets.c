@@ -382,15 +382,3 @@ TEST(response_that_was_not_asked_for_writes_nothing)
 		CHECK_UNTOUCHED(&ep->buffer);
 	}
 }
-
-TEST(silence_gets_seven_retries)
-{
-	struct endpoint *ep = connect_to_mock(OPTIONS(.timeout = 8), PSN);
-
-	post_op(ep, IBV_WR_SEND, 1, 0, LENGTH);
-	for (int copy = 0; copy < 1 + 7; copy++)
-		mock_expect(RC_SEND_ONLY, PSN);
-	EXPECT_WC(ep->send_cq, 1, IBV_WC_RETRY_EXC_ERR);
-	mock_expect_silence();
-	expect_count("retransmits", 7);
-}

@@ -2,6 +2,8 @@
 
 #![forbid(unsafe_code)]
 
+pub mod ecn;
+mod flow;
 pub mod icrc;
 mod packet;
 mod receiver;
@@ -9,10 +11,11 @@ mod sender;
 #[cfg(test)]
 mod simulation;
 
-pub use {packet::*, receiver::*, sender::*};
+pub use {flow::Flow, flow::FlowShare, packet::*, receiver::*, sender::*};
 
 use softhca_abi::*;
 use softhca_types::{Counter, Opcode, Psn, QpPath, Qpn, Result, Transport, Wqe};
+use std::time::Duration;
 
 /// What both halves of a connected QP put in their packets.
 #[derive(Clone, Copy)]
@@ -38,6 +41,11 @@ impl Connection {
         let (solicited, bare) =
             (wqe.has(IBV_SEND_SOLICITED), self.header(Kind::Request(wqe.opcode), psn));
         Header { solicited, other, qkey, addr, rkey, len, imm, operands, ..bare }
+    }
+
+    /// Tells the other side that its packets have met congestion.
+    pub fn cnp(&self) -> Header {
+        self.header(Kind::Cnp, Psn::default())
     }
 
     /// How many packets a message of `len` bytes takes.
@@ -69,6 +77,11 @@ impl Payload<'_> {
 pub trait Output {
     /// Whether another full packet should be sent now. Traffic that is not `acknowledged` is paced.
     fn has_room(&mut self, acknowledged: bool) -> bool;
+
+    /// When the last packet that had to wait for the socket left. `None` while one is waiting.
+    fn cleared_at(&self) -> Option<Duration> {
+        Some(Duration::ZERO)
+    }
 
     /// Sends a packet whose payload `fill` supplies, unless that fails.
     fn send<E>(

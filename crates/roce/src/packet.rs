@@ -11,6 +11,10 @@ pub const MAX_OVERHEAD: usize = BTH_LEN + 4 + 28 + 3 + icrc::LEN;
 
 /// The first of the opcodes that are left to manufacturers. Ours are RC WRITEs with notify.
 const OURS: u8 = 0xc0;
+/// RoCEv2's congestion notification, which belongs to no transport.
+const CNP: u8 = 0x81;
+/// The backward congestion bit, in the BTH's word for the QP number.
+const BECN: u32 = 1 << 30;
 
 #[derive(Clone, Copy, PartialEq, Eq, Debug)]
 pub enum Kind {
@@ -19,6 +23,7 @@ pub enum Kind {
     ReadResponse,
     Ack,
     AtomicAck,
+    Cnp,
 }
 
 const MIDDLE: (bool, bool) = (false, false);
@@ -27,7 +32,7 @@ const LAST: (bool, bool) = (false, true);
 const ONLY: (bool, bool) = (true, true);
 
 /// The low five bits of each opcode, what it is, and whether it starts and ends its message.
-const OPCODES: [(u8, Kind, (bool, bool)); 28] = {
+const OPCODES: [(u8, Kind, (bool, bool)); 29] = {
     use Kind::*;
     use Opcode::*;
     [
@@ -56,6 +61,7 @@ const OPCODES: [(u8, Kind, (bool, bool)); 28] = {
         (0x17, Request(SendInv), ONLY),
         (0x1c, Request(Flush), ONLY),
         (0x1d, Request(AtomicWrite), ONLY),
+        (CNP, Cnp, ONLY),
         // The first has the notify too, so that a bad one writes nothing.
         (OURS | 0x06, Request(WriteNotify), FIRST),
         (OURS | 0x09, Request(WriteNotify), LAST),
@@ -196,6 +202,9 @@ impl Header {
     /// The headers that follow the BTH.
     fn extensions(&mut self, fields: &mut impl Fields) -> Option<()> {
         use Opcode::*;
+        if self.kind == Kind::Cnp {
+            return fields.bytes([0; 16]).map(drop);
+        }
         let Kind::Request(opcode) = self.kind else {
             if self.first || self.last {
                 let mut aeth = u32::from(self.syndrome.encode()) << 24 | self.msn & 0xff_ffff;
@@ -256,10 +265,10 @@ impl Header {
         // The second bit is MigReq, which is set when no other path is armed.
         let flags = u8::from(self.solicited) << 7 | 0x40 | (padding as u8) << 4;
         let mut bytes = arrayvec::ArrayVec::new();
-        bytes.extend(
-            [code | self.transport as u8, flags].into_iter().chain(self.pkey.to_be_bytes()),
-        );
-        bytes.word(&mut self.qpn.0);
+        let (opcode, becn) =
+            if code == CNP { (CNP, BECN) } else { (code | self.transport as u8, 0) };
+        bytes.extend([opcode, flags].into_iter().chain(self.pkey.to_be_bytes()));
+        bytes.word(&mut (becn | self.qpn.0));
         bytes.word(&mut (u32::from(self.wants_ack) << 31 | self.psn.get()));
         self.extensions(&mut bytes);
         let len = bytes.len() + payload + padding + icrc::LEN;
@@ -276,7 +285,7 @@ impl Header {
         let (mut qpn, mut psn) = (0, 0);
         rest.word(&mut qpn).and(rest.word(&mut psn))?;
         let (transport, code) = match opcode & 0xe0 {
-            OURS => (Transport::Rc, opcode),
+            bits if bits == OURS || opcode == CNP => (Transport::Rc, opcode),
             bits => (Transport::from_repr(bits)?, opcode & 0x1f),
         };
         let &(_, kind, (first, last)) = OPCODES.iter().find(|entry| entry.0 == code)?;

@@ -9,7 +9,7 @@ use softhca_types::limits::{MAX_MESSAGE, MAX_RD_ATOMIC};
 use softhca_types::{Counter, Nak, Opcode, Part, Psn, Result, Wqe, demand};
 use std::collections::VecDeque;
 
-/// How many packets of a READ's response one call sends.
+/// How many packets of responses one call sends.
 const SHARE: usize = 256;
 
 /// The QP's memory and receives.
@@ -29,6 +29,16 @@ struct Message {
     offset: u64,
 }
 
+/// What is owed to a READ, or to an atomic or the like that came behind one.
+#[derive(Clone, Copy)]
+struct Response {
+    message: Message,
+    /// Whether it was asked for before.
+    is_repeat: bool,
+    /// No later message has completed, as far as this response may tell.
+    msn: u32,
+}
+
 /// Reads the part of a READ at `offset`, and checks the whole of it.
 fn read(
     target: &mut impl Target,
@@ -45,10 +55,10 @@ pub struct Receiver {
     expected: Psn,
     msn: u32,
     incoming: Option<Message>,
-    /// The READ that is being answered, and whether it was asked for before.
-    outgoing: Option<(Message, bool)>,
-    /// Later READs and atomics that have been asked for again meanwhile, in order.
-    repeats: VecDeque<Header>,
+    /// In the order of their sequence numbers.
+    responses: VecDeque<Response>,
+    /// A refusal that will fail the QP, and so waits for the responses before it.
+    refusal: Option<(Nak, Header)>,
     /// The acknowledgement that is due. A later one takes the place of an earlier one.
     due: Option<(Psn, Syndrome)>,
     /// Whether the requester has been told to go back to `expected`.
@@ -64,14 +74,14 @@ fn is_send(header: &Header) -> bool {
 
 impl Receiver {
     pub fn new(connection: Connection, expected: Psn) -> Receiver {
-        let (msn, incoming, outgoing, repeats, due, complained, results) = Default::default();
+        let (msn, incoming, responses, refusal, due, complained, results) = Default::default();
         Receiver {
             connection,
             expected,
             msn,
             incoming,
-            outgoing,
-            repeats,
+            responses,
+            refusal,
             due,
             complained,
             results,
@@ -89,16 +99,16 @@ impl Receiver {
 
     /// Whether a READ's response has yet to be finished.
     pub fn is_answering(&self) -> bool {
-        self.outgoing.is_some()
+        !self.responses.is_empty()
     }
 
     /// Whether a plain acknowledgement is all that is due.
     pub fn owes_only_an_ack(&self) -> bool {
-        self.outgoing.is_none() && matches!(self.due, Some((_, Syndrome::Ack)))
+        !self.is_answering() && matches!(self.due, Some((_, Syndrome::Ack)))
     }
 
-    fn complain(&mut self, syndrome: Syndrome) {
-        (self.due, self.complained) = (Some((self.expected, syndrome)), true);
+    fn complain(&mut self, psn: Psn, syndrome: Syndrome) {
+        (self.due, self.complained) = (Some((psn, syndrome)), true);
     }
 
     /// Takes a request packet. Call `answer` afterwards.
@@ -131,17 +141,25 @@ impl Receiver {
             self.expected = header.psn;
         } else if ahead < 0 {
             return admitted.map_or((), |()| self.repeat(opcode, header, target, output));
-        } else if ahead > 0 || self.outgoing.is_some() {
-            // We have nowhere to keep a request while a READ is being answered.
+        } else if self.refusal.is_some() {
+            return;
+        } else if ahead > 0 || opcode.is_answered() && self.is_full() {
             if !self.complained {
-                self.complain(Syndrome::Sequence);
+                self.complain(self.expected, Syndrome::Sequence);
             }
             return;
         }
         match admitted.and_then(|()| self.execute(opcode, header, payload, target, output)) {
-            Ok(()) => self.complained = false,
+            Ok(()) => {}
+            Err(nak) if self.is_answering() && !matches!(nak, Nak::Rnr | Nak::Busy) => {
+                self.refusal = Some((nak, *header))
+            }
             Err(nak) => self.refuse(nak, header.psn, target, output),
         }
+    }
+
+    fn is_full(&self) -> bool {
+        self.responses.len() >= MAX_RD_ATOMIC as usize
     }
 
     fn refuse(&mut self, nak: Nak, psn: Psn, target: &mut impl Target, output: &mut impl Output) {
@@ -153,8 +171,7 @@ impl Receiver {
             (self.incoming, self.expected) = (None, psn.plus(1));
             return;
         }
-        self.expected = psn;
-        self.complain(match nak {
+        let syndrome = match nak {
             Nak::Silent | Nak::Busy => Syndrome::Sequence,
             Nak::Rnr => Syndrome::Rnr(timer),
             Nak::InvalidRequest | Nak::ReceiveTooShort | Nak::BadInvalidate => {
@@ -162,7 +179,8 @@ impl Receiver {
             }
             Nak::AccessViolation | Nak::ImmediateDenied => Syndrome::Access,
             Nak::ReceiveFault => Syndrome::Operational,
-        });
+        };
+        self.complain(psn, syndrome);
     }
 
     /// Carries out the packet that is next in sequence. Nothing here changes if it is refused.
@@ -197,8 +215,6 @@ impl Receiver {
             Read => {
                 read(target, header, 0, &mut [])?;
                 span = self.connection.packets(header.len.into());
-                (self.outgoing, self.due) =
-                    (Some((Message { request: *header, offset: 0 }, false)), None);
             }
             _ if opcode.is_answered() => {
                 let (wqe, mut old) = (header.wqe().ok_or(Nak::InvalidRequest)?, [0; 8]);
@@ -211,22 +227,18 @@ impl Receiver {
                 let old = u64::from_ne_bytes(old);
                 self.results.truncate(MAX_RD_ATOMIC as usize - 1);
                 self.results.push_front((header.psn, old));
-                self.due = None;
             }
             _ => self.place(header, payload, target)?,
         }
-        self.expected = self.expected.plus(span);
+        (self.expected, self.complained) = (self.expected.plus(span), false);
         self.msn = self.msn.wrapping_add(header.last.into());
-        match opcode {
-            Read => self.send_response(target, output),
-            _ if opcode.is_answered() => self.send_result(opcode, header.psn, output),
+        if opcode.is_answered() {
+            self.due = None;
+            self.respond(header, false, target, output);
+        } else if header.wants_ack && self.connection.transport.is_reliable() || self.due.is_some()
+        {
             // A NAK that has not gone out yet is out of date.
-            _ if header.wants_ack && self.connection.transport.is_reliable()
-                || self.due.is_some() =>
-            {
-                self.due = Some((header.psn, Syndrome::Ack))
-            }
-            _ => {}
+            self.due = Some((header.psn, Syndrome::Ack));
         }
         Ok(())
     }
@@ -282,87 +294,102 @@ impl Receiver {
         target: &mut impl Target,
         output: &mut impl Output,
     ) {
-        use Opcode::*;
-        let is_later_than = |other: &Header| {
-            i64::from(header.psn.since(other.psn))
-                >= self.connection.packets(other.len.into()) as i64
+        if !opcode.is_answered() {
+            self.due.get_or_insert((self.expected.previous(), Syndrome::Ack));
+            return;
+        }
+        let connection = self.connection;
+        let ends_by = |request: &Header, psn: Psn| {
+            let is_read = request.kind == Kind::Request(Opcode::Read);
+            let span = if is_read { connection.packets(request.len.into()) } else { 1 };
+            i64::from(psn.since(request.psn)) >= span as i64
         };
-        match opcode {
-            _ if opcode.is_answered()
-                && self.outgoing.is_some_and(|(message, _)| is_later_than(&message.request)) =>
-            {
-                let is_new = self.repeats.back().is_none_or(|last| header.psn.since(last.psn) > 0);
-                if is_new && self.repeats.len() < MAX_RD_ATOMIC as usize {
-                    self.repeats.push_back(*header);
-                }
+        if ends_by(header, self.expected) {
+            // The requester has gone back, and will ask for the later ones again too.
+            self.responses.retain(|earlier| ends_by(&earlier.message.request, header.psn));
+            if !self.is_full() {
+                self.respond(header, true, target, output);
             }
-            Read if self.connection.packets(header.len.into())
-                <= self.expected.since(header.psn) as u64 =>
-            {
-                self.outgoing = Some((Message { request: *header, offset: 0 }, true));
-                self.send_response(target, output);
-            }
-            Read => {}
-            _ if opcode.is_answered() => self.send_result(opcode, header.psn, output),
-            _ => _ = self.due.get_or_insert((self.expected.previous(), Syndrome::Ack)),
         }
     }
 
-    fn answer_repeats(&mut self, target: &mut impl Target, output: &mut impl Output) {
-        while self.outgoing.is_none()
-            && let Some(header @ Header { kind: Kind::Request(opcode), .. }) =
-                self.repeats.pop_front()
-        {
-            self.repeat(opcode, &header, target, output);
+    fn respond(
+        &mut self,
+        request: &Header,
+        is_repeat: bool,
+        target: &mut impl Target,
+        output: &mut impl Output,
+    ) {
+        let message = Message { request: *request, offset: 0 };
+        self.responses.push_back(Response { message, is_repeat, msn: self.msn });
+        if self.responses.len() == 1 {
+            self.send_responses(target, output);
         }
     }
 
-    fn response(&self, kind: Kind, psn: Psn) -> Header {
-        Header { msn: self.msn, ..self.connection.header(kind, psn) }
+    fn response(&self, kind: Kind, psn: Psn, msn: u32) -> Header {
+        Header { msn, ..self.connection.header(kind, psn) }
     }
 
-    fn send_result(&mut self, opcode: Opcode, psn: Psn, output: &mut impl Output) {
+    fn send_result(&self, opcode: Opcode, psn: Psn, msn: u32, output: &mut impl Output) {
         let kind = if opcode.is_rd_atomic() { Kind::AtomicAck } else { Kind::ReadResponse };
         if let Some(&(_, old)) = self.results.iter().find(|result| result.0 == psn) {
-            output.send_bare(&Header { operands: [old, 0], ..self.response(kind, psn) });
+            output.send_bare(&Header { operands: [old, 0], ..self.response(kind, psn, msn) });
         }
     }
 
-    fn send_response(&mut self, target: &mut impl Target, output: &mut impl Output) {
+    fn send_responses(&mut self, target: &mut impl Target, output: &mut impl Output) {
         for _ in 0..SHARE {
-            let Some((Message { request, offset }, is_repeat)) =
-                self.outgoing.filter(|_| output.has_room(true))
+            let Some(&Response { message: Message { request, offset }, is_repeat, msn }) =
+                self.responses.front()
             else {
                 return;
             };
+            if let Kind::Request(opcode) = request.kind
+                && opcode != Opcode::Read
+            {
+                self.responses.pop_front();
+                self.send_result(opcode, request.psn, msn, output);
+                continue;
+            }
+            if !output.has_room(true) {
+                return;
+            }
             let (mtu, total) = (self.connection.mtu, u64::from(request.len));
             let (psn, len) = (request.psn.plus(offset / mtu), mtu.min(total - offset));
             let header = Header {
                 first: offset == 0,
                 last: offset + len == total,
-                ..self.response(Kind::ReadResponse, psn)
+                ..self.response(Kind::ReadResponse, psn, msn)
             };
             let sent = target.admit(&request).and_then(|()| {
                 output.send(&header, len as usize, |data| read(target, &request, offset, data))
             });
-            if sent == Err(Nak::Busy) {
-                return;
-            }
-            self.outgoing = (sent.is_ok() && !header.last)
-                .then_some((Message { request, offset: offset + len }, is_repeat));
-            // A repeat may be a stray, for memory that has rightly been deregistered since.
-            if let (Err(nak), false) = (sent, is_repeat) {
-                self.refuse(nak, psn, target, output);
+            match sent {
+                Err(Nak::Busy) => return,
+                Ok(()) if !header.last => self.responses[0].message.offset += len,
+                Err(nak) if !is_repeat => {
+                    (self.responses, self.refusal) = Default::default();
+                    self.refuse(nak, psn, target, output);
+                }
+                // A repeat may be a stray, for memory that has rightly been deregistered since.
+                _ => _ = self.responses.pop_front(),
             }
         }
     }
 
     /// Sends what is due. An acknowledgement must not pass the response to an earlier READ.
     pub fn answer(&mut self, target: &mut impl Target, output: &mut impl Output) {
-        self.send_response(target, output);
-        self.answer_repeats(target, output);
-        if let Some((psn, syndrome)) = self.due.take_if(|_| self.outgoing.is_none()) {
-            output.send_bare(&Header { syndrome, ..self.response(Kind::Ack, psn) });
+        self.send_responses(target, output);
+        if self.is_answering() {
+            return;
+        }
+        if let Some((nak, request)) = self.refusal.take() {
+            let nak = target.admit(&request).err().unwrap_or(nak);
+            self.refuse(nak, request.psn, target, output);
+        }
+        if let Some((psn, syndrome)) = self.due.take() {
+            output.send_bare(&Header { syndrome, ..self.response(Kind::Ack, psn, self.msn) });
         }
     }
 }

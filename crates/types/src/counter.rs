@@ -16,6 +16,8 @@ pub enum Counter {
     Misaddressed,
     Dropped,
     Bytes,
+    CnpsSent,
+    CnpsReceived,
 }
 
 pub const COUNTER_NAMES: &[&str] = <Counter as strum::VariantNames>::VARIANTS;

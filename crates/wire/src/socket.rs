@@ -40,15 +40,10 @@ impl Place {
     }
 }
 
-/// Has a socket report the traffic class and the hop limit of packets. They are 0 otherwise.
+/// Has a socket report the hop limit of packets. It is 0 otherwise.
 pub fn read_whole_headers(socket: impl AsFd) {
-    for (level, name) in [
-        (SOL_IP, libc::IP_RECVTOS),
-        (SOL_IP, libc::IP_RECVTTL),
-        (SOL_IPV6, libc::IPV6_RECVTCLASS),
-        (SOL_IPV6, libc::IPV6_RECVHOPLIMIT),
-    ] {
-        // An IPv4 socket refuses the last two.
+    for (level, name) in [(SOL_IP, libc::IP_RECVTTL), (SOL_IPV6, libc::IPV6_RECVHOPLIMIT)] {
+        // An IPv4 socket refuses the second.
         let _ = set(&socket, level, name, &1);
     }
 }
@@ -66,6 +61,8 @@ fn unbound(is_ipv6: bool, is_wildcard: bool) -> Result<OwnedFd> {
         (SOL_IP, libc::IP_MTU_DISCOVER, libc::IP_PMTUDISC_DO),
         (SOL_IP, libc::IP_PKTINFO, is_wildcard.into()),
         (SOL_IP, libc::IP_MULTICAST_ALL, 0),
+        // For the marks of congestion.
+        (SOL_IP, libc::IP_RECVTOS, 1),
     ];
     if is_ipv6 {
         options.extend([
@@ -73,6 +70,7 @@ fn unbound(is_ipv6: bool, is_wildcard: bool) -> Result<OwnedFd> {
             (SOL_IPV6, libc::IPV6_MTU_DISCOVER, libc::IPV6_PMTUDISC_DO),
             (SOL_IPV6, libc::IPV6_RECVPKTINFO, is_wildcard.into()),
             (SOL_IPV6, libc::IPV6_MULTICAST_ALL, 0),
+            (SOL_IPV6, libc::IPV6_RECVTCLASS, 1),
             // RoCE senders leave the UDP checksum at zero.
             (SOL_UDP, UDP_NO_CHECK6_RX, 1),
         ]);

@@ -1,5 +1,6 @@
 /* The mock peer's socket, packets and ICRC. */
 #include <arpa/inet.h>
+#include <netinet/udp.h>
 #include <sys/socket.h>
 
 #include "mock.h"
@@ -24,12 +25,13 @@ static struct sockaddr_in roce_address(const char *text)
 void mock_bind(const char *address)
 {
 	/* This gives every packet the DF bit and an ID of 0. */
-	int discover = IP_PMTUDISC_DO;
+	int discover = IP_PMTUDISC_DO, room = 4 * KIB * KIB;
 
 	close(mock_socket);
 	mock = roce_address(address);
 	mock_socket = socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, 0);
 	CHECK_OK(setsockopt(mock_socket, IPPROTO_IP, IP_MTU_DISCOVER, &discover, sizeof(discover)));
+	CHECK_OK(setsockopt(mock_socket, SOL_SOCKET, SO_RCVBUF, &room, sizeof(room)));
 	CHECK_OK(bind(mock_socket, (struct sockaddr *)&mock, sizeof(mock)));
 }
 
@@ -166,6 +168,27 @@ void mock_send(const struct packet *packet)
 	mock_send_raw(&sealed);
 }
 
+void mock_send_batch(const struct packet *packets, size_t count)
+{
+	struct packet batch = { .size = 0 };
+	int segment = packets->size + ICRC_SIZE;
+
+	CHECK_LE(count * segment, sizeof(batch.bytes));
+	for (size_t i = 0; i < count; i++) {
+		memcpy(batch.bytes + batch.size, packets[i].bytes, packets->size);
+		batch.size += packets->size;
+		put_number(&batch, icrc(&packets[i], &mock, &device, i), ICRC_SIZE);
+	}
+	CHECK_OK(setsockopt(mock_socket, IPPROTO_UDP, UDP_SEGMENT, &segment, sizeof(segment)));
+	mock_send_raw(&batch);
+	CHECK_OK(setsockopt(mock_socket, IPPROTO_UDP, UDP_SEGMENT, &(int){ 0 }, sizeof(int)));
+}
+
+void mock_set_traffic_class(int traffic_class)
+{
+	CHECK_OK(setsockopt(mock_socket, IPPROTO_IP, IP_TOS, &traffic_class, sizeof(int)));
+}
+
 const struct packet *mock_expect(enum opcode opcode, uint32_t psn)
 {
 	static struct packet packet;
@@ -200,4 +223,13 @@ void mock_expect_answer(enum syndrome syndrome, uint32_t psn)
 void mock_expect_silence(void)
 {
 	expect_unreadable(HERE, mock_socket, "a packet");
+}
+
+int mock_discard(void)
+{
+	int count = 0;
+
+	for (; is_readable(mock_socket, 5 * QUIET_MS); count++)
+		CHECK_GE(recv(mock_socket, &(char){ 0 }, 1, 0), 0);
+	return count;
 }

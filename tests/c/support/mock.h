@@ -26,12 +26,16 @@ enum opcode {
 	RC_WRITE_LAST = 0x08,
 	RC_WRITE_ONLY = 0x0a,
 	RC_READ_REQUEST = 0x0c,
+	RC_READ_RESPONSE_FIRST = 0x0d,
+	RC_READ_RESPONSE_MIDDLE = 0x0e,
+	RC_READ_RESPONSE_LAST = 0x0f,
 	RC_READ_RESPONSE_ONLY = 0x10,
 	RC_ACKNOWLEDGE = 0x11,
 	RC_ATOMIC_ACKNOWLEDGE = 0x12,
 	RC_FETCH_ADD = 0x14,
 	RC_SEND_LAST_WITH_INV = 0x16,
 	UC_WRITE_ONLY = 0x2a,
+	CNP = 0x81,
 	/* Added to an RC opcode. */
 	XRC = 0xa0,
 };
@@ -80,6 +84,11 @@ uint64_t get_number(const struct packet *packet, size_t offset, size_t size);
 void mock_send(const struct packet *packet);
 void mock_send_raw(const struct packet *packet);
 
+/* Sends packets of one size so that they arrive together. */
+void mock_send_batch(const struct packet *packets, size_t count);
+
+void mock_set_traffic_class(int traffic_class);
+
 /* The next packet must be for the mock's QP, with this opcode and PSN and a correct ICRC. */
 const struct packet *mock_expect(enum opcode opcode, uint32_t psn);
 
@@ -87,5 +96,8 @@ const struct packet *mock_expect(enum opcode opcode, uint32_t psn);
 void mock_expect_answer(enum syndrome syndrome, uint32_t psn);
 
 void mock_expect_silence(void);
+
+/* Takes packets until there is silence, and returns how many. */
+int mock_discard(void);
 
 #endif

@@ -12,15 +12,17 @@ pub use roce::Arrival;
 use crate::fabric::Port;
 use softhca_abi::*;
 use softhca_core::{Buffers, Requester};
-use softhca_roce::Sender;
+use softhca_roce::{FlowShare, Sender};
 use softhca_types::{Psn, QpPath, QpType, Result, Stop, WorkRequest};
 use std::sync::Arc;
+use std::task::Waker;
+use std::time::Duration;
 
 /// Whether a QP needs another turn.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Status {
     Idle,
-    /// It needs turns only for its time-out.
+    /// It needs a turn only when its timer is due, or its waker is called.
     AwaitingAck,
     Waiting,
     /// It could go on at once.
@@ -38,6 +40,8 @@ pub struct Engines {
     requests: Engine,
     roce: Option<Box<roce::Engine>>,
     port: Arc<Port>,
+    /// Gives the QP a turn.
+    waker: Waker,
 }
 
 impl Engine {
@@ -76,8 +80,8 @@ fn send_in_order(
 }
 
 impl Engines {
-    pub fn new(port: Arc<Port>, kind: QpType) -> Engines {
-        Engines { requests: Engine::new(&port, kind), roce: None, port }
+    pub fn new(port: Arc<Port>, kind: QpType, waker: Waker) -> Engines {
+        Engines { requests: Engine::new(&port, kind), roce: None, port, waker }
     }
 
     /// Finds a connected QP's destination ahead of its first request.
@@ -121,7 +125,9 @@ impl Engines {
         let Some(roce) = Engines::roce(&mut self.roce, &self.port, &requester.path) else {
             return Stop::Wait;
         };
-        let sender = Sender::new(roce.connection, requester.path.sq_psn, requester.queue.oldest());
+        let share = FlowShare::new(roce.flow(), self.waker.clone());
+        let sender =
+            Sender::new(roce.connection, requester.path.sq_psn, requester.queue.oldest(), share);
         self.requests = Engine::Roce(Box::new(sender));
         self.advance(requester)
     }
@@ -162,6 +168,11 @@ impl Engines {
     #[inline]
     pub fn sends_packets(&self) -> bool {
         self.sender().is_some()
+    }
+
+    /// When the QP needs a turn, if nothing happens before.
+    pub fn due(&self) -> Option<Duration> {
+        self.sender()?.due()
     }
 
     /// The next sequence numbers to send and to receive, as far as packets have been.

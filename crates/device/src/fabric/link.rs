@@ -3,24 +3,27 @@
 use super::faults::DelayLine;
 use super::tap::{Exit, Tap};
 use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
 use rustix::fd::{AsFd, BorrowedFd, OwnedFd};
 use rustix::io::Errno;
 use rustix::io::{IoSlice, IoSliceMut};
 use rustix::net::{RecvFlags, SendFlags, sockopt};
 use softhca_os::descriptor::Descriptor;
 use softhca_os::lock::Lock;
-use softhca_roce::icrc;
+use softhca_roce::{Flow, icrc};
 use softhca_shm::Segment;
-use softhca_types::{Gid, Result, Route, plain};
+use softhca_types::{Gid, Qpn, Result, Route, plain};
 use softhca_wire::socket::{self, Place};
 use softhca_wire::{MAX_BATCH_BYTES, udp};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 use zerocopy::{FromZeros, IntoBytes};
 
 /// Unreliable traffic may fill a receiver's socket in no less than this.
 const FILL_TIME: Duration = Duration::from_millis(8);
+/// How long a CNP holds back datagrams.
+const CNP_PAUSE: Duration = Duration::from_micros(100);
 
 plain! {
     /// Stands for the IP and UDP headers on a Unix socket.
@@ -47,8 +50,8 @@ pub struct Link {
     pub in_use: AtomicBool,
     /// Whether the progress thread would be woken by its packets.
     pub is_watched: AtomicBool,
-    /// How many QPs share the window.
-    pub senders: AtomicU32,
+    /// By the destination's address and process.
+    flows: Mutex<FxHashMap<(Gid, u8), Weak<Flow>>>,
     batches_work: AtomicBool,
     /// What the other side's socket is taken to hold: as much as ours.
     capacity: u64,
@@ -78,7 +81,7 @@ impl Link {
             device,
             in_use: AtomicBool::new(false),
             is_watched: AtomicBool::new(false),
-            senders: AtomicU32::new(0),
+            flows: Mutex::default(),
             batches_work: AtomicBool::new(true),
             capacity: capacity.unwrap_or(0).max(64 << 10) as u64,
             drained_at: Mutex::default(),
@@ -121,7 +124,7 @@ impl Link {
         )
     }
 
-    /// Has packets come with their traffic class and hop limit, which takes time.
+    /// Has packets come with their hop limit, which takes time.
     pub fn read_whole_headers(&self) {
         if let Carrier::Udp { socket, .. } = &self.carrier {
             socket::read_whole_headers(socket.as_fd());
@@ -145,10 +148,28 @@ impl Link {
         }
     }
 
-    /// How many packets one QP may have unacknowledged, so that all of ours fit the other socket.
+    /// The flow that leads to a QP. Each process of a host has its own socket, and so its own flow.
+    pub fn flow_to(&self, host: Gid, qpn: Qpn) -> Arc<Flow> {
+        let flows = &mut *self.flows.lock();
+        if flows.len() == flows.capacity() {
+            flows.retain(|_, flow| flow.strong_count() > 0);
+        }
+        let key = self.device.map(|_| (host, qpn.process())).unwrap_or_default();
+        let known = flows.entry(key).or_default();
+        let flow = known.upgrade().unwrap_or_default();
+        *known = Arc::downgrade(&flow);
+        flow
+    }
+
+    /// How many packets a flow may have in flight, so that they fit the other socket.
     pub fn window(&self, mtu: u64) -> u64 {
-        (self.capacity * 3 / 4 / footprint(mtu) / u64::from(self.senders.load(Relaxed).max(1)))
-            .min(256)
+        self.capacity * 3 / 4 / footprint(mtu)
+    }
+
+    /// Holds back the traffic that nothing acknowledges, for a moment.
+    pub fn pause(&self, now: Duration) {
+        let mut drained_at = self.drained_at.lock();
+        *drained_at = drained_at.max(now + FILL_TIME / 2 + CNP_PAUSE);
     }
 
     /// Paces traffic that nothing acknowledges: says whether a packet may go now.

@@ -101,7 +101,7 @@ impl Cq {
     }
 
     pub fn close(self: &Arc<Cq>) -> Result<()> {
-        require_unused(self.queue.users(), "queue").map(|()| self.object.close(self, || {}))
+        require_unused(self.queue.users(), "queue").map(|()| self.object.close(self))
     }
 }
 

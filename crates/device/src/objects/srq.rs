@@ -124,7 +124,7 @@ impl Srq {
             xrc.number.context.withdraw();
             self.pd.context.hca.fabric.grace_period().wait();
         }
-        self.object.close(self, || {});
+        self.object.close(self);
         Ok(())
     }
 }

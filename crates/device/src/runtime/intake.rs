@@ -22,6 +22,8 @@ use std::time::Duration;
 const MAX_EMPTY_LOOKS: u32 = 100_000;
 /// How many batches are taken from one socket in one go.
 const SHARE: usize = 16;
+/// Enough for a full socket, and yet a flood cannot keep the caller.
+const FULL_SOCKET: usize = 16 << 10;
 /// How long the progress thread stays when it was needed.
 const STAY: Duration = Duration::from_millis(50);
 /// How long it expects more after a batch of this length.
@@ -71,12 +73,23 @@ impl Runtime {
 
     /// Takes the packets that have arrived. Hardware would already have acted on them.
     pub(super) fn drain_sockets(&self) {
-        // Enough for a full socket, and yet a flood cannot keep the caller.
-        const MOST: usize = 16 << 10;
         let reader = &mut *self.intake.reader.lock();
         for listener in self.fabric.links.listeners().iter() {
-            self.drain(listener, reader, MOST, false);
+            self.drain(listener, reader, FULL_SOCKET, false);
         }
+    }
+
+    /// Wakes the QPs whose timers have run out. The packets that they wait for may be in a socket,
+    /// if this process has not had the CPU, so those come first.
+    pub(super) fn run_timers(&self, polled: bool) {
+        let Some(time) = self.scheduler.has_expired() else { return };
+        let Some(mut reader) = self.intake.reader.try_lock() else { return };
+        for listener in self.fabric.links.listeners().iter() {
+            if !polled || listener.link.in_use.load(Relaxed) {
+                self.drain(listener, &mut reader, FULL_SOCKET, polled);
+            }
+        }
+        self.scheduler.expire(time);
     }
 
     /// A polling thread's turn.

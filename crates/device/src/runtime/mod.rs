@@ -20,7 +20,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 
 pub struct Runtime {
-    pub scheduler: Scheduler,
+    pub scheduler: Arc<Scheduler>,
     pub fabric: Arc<Fabric>,
     pub objects: Arc<Objects>,
     pub qpns: Arc<Qpns>,
@@ -31,9 +31,10 @@ pub struct Runtime {
 
 impl Runtime {
     pub fn new(fabric: &Arc<Fabric>) -> Arc<Runtime> {
-        let scheduler = Scheduler::new(fabric.segment.clone());
+        let objects = Arc::<Objects>::default();
+        let scheduler = Scheduler::new(fabric.segment.clone(), objects.clone());
         let qpns = Qpns::new(fabric.segment.clone(), fabric.is_networked);
-        let (objects, inline, intake, catch_up_request) = Default::default();
+        let (inline, intake, catch_up_request) = Default::default();
         Arc::new(Runtime {
             scheduler,
             fabric: fabric.clone(),
@@ -57,6 +58,8 @@ impl Runtime {
         if self.fabric.links.any_in_use() {
             self.poll_sockets();
         }
+        self.run_timers(true);
+        self.scheduler.serve_woken();
     }
 
     /// Called when a CQ is armed: the polling is probably about to stop.

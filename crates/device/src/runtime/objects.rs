@@ -17,7 +17,7 @@ pub trait Object: Send + Sync {
     /// A sender has asked for a look at it, or a peer has left. The call may be spurious.
     fn on_interrupt(self: Arc<Self>);
 
-    /// Its turn among those that wait. It leaves their list if this returns `Idle`.
+    /// Its turn among those that wait. It stays in their list if this returns `Waiting` or more.
     fn take_turn(&self) -> Status {
         Status::Idle
     }
@@ -74,13 +74,10 @@ impl ObjectId {
         self.objects.table.lock()[self.number as usize] = Some(Arc::<T>::downgrade(&object));
     }
 
-    /// Returns when `object` is the last reference. `release` drops any that others have stored.
-    pub fn close<T>(&self, object: &Arc<T>, release: impl Fn()) {
+    /// Returns when `object` is the last reference.
+    pub fn close<T>(&self, object: &Arc<T>) {
         self.objects.table.lock()[self.number as usize] = None;
-        wait_until(Duration::MAX, || {
-            release();
-            Arc::strong_count(object) == 1
-        });
+        wait_until(Duration::MAX, || Arc::strong_count(object) == 1);
         // Pairs with the release of the last other reference.
         fence(Acquire);
     }

@@ -170,6 +170,9 @@ impl Runtime {
         let pause = self.tend_sockets(watch, readable);
         self.answer_interrupts();
         self.answer_catch_up();
+        if !self.scheduler.is_polled(pacing) {
+            self.run_timers(false);
+        }
         let limit = self.scheduler.tick(pacing, woken).into_iter().chain(pause).min();
         let has_service = !service.is_lost.load(Relaxed);
         let fds = [

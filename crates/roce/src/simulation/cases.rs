@@ -1,6 +1,7 @@
 //! What must hold over the simulated link.
 
 use super::*;
+use crate::Syndrome;
 
 /// Requests that crowd onto the same few kilobytes, so that any wrong order shows.
 fn requests(opcodes: &'static [Opcode]) -> impl Strategy<Value = Vec<(Wqe, Vec<u8>)>> {
@@ -134,7 +135,7 @@ proptest! {
     #[test]
     fn damaged_packets_are_survived(requests in requests(ALL), seeds: [[u8; 32]; 2]) {
         let ([mut there, mut back], connection, psn) = (seeds.map(|seed| Wire::new(seed, 0)), connection(Transport::Rc), Psn::default());
-        let (mut sender, mut receiver) = (Sender::new(connection, psn, 0), Receiver::new(connection, psn));
+        let (mut sender, mut receiver) = (lone_sender(connection, psn), Receiver::new(connection, psn));
         let (mut queue, mut target) = (Queue::new(requests, RETRY), Target { memory: vec![0; MEMORY], starved_every: 9, ..Target::default() });
         let damaged = |wire: &mut Wire| wire.arrived(u64::MAX).map(|mut packet| {
             match wire.rng.next_u32() as usize {
@@ -215,4 +216,38 @@ fn repeated_requests_wait_for_the_read_before_them() {
         }
         assert_eq!(answered, Vec::from_iter((0..=20u32).map(Psn::new)));
     }
+}
+
+/// What a responder that can send four packets at a time answers to requests that come at once.
+fn answers_to(requests: &[(Opcode, u32, Key)]) -> Vec<(u32, Syndrome)> {
+    let connection = connection(Transport::Rc);
+    let (mut receiver, mut back) =
+        (Receiver::new(connection, Psn::default()), Wire { capacity: 4, ..Wire::new([0; 32], 0) });
+    let mut target = Target { memory: vec![0; MEMORY], ..Target::default() };
+    for &(opcode, psn, rkey) in requests {
+        let len = if opcode == Opcode::Read { 10 * MTU as u32 } else { 0 };
+        let header = connection.header(Kind::Request(opcode), Psn::new(psn));
+        receiver.receive(
+            &Header { rkey, len, wants_ack: true, ..header },
+            &[],
+            &mut target,
+            &mut back,
+        );
+    }
+    let next = || {
+        let header = Header::decode(&back.arrived(u64::MAX)?)?.0;
+        receiver.answer(&mut target, &mut back);
+        Some((header.psn.get(), header.syndrome))
+    };
+    std::iter::from_fn(next).collect()
+}
+
+#[test]
+fn requests_behind_a_read_are_answered_in_order() {
+    use Opcode::*;
+    let mut requests = [(Read, 0, KEY), (Read, 10, KEY), (FetchAdd, 20, KEY), (Write, 21, KEY)];
+    let mut answers = Vec::from_iter((0..=21).map(|psn| (psn, Syndrome::Ack)));
+    assert_eq!(answers_to(&requests), answers);
+    (requests[3].2, answers[21].1) = (Key(1), Syndrome::Access);
+    assert_eq!(answers_to(&requests), answers);
 }

@@ -1,13 +1,16 @@
 //! The two state machines over a simulated link that loses, repeats and reorders, in virtual time.
 
 mod cases;
+mod congestion;
+mod network;
 
-use crate::{Connection, Header, Kind, Output, Payload, Receiver, Sender, Work};
+use crate::{Connection, FlowShare, Header, Kind, Output, Payload, Receiver, Sender, Work};
 use proptest::prelude::*;
 use proptest::test_runner::{RngAlgorithm, TestRng};
 use softhca_abi::*;
 use softhca_types::*;
 use std::collections::BTreeMap;
+use std::task::Waker;
 use std::time::Duration;
 use zerocopy::FromZeros;
 
@@ -173,6 +176,10 @@ fn connection(transport: Transport) -> Connection {
     Connection { transport, dest_qp: Qpn(7), pkey: 0xffff, mtu: MTU }
 }
 
+fn lone_sender(connection: Connection, psn: Psn) -> Sender {
+    Sender::new(connection, psn, 0, FlowShare::new(Default::default(), Waker::noop().clone()))
+}
+
 const RETRY: RetryPolicy = RetryPolicy { timeout: 12, retry_cnt: 7, rnr_retry: 7 };
 
 impl Queue {
@@ -213,8 +220,7 @@ fn run(
 ) -> Outcome {
     // Sequence numbers wrap early in every run.
     let (psn, connection) = (Psn::new(0xff_ffe0u32), connection(transport));
-    let (mut sender, mut receiver) =
-        (Sender::new(connection, psn, 0), Receiver::new(connection, psn));
+    let (mut sender, mut receiver) = (lone_sender(connection, psn), Receiver::new(connection, psn));
     let (mut queue, mut target) = (
         Queue::new(requests, retry),
         Target { memory: vec![0; MEMORY], starved_every, ..Target::default() },

@@ -3,7 +3,8 @@
 use crate::fabric::Link;
 use rustix::io::Errno;
 use softhca_os::lock::Guard;
-use softhca_roce::{Header, MAX_OVERHEAD, Output};
+use softhca_roce::ecn::Ecn;
+use softhca_roce::{Connection, Header, MAX_OVERHEAD, Output};
 use softhca_shm::{Segment, SegmentHeader};
 use softhca_types::{Counter, Result, Route, require};
 use softhca_wire::{MAX_BATCH_BYTES, MAX_BATCH_PACKETS};
@@ -22,6 +23,9 @@ pub struct TxQueue {
     backlog: VecDeque<(Vec<u8>, usize)>,
     /// Whether the interface has refused a packet as too long.
     pub too_long: bool,
+    /// When a batch last left the backlog.
+    cleared_at: Duration,
+    pub ecn: Ecn,
 }
 
 /// Sends what is left in it when dropped.
@@ -30,6 +34,8 @@ pub struct Batch<'a> {
     route: &'a Route,
     backlog: &'a mut VecDeque<(Vec<u8>, usize)>,
     too_long: &'a mut bool,
+    cleared_at: Duration,
+    pub ecn: &'a mut Ecn,
     own: &'a SegmentHeader,
     mtu: u64,
     now: Duration,
@@ -42,7 +48,8 @@ pub struct Batch<'a> {
 
 impl TxQueue {
     pub fn new(link: Arc<Link>, route: Route) -> TxQueue {
-        TxQueue { link, route, backlog: VecDeque::new(), too_long: false }
+        let (backlog, too_long, cleared_at, ecn) = Default::default();
+        TxQueue { link, route, backlog, too_long, cleared_at, ecn }
     }
 
     pub fn is_clear(&self) -> bool {
@@ -51,7 +58,7 @@ impl TxQueue {
 
     /// Sends what it can of the backlog, and starts a batch.
     pub fn batch<'a>(&'a mut self, own: &'a Segment, mtu: u64, now: Duration) -> Batch<'a> {
-        let TxQueue { link, route, backlog, too_long } = self;
+        let TxQueue { link, route, backlog, too_long, cleared_at, ecn } = self;
         while let Some((mut packets, segment)) = backlog.pop_front() {
             let mut rest = &mut packets[..];
             if link.send(route, &mut rest, segment) == Err(Errno::AGAIN) {
@@ -60,13 +67,32 @@ impl TxQueue {
                 backlog.push_front((packets, segment));
                 break;
             }
+            *cleared_at = now;
         }
         let (own, (buffer, held, segment)) = (own.header(), Default::default());
-        Batch { link, route, backlog, too_long, own, mtu, now, buffer, held, segment }
+        Batch {
+            link,
+            route,
+            backlog,
+            too_long,
+            cleared_at: *cleared_at,
+            ecn,
+            own,
+            mtu,
+            now,
+            buffer,
+            held,
+            segment,
+        }
     }
 }
 
 impl Batch<'_> {
+    pub fn send_cnp(&mut self, connection: &Connection) {
+        self.count(Counter::CnpsSent);
+        self.send_bare(&connection.cnp());
+    }
+
     fn flush(&mut self) {
         let Some(buffer) = self.buffer.as_mut().filter(|_| self.held > 0) else { return };
         let mut batch = &mut buffer[..std::mem::take(&mut self.held)];
@@ -89,7 +115,12 @@ impl Batch<'_> {
 impl Output for Batch<'_> {
     fn has_room(&mut self, acknowledged: bool) -> bool {
         self.backlog.is_empty()
+            && !self.ecn.must_wait(self.now)
             && (acknowledged || self.link.admits(self.mtu + MAX_OVERHEAD as u64, self.now))
+    }
+
+    fn cleared_at(&self) -> Option<Duration> {
+        self.backlog.is_empty().then_some(self.cleared_at)
     }
 
     fn send<E>(
@@ -118,6 +149,9 @@ impl Output for Batch<'_> {
             self.segment = len;
         }
         self.held += len;
+        if payload > 0 {
+            self.ecn.note_packet(self.now);
+        }
         Ok(())
     }
 

@@ -10,13 +10,12 @@ use memory::{Destination, SendQueue};
 use softhca_abi::*;
 use softhca_core::{Buffers, IoVec, Peer, Requester, copy};
 use softhca_os::now;
-use softhca_roce::{Connection, Header, Kind, Output, Receiver, Sender, Target};
+use softhca_roce::{Connection, Flow, Header, Kind, Output, Receiver, Sender, Target, ecn};
 use softhca_types::{
     Address, Counter, Nak, Opcode, Part, Psn, QpPath, Qpn, ROCE_PORT, Result, Route, Stop,
     WorkRequest, require,
 };
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 use zerocopy::FromZeros;
 
@@ -42,13 +41,16 @@ pub struct Engine {
     tx: TxQueue,
     /// The fabric's count of changes when the link was chosen.
     linked_at: u32,
-    /// Whether we are counted among the link's senders.
-    sharing: bool,
     pub receiver: Receiver,
     destination: Destination,
     /// When the last message came, unless it has been answered.
     message_at: Option<Duration>,
     prompt_answers: u32,
+}
+
+fn route_of(path: &QpPath) -> Route {
+    let route = path.address.route();
+    Route { traffic_class: ecn::unmarked(route.traffic_class), ..route }
 }
 
 impl Engine {
@@ -64,9 +66,8 @@ impl Engine {
             port: port.clone(),
             path: *path,
             connection,
-            tx: TxQueue::new(link, path.address.route()),
+            tx: TxQueue::new(link, route_of(path)),
             linked_at,
-            sharing: false,
             receiver: Receiver::new(connection, path.rq_psn),
             destination: Destination::new(port.fabric.clone(), path, home.clone()),
             message_at: None,
@@ -76,33 +77,28 @@ impl Engine {
 
     /// Takes a path that may have changed. A message may be half received.
     pub fn follow(&mut self, path: &QpPath) {
-        self.share_link(false);
         (self.path, self.linked_at) = (*path, self.port.fabric.changes());
         (self.connection.pkey, self.receiver.connection.pkey) = (path.pkey, path.pkey);
-        self.tx.route = path.address.route();
+        self.tx.route = route_of(path);
         let link = (!path.kind.is_datagram())
             .then(|| self.port.link_to(path.kind, &path.address, path.dest_qp));
         link.flatten().into_iter().for_each(|link| self.tx.link = link);
     }
 
-    fn share_link(&mut self, sharing: bool) {
-        match (std::mem::replace(&mut self.sharing, sharing), sharing) {
-            (false, true) => _ = self.tx.link.senders.fetch_add(1, Relaxed),
-            (true, false) => _ = self.tx.link.senders.fetch_sub(1, Relaxed),
-            _ => {}
-        }
+    pub fn flow(&self) -> Arc<Flow> {
+        self.tx.link.flow_to(self.tx.route.destination, self.path.dest_qp)
     }
 
     /// Whether the responder has something left to send.
     pub fn owed(&self) -> Status {
         match (self.receiver.is_answering(), self.tx.is_clear()) {
-            (true, true) => Status::Yielded,
+            (true, true) if !self.tx.ecn.must_wait(now()) => Status::Yielded,
             (false, true) if !self.receiver.owes_only_an_ack() => Status::Idle,
             _ => Status::Waiting,
         }
     }
 
-    fn receive_datagrams(&mut self, Arrival { route, packets, .. }: &Arrival) {
+    fn receive_datagrams(&mut self, Arrival { link, route, packets, .. }: &Arrival) {
         let (sgid, dgid) = (route.source, softhca_wire::group_off_the_wire(route.destination));
         let Route { traffic_class, hop_limit, .. } = **route;
         // No UDP packet comes from port 0. On a Unix socket it marks a datagram without a GRH.
@@ -110,6 +106,23 @@ impl Engine {
         let address =
             Address { sgid, dgid, traffic_class, hop_limit, is_global, ..Address::new_zeroed() };
         for (header, payload) in *packets {
+            if header.kind == Kind::Cnp {
+                self.port.fabric.count(Counter::CnpsReceived, 1);
+                link.pause(now());
+                continue;
+            }
+            let is_unicast = header.qpn != Qpn::MULTICAST && link.device.is_some();
+            if is_unicast && ecn::is_marked(traffic_class) && self.tx.ecn.notifies(now()) {
+                let back = Route {
+                    source: dgid,
+                    destination: sgid,
+                    source_port: ROCE_PORT,
+                    ..Route::new_zeroed()
+                };
+                let connection = Connection { dest_qp: header.other, ..self.connection };
+                let mut tx = TxQueue::new(Arc::clone(link), back);
+                tx.batch(&self.port.fabric.segment, 0, now()).send_cnp(&connection);
+            }
             let fits = header.transport == self.connection.transport
                 && payload.len() as u64 <= self.port.mtu();
             if let Err(nak) = require(fits, Nak::Silent)
@@ -141,8 +154,18 @@ impl Engine {
             || (arrival.route.source, arrival.route.destination) == (destination, source);
         let (now, fabric) = (now(), &self.port.fabric);
         let mut batch = self.tx.batch(&fabric.segment, self.connection.mtu, now);
+        let is_marked = is_expected && ecn::is_marked(arrival.route.traffic_class);
+        let is_cnp = |packet: &(Header, _)| packet.0.kind == Kind::Cnp;
+        if is_marked && !arrival.packets.iter().all(is_cnp) && batch.ecn.notifies(now) {
+            batch.send_cnp(&self.connection);
+        }
         for (header, payload) in arrival.packets {
             match (header.kind, &mut sending) {
+                (Kind::Cnp, sending) if is_expected => {
+                    batch.count(Counter::CnpsReceived);
+                    batch.ecn.note_cnp(now);
+                    sending.iter_mut().for_each(|(sender, _)| sender.note_cnp(now));
+                }
                 _ if !is_expected || header.transport != self.connection.transport => {
                     batch.count(Counter::Misaddressed)
                 }
@@ -206,9 +229,9 @@ impl Engine {
                 answered && self.message_at.take().is_some_and(|time| now - time < PROMPTLY);
             self.prompt_answers = if prompt { self.prompt_answers.saturating_add(1) } else { 0 };
         }
-        sending.inspect(|(sender, _)| self.share_link(sender.has_unacknowledged()));
+        let awaits = sending.is_some_and(|(sender, _)| sender.has_unacknowledged());
         // A packet that is too long for the interface will never get through.
-        let too_long = std::mem::take(&mut self.tx.too_long) && self.sharing && answered;
+        let too_long = std::mem::take(&mut self.tx.too_long) && awaits && answered;
         if too_long { Stop::Failed(IBV_WC_LOC_QP_OP_ERR) } else { stop }
     }
 }
@@ -217,7 +240,6 @@ impl Drop for Engine {
     /// What has arrived is acknowledged, however soon the program then ends the QP. The NAK of a
     /// request that fails the QP also leaves here, so its sender finds the QP in the error state.
     fn drop(&mut self) {
-        self.share_link(false);
         self.advance(None);
     }
 }

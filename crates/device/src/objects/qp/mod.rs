@@ -34,6 +34,7 @@ use softhca_types::{Opcode, QpState, QpType, Qpn, Result, Share, demand};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 use zerocopy::FromZeros;
 
 pub struct QpAttributes {
@@ -64,8 +65,9 @@ struct Core {
     /// Whether it is in RTS with nothing pending or checked, so that a doorbell need only run an
     /// engine.
     steady: bool,
-    /// Whether the scheduler has it.
+    /// Whether it is among the scheduler's waiting QPs, and by when its timer there runs out.
     listed: bool,
+    timer: Option<Duration>,
     attributes: Attributes,
     record: QpRecord,
     /// A bind or invalidate that has been done, and completes when this is over.
@@ -163,9 +165,12 @@ impl Qp {
         let (attributes, buffers) =
             (Attributes::new_zeroed(), Buffers::new(hca.fabric.own.clone(), pd.id));
         let path = attributes.path(kind, qpn, init.skips_own_multicast);
-        let (requester, engines) =
-            (Requester { queue, buffers, path }, Engines::new(pd.context.port.clone(), kind));
-        let (steady, listed, key_change, closing, listening, draining, groups, failure) =
+        let waker = hca.runtime.scheduler.waker(object.number);
+        let (requester, engines) = (
+            Requester { queue, buffers, path },
+            Engines::new(pd.context.port.clone(), kind, waker),
+        );
+        let (steady, listed, timer, key_change, closing, listening, draining, groups, failure) =
             Default::default();
         let delayed = hca.diagnostics().faults.relaxed.then(Default::default);
         let core = Lock::new(Core {
@@ -173,6 +178,7 @@ impl Qp {
             engines,
             steady,
             listed,
+            timer,
             attributes,
             record,
             key_change,
@@ -228,7 +234,7 @@ impl Qp {
         core.groups.drain(..).for_each(|membership| self.end_membership(membership));
         self.shut(&mut core);
         drop(core);
-        self.object.close(self, || self.hca.runtime.scheduler.remove(self.object.number));
+        self.object.close(self);
         self.number.context.stats.clear();
         Ok(())
     }

@@ -103,14 +103,21 @@ impl Qp {
     }
 
     #[inline(never)]
-    fn list(self: &Arc<Qp>, core: &mut Core, status: Status) {
-        let (scheduler, is_urgent) = (&self.hca.runtime.scheduler, status > Status::AwaitingAck);
-        if status != Status::Idle && !std::mem::replace(&mut core.listed, true) {
-            let may_sleep = is_urgent && self.sending.cq.settings.channel.is_some();
-            scheduler.add(self.object.number, self.clone(), may_sleep);
+    fn list(&self, core: &mut Core, status: Status) {
+        if status == Status::AwaitingAck {
+            self.set_timer(core);
+        } else if status != Status::Idle && !std::mem::replace(&mut core.listed, true) {
+            let may_sleep = self.sending.cq.settings.channel.is_some();
+            self.hca.runtime.scheduler.add(self.object.number, may_sleep);
         }
-        if is_urgent {
-            scheduler.hurry();
+    }
+
+    /// A timer that runs out too early is left alone, and is set again then.
+    fn set_timer(&self, core: &mut Core) {
+        if let Some(due) = core.engines.due().filter(|&due| core.timer.is_none_or(|set| due < set))
+        {
+            core.timer = Some(due);
+            self.hca.runtime.scheduler.set_timer(self.object.number, due);
         }
     }
 
@@ -299,7 +306,10 @@ impl Object for Qp {
         let Some(mut core) = self.core.try_lock() else { return Status::Waiting };
         core.delayed.iter_mut().for_each(|delayed| delayed.polled = !NEVER_HOME.get());
         let status = self.run(&mut core, None);
-        core.listed = status != Status::Idle;
+        (core.listed, core.timer) = (status > Status::AwaitingAck, None);
+        if status == Status::AwaitingAck {
+            self.set_timer(&mut core);
+        }
         status
     }
 

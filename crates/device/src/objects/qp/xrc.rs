@@ -192,7 +192,7 @@ impl XrcQp {
             handles.get_mut().retain(|&other| other != object);
             handles.get().is_empty().then(|| handles.remove());
         }
-        self.object.close(self, || runtime.scheduler.remove(object));
+        self.object.close(self);
     }
 
     /// An engine that goes on from where the last holder's stopped, if it is our turn.
@@ -276,8 +276,7 @@ impl Object for XrcQp {
             sequence.compare_exchange(before | ours, sequence_of(&engine.receiver), SeqCst, SeqCst);
         engine.advance(None);
         if engine.owed() != Status::Idle && !std::mem::replace(listed, true) {
-            self.hca.runtime.scheduler.add(self.object.number, self.clone(), false);
-            self.hca.runtime.scheduler.hurry();
+            self.hca.runtime.scheduler.add(self.object.number, false);
         }
         taken.map(drop)
     }

@@ -1,25 +1,26 @@
 //! The requester of a connected QP, as a state machine with no socket and no clock.
 //!
-//! It sends a window of packets, and on a loss goes back to the oldest that is not acknowledged.
+//! It sends what its flow's window allows, and on a loss goes back to the oldest packet that is not
+//! acknowledged. `timers.rs` finds the losses that nothing reports.
 //! Sequence numbers are counted here without wrapping.
 
+mod timers;
+
+use crate::flow::{BURST, Demand, FlowShare};
 use crate::packet::{Header, Kind, Syndrome};
 use crate::{Connection, Output, Payload};
 use arrayvec::ArrayVec;
 use softhca_abi::*;
 use softhca_types::limits::MAX_RD_ATOMIC;
-use softhca_types::{Counter, Opcode, Psn, QpPath, Result, Retries, RetryPolicy, Stop, Wqe};
+use softhca_types::{Counter, Opcode, Psn, QpPath, Result, Retries, Stop, Wqe};
 use std::time::Duration;
 
 /// No attempt waits less, whatever `timeout` says: the other side may simply not have had the CPU.
 pub const MIN_ACK_TIMEOUT: Duration = Duration::from_millis(16);
-/// Windows, in packets.
-const FIRST_WINDOW: u64 = 32;
-const MIN_WINDOW: u64 = 4;
+/// The most packets that one QP has in flight, and so the most that one loss can waste.
+const MAX_IN_FLIGHT: u64 = 256;
 /// A READ is asked for in parts of this many packets, as nothing else would pace its responses.
 const READ_PART: u64 = 30;
-/// The last packet of each burst asks for an acknowledgement.
-const BURST: u64 = 16;
 /// How many packets one call sends.
 const SHARE: u64 = 256;
 
@@ -54,16 +55,24 @@ pub struct Sender {
     started: u32,
     /// Where each READ or atomic that awaits its response ends.
     rd_atomics: ArrayVec<u64, { MAX_RD_ATOMIC as usize }>,
-    window: u64,
-    /// After an RNR NAK, the refused packet goes alone.
+    share: FlowShare,
+    /// During `transmit`: how many more packets the window has granted, or that it has refused.
+    allowance: Option<u64>,
+    /// Packets before this one no longer count against the window.
+    written_off: u64,
+    /// The packet whose round trip is being measured, and when it was sent.
+    timed: Option<(u64, Duration)>,
+    /// After an RNR NAK or a time-out, the oldest packet goes alone.
+    goes_alone: bool,
     retries: Retries,
+    timers: timers::Timers,
     /// Where we last went back to. One loss causes many reports.
     rewound_to: Option<u64>,
     failure: Option<ibv_wc_status>,
 }
 
 impl Sender {
-    pub fn new(connection: Connection, psn: Psn, oldest: u32) -> Sender {
+    pub fn new(connection: Connection, psn: Psn, oldest: u32, share: FlowShare) -> Sender {
         let start = Cursor { number: oldest, first: psn.get().into(), psn: psn.get().into() };
         Sender {
             connection,
@@ -72,7 +81,12 @@ impl Sender {
             sent: start.psn,
             started: oldest,
             rd_atomics: ArrayVec::new(),
-            window: FIRST_WINDOW,
+            share,
+            allowance: None,
+            written_off: start.psn,
+            timed: None,
+            goes_alone: false,
+            timers: Default::default(),
             retries: Retries::default(),
             rewound_to: None,
             failure: None,
@@ -101,17 +115,27 @@ impl Sender {
         self.connection.packets(wqe.len)
     }
 
+    /// How much of the window the QP's packets take.
+    fn charge(&self) -> u64 {
+        self.next.psn.saturating_sub(self.acked.psn.max(self.written_off))
+    }
+
     fn go_back(&mut self) {
-        (self.next, self.rewound_to, self.retries.waiting_since) =
-            (self.acked, Some(self.acked.psn), None);
+        (self.next, self.rewound_to) = (self.acked, Some(self.acked.psn));
+        (self.written_off, self.timed, self.timers.in_flight) = (self.acked.psn, None, None);
         self.rd_atomics.clear();
     }
 
-    fn report_loss(&mut self) {
+    fn report_loss(&mut self, now: Duration) {
         if self.rewound_to != Some(self.acked.psn) {
-            self.window = MIN_WINDOW.max(self.window.min(self.sent - self.acked.psn) / 2);
+            self.share.note_congestion(now);
             self.go_back();
+            self.retries.waiting_since = None;
         }
+    }
+
+    pub fn note_cnp(&mut self, now: Duration) {
+        self.share.note_congestion(now);
     }
 
     /// Takes the oldest WQE's packets before `psn` as acknowledged.
@@ -125,8 +149,10 @@ impl Sender {
             self.next = self.acked;
         }
         self.rd_atomics.retain(|end| *end > psn);
-        self.retries = Retries::default();
-        self.retries.waiting_since = self.has_unacknowledged().then_some(now);
+        (self.retries, self.timers, self.goes_alone) = Default::default();
+        if self.next.psn > psn {
+            self.start_timers(now);
+        }
     }
 
     /// Acknowledges the packets before `psn`. Fails at a request whose response must have been
@@ -135,7 +161,7 @@ impl Sender {
         while self.acked.psn < psn {
             let Some(wqe) = work.wqe(self.acked.number).filter(|wqe| !wqe.opcode.is_answered())
             else {
-                self.report_loss();
+                self.report_loss(now);
                 return None;
             };
             self.move_on(psn.min(self.acked.first + self.packets(&wqe)), &wqe, work, now);
@@ -152,6 +178,20 @@ impl Sender {
         output: &mut impl Output,
         now: Duration,
     ) {
+        let before = self.acked.psn;
+        self.take_response(header, payload, work, output, now);
+        let timed = self.timed.take_if(|(psn, _)| *psn < self.acked.psn);
+        self.share.note_response(self.acked.psn - before, timed.map(|(_, time)| time), now);
+    }
+
+    fn take_response(
+        &mut self,
+        header: &Header,
+        payload: &[u8],
+        work: &mut impl Work,
+        output: &mut impl Output,
+        now: Duration,
+    ) {
         // Only what is outstanding can be answered, and that is far less than half of all numbers.
         let ahead = u64::try_from(header.psn.since(Psn::new(self.acked.psn)));
         let Some(psn) =
@@ -160,7 +200,6 @@ impl Sender {
             return output.count(Counter::Duplicates);
         };
         let is_plain_ack = header.kind == Kind::Ack && header.syndrome == Syndrome::Ack;
-        let before = self.acked.psn;
         if self.failure.is_some()
             || self.acknowledge(psn + u64::from(is_plain_ack), work, now).is_none()
         {
@@ -170,21 +209,21 @@ impl Sender {
             Syndrome::Ack if is_plain_ack => {}
             Syndrome::Ack => match self.take_answer(header, payload, work, now) {
                 Err(Stop::Failed(status)) => self.failure = Some(status),
-                Err(_) => self.report_loss(),
+                Err(_) => self.report_loss(now),
                 Ok(()) => {}
             },
             Syndrome::Rnr(_) if self.retries.not_before > Some(now) => {}
             Syndrome::Rnr(timer) => {
                 output.count(Counter::RnrNaks);
                 self.failure = self.retries.count_rnr(&work.path().retry, timer, now).err();
+                (self.timers, self.goes_alone) = (Default::default(), true);
                 self.go_back();
             }
-            Syndrome::Sequence => self.report_loss(),
+            Syndrome::Sequence => self.report_loss(now),
             Syndrome::InvalidRequest => self.failure = Some(IBV_WC_REM_INV_REQ_ERR),
             Syndrome::Access => self.failure = Some(IBV_WC_REM_ACCESS_ERR),
             Syndrome::Operational => self.failure = Some(IBV_WC_REM_OP_ERR),
         }
-        self.window += self.acked.psn / 8 - before / 8;
     }
 
     fn take_answer(
@@ -212,15 +251,6 @@ impl Sender {
         Ok(())
     }
 
-    fn check_timer(&mut self, policy: &RetryPolicy, now: Duration) {
-        let timeout = policy.ack_timeout().map(|timeout| timeout.max(MIN_ACK_TIMEOUT));
-        if self.retries.expired(timeout, now).is_some() {
-            (self.failure, self.rewound_to) =
-                (self.failure.or(self.retries.count_timeout(policy).err()), None);
-            self.report_loss();
-        }
-    }
-
     /// The packet at the cursor, the length of its payload, and how many sequence numbers it takes.
     fn packet(&self, wqe: &Wqe) -> (Header, u64, u64) {
         let (index, mtu) = (self.next.psn - self.next.first, self.connection.mtu);
@@ -244,12 +274,33 @@ impl Sender {
         }
     }
 
+    /// Takes room in the window for the packet at the cursor. Says whether that was the last.
+    fn take_room(
+        &mut self,
+        span: u64,
+        burst: u64,
+        max_window: u64,
+        now: Duration,
+    ) -> Result<bool, Stop> {
+        if self.timers.is_overdue {
+            return Ok(true);
+        }
+        if self.allowance < Some(span) {
+            let demand = Demand { least: span, wanted: burst };
+            self.allowance = self.share.ask(self.charge(), demand, max_window, now);
+        }
+        self.allowance = Some(self.allowance.ok_or(Stop::AwaitAck)? - span);
+        Ok(self.allowance == Some(0))
+    }
+
     /// Sends the packet at the cursor, if it may go now.
     fn send_next(
         &mut self,
         wqe: &Wqe,
+        max_window: u64,
         work: &mut impl Work,
         output: &mut impl Output,
+        now: Duration,
     ) -> Result<(), Stop> {
         let (reliable, in_flight) =
             (self.connection.transport.is_reliable(), self.next.psn - self.acked.psn);
@@ -258,34 +309,32 @@ impl Sender {
         }
         wqe.check().map_err(Stop::Failed)?;
         let (header, payload, span) = self.packet(wqe);
-        let window = if self.retries.not_before.is_some() { 1 } else { self.window };
+        let window = if self.goes_alone { 1 } else { MAX_IN_FLIGHT };
         let fenced = wqe.has(IBV_SEND_FENCE)
             && self.next.psn == self.next.first
             && !self.rd_atomics.is_empty();
         let at_max_rd_atomic = wqe.opcode.is_answered()
             && self.rd_atomics.len() >= work.path().max_rd_atomic.max(1).into();
-        // A few packets at a time would each cost a system call, so wait for room for a burst.
         let index = self.next.psn - self.next.first;
-        let burst = if index.is_multiple_of(BURST) {
-            (self.packets(wqe) - index).min(BURST).min(window / 2)
-        } else {
-            1
-        };
+        let burst = (self.packets(wqe) - index).min(BURST - index % BURST).min(window);
         if fenced || at_max_rd_atomic || in_flight > 0 && in_flight + span.max(burst) > window {
             return Err(Stop::AwaitAck);
         }
         if !output.has_room(reliable) {
             return Err(Stop::Wait);
         }
-        let pauses = header.last || in_flight + 1 >= window || (index + 1).is_multiple_of(BURST);
+        // Whatever may be the last packet for a while asks for an acknowledgement.
+        let wants_ack = reliable && (self.take_room(span, burst, max_window, now)? || burst == 1);
         let (number, offset) = (self.next.number, index * self.connection.mtu);
-        let header = Header { wants_ack: reliable && pauses, ..header };
+        let header = Header { wants_ack: wants_ack || reliable && header.last, ..header };
         output.send(&header, payload as usize, |data| {
             work.transfer(number, offset, Payload::Out(data))
         })?;
 
         if self.next.psn < self.sent {
             output.count(Counter::Retransmits);
+        } else if header.wants_ack {
+            self.timed.get_or_insert((self.next.psn, now));
         }
         self.next.psn += span;
         if self.next.psn > self.sent {
@@ -301,7 +350,8 @@ impl Sender {
         Ok(())
     }
 
-    /// Sends what may be sent, with at most `max_window` packets unacknowledged.
+    /// Sends what may be sent, with at most `max_window` packets of the whole flow in flight. After
+    /// `AwaitAck`, call it again on a response, when the waker says so, and when it is `due`.
     pub fn transmit(
         &mut self,
         max_window: u64,
@@ -314,25 +364,43 @@ impl Sender {
             self.acked.number = work.oldest();
             (self.next, self.started) = (self.acked, work.oldest());
         }
-        self.check_timer(&work.path().retry, now);
+        self.check_timers(&work.path().retry, output, now);
+        self.allowance = Some(0);
+        let stop = self.send_some(max_window, work, output, now);
+        if self.connection.transport.is_reliable() {
+            let is_queued = self.allowance.is_none();
+            self.share.settle(self.charge(), is_queued);
+            let is_blocked =
+                is_queued || stop == Stop::Wait && self.retries.not_before <= Some(now);
+            self.set_timers(&work.path().retry, is_blocked, output, now);
+        }
+        stop
+    }
+
+    fn send_some(
+        &mut self,
+        max_window: u64,
+        work: &mut impl Work,
+        output: &mut impl Output,
+        now: Duration,
+    ) -> Stop {
         if let Some(status) = self.failure {
             return Stop::Failed(status);
         }
         if self.retries.not_before > Some(now) {
             return Stop::Wait;
         }
-        self.window = self.window.min(max_window).max(MIN_WINDOW);
         let mut stop = Stop::Yield;
         for _ in 0..SHARE {
             let sent = work
                 .wqe(self.next.number)
                 .ok_or(Stop::Idle)
-                .and_then(|wqe| self.send_next(&wqe, work, output).map(|()| wqe));
+                .and_then(|wqe| self.send_next(&wqe, max_window, work, output, now).map(|()| wqe));
             match sent {
                 Ok(wqe) if !self.connection.transport.is_reliable() => {
                     self.move_on(self.next.psn, &wqe, work, now)
                 }
-                Ok(_) => _ = self.retries.waiting_since.get_or_insert(now),
+                Ok(_) => self.start_timers(now),
                 Err(reason) => {
                     stop = reason;
                     break;

@@ -1,0 +1,130 @@
+/* What a peer sees of probes and ECN, and how the device answers a NIC's habits. */
+#include "support/host.h"
+#include "support/mock.h"
+
+MODES(mock_peer);
+
+#define PSN 0xffffff
+#define LENGTH 64
+#define MTU 1024
+#define ECT 2
+#define CE 3
+
+static void acknowledge(const struct endpoint *ep, uint32_t psn)
+{
+	struct packet *packet = packet_to(ep, RC_ACKNOWLEDGE, psn);
+
+	/* The credit count says that there is no count. */
+	put_number(packet, 0x1f000000, AETH_SIZE);
+	mock_send(packet);
+}
+
+static void send_cnp(const struct endpoint *ep)
+{
+	struct packet *packet = packet_to(ep, CNP, 0);
+
+	/* BECN, and no request for an ACK. */
+	packet->bytes[4] = 0x40;
+	packet->bytes[8] = 0;
+	put_number(packet, 0, 8);
+	put_number(packet, 0, 8);
+	mock_send(packet);
+}
+
+TEST(silence_lasts_for_every_retry)
+{
+	struct endpoint *ep = connect_to_mock(OPTIONS(.timeout = 12), PSN);
+	uint64_t start = now_ns(), repeats;
+
+	post_op(ep, IBV_WR_SEND, 1, 0, LENGTH);
+	EXPECT_WC(ep->send_cq, 1, IBV_WC_RETRY_EXC_ERR);
+	CHECK_GE(now_ns() - start, 8 * (4096 << 12));
+	/* Each attempt may also have probes. */
+	repeats = counter("retransmits");
+	CHECK_GE(repeats, 7);
+	CHECK_LE(repeats, 3 * 8);
+	for (uint64_t copy = 0; copy <= repeats; copy++)
+		mock_expect(RC_SEND_ONLY, PSN);
+	mock_expect_silence();
+}
+
+TEST(lost_tail_is_probed_for_without_a_retry)
+{
+	/* The time-out is over a minute. */
+	struct endpoint *ep = connect_to_mock(OPTIONS(.timeout = 24, .retry_cnt = 0), PSN);
+
+	post_op(ep, IBV_WR_RDMA_WRITE, 1, 0, LENGTH);
+	for (int copy = 0; copy < 3; copy++)
+		mock_expect(RC_WRITE_ONLY, PSN);
+	acknowledge(ep, PSN);
+	EXPECT_SUCCESS(ep->send_cq, 1);
+}
+
+TEST(long_reads_in_a_row_get_no_nak)
+{
+	enum { READS = 4, PACKETS = 300, SMALL_MTU = 256 };
+	struct endpoint *ep =
+		connect_to_mock(OPTIONS(.mtu = IBV_MTU_256, .size = PACKETS * SMALL_MTU), PSN);
+	struct packet requests[READS];
+
+	for (int i = 0; i < READS; i++)
+		requests[i] = *rdma(ep, RC_READ_REQUEST, PSN + i * PACKETS, 0, ep->buffer.size, 0);
+	mock_send_batch(requests, READS);
+	for (int i = 0; i < READS * PACKETS; i++)
+		mock_expect(i % PACKETS == 0	       ? RC_READ_RESPONSE_FIRST :
+			    i % PACKETS == PACKETS - 1 ? RC_READ_RESPONSE_LAST :
+							 RC_READ_RESPONSE_MIDDLE,
+			    PSN + i);
+	mock_expect_silence();
+}
+
+TEST(only_a_marked_packet_gets_a_cnp)
+{
+	struct endpoint *ep = connect_to_mock(OPTIONS(.traffic_class = ECT), PSN);
+	const struct packet *cnp;
+
+	mock_set_traffic_class(ECT);
+	mock_send(rdma(ep, RC_WRITE_ONLY, PSN, 0, LENGTH, LENGTH));
+	mock_expect_answer(ACK, PSN);
+
+	mock_set_traffic_class(CE);
+	mock_send(rdma(ep, RC_WRITE_ONLY, PSN + 1, 0, LENGTH, LENGTH));
+	cnp = mock_expect(CNP, 0);
+	CHECK_EQ(cnp->size, BTH_SIZE + 16);
+	CHECK_EQ(cnp->bytes[4], 0x40);
+	mock_expect_answer(ACK, PSN + 1);
+
+	/* Two hosts would otherwise notify each other for ever. */
+	send_cnp(ep);
+	mock_expect_silence();
+	CHECK_EQ(counter("cnps_sent"), 1);
+	CHECK_EQ(counter("cnps_received"), 1);
+	CHECK_EQ(counter("malformed"), 0);
+}
+
+/* How many packets of a long WRITE come before the device wants an acknowledgement. */
+static int first_flight(int cnps)
+{
+	struct endpoint *ep = connect_to_mock(OPTIONS(.timeout = 0, .size = 256 * MTU), PSN);
+	int packets;
+
+	post_op(ep, IBV_WR_RDMA_WRITE, 1, 0, LENGTH);
+	mock_expect(RC_WRITE_ONLY, PSN);
+	acknowledge(ep, PSN);
+	EXPECT_SUCCESS(ep->send_cq, 1);
+	for (int i = 0; i < cnps; i++)
+		send_cnp(ep);
+	WAIT_UNTIL(counter("cnps_received") == (uint64_t)cnps);
+	post_op(ep, IBV_WR_RDMA_WRITE, 1, 0, ep->buffer.size);
+	mock_expect(RC_WRITE_FIRST, PSN + 1);
+	packets = 1 + mock_discard();
+	endpoint_close(ep);
+	return packets;
+}
+
+TEST(cnp_slows_the_sender)
+{
+	int unhindered = first_flight(0);
+
+	CHECK_LE(first_flight(1), unhindered * 3 / 4);
+}
