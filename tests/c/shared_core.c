@@ -37,7 +37,8 @@ static bool has_stopped_yielding(void)
 	return polls > 100 * 1000;
 }
 
-TEST_EACH_API(polling_yields_only_while_the_core_is_wanted)
+/* The rival sleeps for `rest_us` after each 150 us of work. */
+static void check_yields_to_a_rival(int rest_us)
 {
 	struct endpoint *ep = endpoint_open(OPTIONS());
 	cpu_set_t here;
@@ -47,11 +48,23 @@ TEST_EACH_API(polling_yields_only_while_the_core_is_wanted)
 	CPU_SET(sched_getcpu(), &here);
 	CHECK_OK(sched_setaffinity(0, sizeof(here), &here));
 	rival = fork_bound();
-	while (!rival)
-		;
+	for (uint64_t start = now_ns(); !rival;)
+		if (rest_us && now_ns() - start > 150000 && !usleep(rest_us))
+			start = now_ns();
 	signal(SIGSYS, count_yield);
 	filter_call(SYS_sched_yield, SECCOMP_RET_TRAP);
 	poll_until(ep->recv_cq, has_yielded);
 	CHECK_OK(kill(rival, SIGKILL));
 	poll_until(ep->recv_cq, has_stopped_yielding);
+}
+
+TEST_EACH_API(polling_yields_only_while_the_core_is_wanted)
+{
+	check_yields_to_a_rival(0);
+}
+
+/* As a peer does that has begun to yield already. */
+TEST(a_rival_that_takes_less_than_a_slice_is_noticed)
+{
+	check_yields_to_a_rival(2000);
 }

@@ -17,6 +17,8 @@ const SPINNING: u64 = 2000;
 const SLICE: u64 = 500_000;
 /// Yielding to such a task costs a slice, so we first spin for this long.
 const BEFORE_A_SLICE: u64 = 100_000;
+/// Being held up for this long may be a preemption. A peer that yields takes no more than the above.
+const HELD_UP: u64 = BEFORE_A_SLICE / 2;
 /// How many yields lie between two checks that they are taken up.
 const ROUND: u32 = 32;
 
@@ -28,6 +30,8 @@ pub struct Spin {
     /// How many more yields there will be, unless a task takes the core. 0 if it is our own.
     yields: AtomicU32,
     looked_at: AtomicU64,
+    /// How long the last `SELDOM` polls took.
+    pace: AtomicU64,
     /// When this run of empty polls may yield, and how long the next must spin.
     yield_at: AtomicU64,
     delay: AtomicU64,
@@ -58,11 +62,15 @@ impl Spin {
         (now, now.saturating_sub(self.looked_at.swap(now, Relaxed)))
     }
 
+    /// Returns the time since the last look.
     #[cold]
-    fn look_for_preemption(&self) {
-        if self.look().1 > SLICE && self.yields.load(Relaxed) == 0 && self.was_preempted() {
+    fn look_for_preemption(&self) -> u64 {
+        let passed = self.look().1;
+        let is_late = passed > SLICE.min(self.pace.load(Relaxed) + HELD_UP);
+        if is_late && self.yields.load(Relaxed) == 0 && self.was_preempted() {
             self.yields.store(ROUND, Relaxed);
         }
+        passed
     }
 
     fn was_preempted(&self) -> bool {
@@ -73,7 +81,10 @@ impl Spin {
     #[cold]
     fn pause(&self, empty: u32) {
         let Some(yields) = self.yields.load(Relaxed).checked_sub(1) else {
-            return if empty == SELDOM { _ = self.look() } else { self.look_for_preemption() };
+            return match empty {
+                SELDOM => _ = self.look(),
+                _ => self.pace.store(self.look_for_preemption(), Relaxed),
+            };
         };
         let ((now, passed), delay) = (self.look(), self.delay.load(Relaxed));
         if empty == OFTEN || passed > u64::from(OFTEN) * SPINNING {
