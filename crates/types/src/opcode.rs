@@ -77,6 +77,11 @@ impl Opcode {
         self.is_rd_atomic() || matches!(self, Opcode::Flush | Opcode::AtomicWrite)
     }
 
+    #[inline]
+    pub fn takes_a_receive(self) -> bool {
+        self.is_send() || self == Opcode::WriteImm
+    }
+
     /// Whether it never leaves its own process.
     #[inline]
     pub fn is_local(self) -> bool {

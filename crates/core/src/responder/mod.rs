@@ -129,6 +129,11 @@ impl Responder {
         self.target.receives.is_held
     }
 
+    /// Whether the destination's CQ must be polled before another message can complete.
+    pub fn lacks_room(&self) -> bool {
+        self.target.receives.lacks_room()
+    }
+
     /// Has unreliable messages stop waiting for room in the CQ, until there is some.
     pub fn stop_waiting_for_room(&mut self) {
         self.target.receives.cq_stays_full = true;

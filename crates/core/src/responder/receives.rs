@@ -43,6 +43,10 @@ impl Receives {
         self.queues.as_ref().is_some_and(|(_, writer)| writer.has_room())
     }
 
+    pub fn lacks_room(&self) -> bool {
+        self.queues.is_some() && !self.has_room()
+    }
+
     /// Takes a receive, unless one is held.
     #[inline(always)]
     pub fn take(&mut self, _: &AccessGuard, dest: &QpView) -> Result<(), Nak> {

@@ -3,6 +3,7 @@
 mod faults;
 mod link;
 mod links;
+mod patience;
 mod port;
 mod reach;
 mod service;
@@ -43,6 +44,7 @@ pub struct Fabric {
     pub keys: Arc<Keys>,
     pub own: Arc<Peer>,
     pub links: Links,
+    pub patience: patience::Patience,
     pub diag: Arc<Diagnostics>,
     /// Whether the devices have UDP ports.
     pub is_networked: bool,
@@ -80,6 +82,7 @@ impl Fabric {
             keys,
             own,
             links,
+            patience: Default::default(),
             diag,
             is_networked,
             ports,

@@ -13,7 +13,7 @@ use rustix::io::Errno;
 use softhca_os::lock::Lock;
 use softhca_os::now;
 use softhca_roce::{Header, Kind, icrc};
-use softhca_types::{Counter, Opcode, Qpn};
+use softhca_types::{Counter, Qpn};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::time::Duration;
@@ -216,10 +216,8 @@ impl Runtime {
                         deliver(&mut run);
                     }
                     // A request that completes nothing here gives the program no reason to poll.
-                    let is_one_sided =
-                        |opcode: Opcode| !opcode.is_send() && opcode != Opcode::WriteImm;
                     if header.last
-                        && matches!(header.kind, Kind::Request(opcode) if is_one_sided(opcode))
+                        && matches!(header.kind, Kind::Request(opcode) if !opcode.takes_a_receive())
                     {
                         self.need_thread();
                     }

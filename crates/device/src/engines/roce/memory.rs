@@ -16,24 +16,24 @@ use std::time::Duration;
 /// not enough, the packet comes again and finds the atomic still there.
 const DELEGATION_WAIT: Duration = Duration::from_millis(5);
 
-/// The guard is in our own process, and keeps our keys valid.
-pub struct SendQueue<'a>(pub &'a mut Requester, pub &'a AccessGuard<'a>);
+pub struct SendQueue<'a> {
+    requester: &'a mut Requester,
+    fabric: &'a Fabric,
+    /// In our own process. It keeps our keys valid, from the first copy on.
+    guard: Option<AccessGuard<'a>>,
+}
 
-impl Work for SendQueue<'_> {
-    fn path(&self) -> &QpPath {
-        &self.0.path
+impl<'a> SendQueue<'a> {
+    pub fn new(requester: &'a mut Requester, fabric: &'a Fabric) -> SendQueue<'a> {
+        SendQueue { requester, fabric, guard: None }
     }
 
-    fn oldest(&self) -> u32 {
-        self.0.queue.oldest()
-    }
-
-    fn wqe(&self, number: u32) -> Option<Wqe> {
-        self.0.queue.startable(number).map(|request| *request.wqe)
-    }
-
-    fn transfer(&mut self, number: u32, offset: u64, payload: Payload) -> Result<(), Stop> {
-        let (Requester { queue, buffers, .. }, guard) = (&mut *self.0, self.1);
+    fn copy(&mut self, number: u32, offset: u64, payload: &mut Payload) -> Result<(), Stop> {
+        let Requester { queue, buffers, path } = &mut *self.requester;
+        if self.guard.is_none() {
+            self.guard = self.fabric.own.guard(path.qpn.index().into());
+        }
+        let guard = self.guard.as_ref().ok_or(Stop::Wait)?;
         let (request, len) = (queue.get(number).ok_or(IBV_WC_FATAL_ERR)?, payload.size());
         // A bad list moves no byte. That of a READ or an atomic is not looked at until the answer
         // comes.
@@ -49,9 +49,35 @@ impl Work for SendQueue<'_> {
         };
         copied.or(Err(IBV_WC_LOC_PROT_ERR.into()))
     }
+}
+
+impl Work for SendQueue<'_> {
+    fn path(&self) -> &QpPath {
+        &self.requester.path
+    }
+
+    fn oldest(&self) -> u32 {
+        self.requester.queue.oldest()
+    }
+
+    fn wqe(&self, number: u32) -> Option<Wqe> {
+        self.requester.queue.startable(number).map(|request| *request.wqe)
+    }
+
+    fn transfer(&mut self, number: u32, offset: u64, mut payload: Payload) -> Result<(), Stop> {
+        // What is yet to be sent can wait in its queue.
+        let (mut outcome, has_arrived) = (Ok(()), matches!(payload, Payload::In(_)));
+        self.fabric.patience.wait(|| {
+            outcome = self.copy(number, offset, &mut payload);
+            let is_busy = outcome == Err(Stop::Wait);
+            self.guard.take_if(|_| is_busy);
+            !(is_busy && has_arrived)
+        });
+        outcome
+    }
 
     fn retire(&mut self) {
-        self.0.queue.retire(IBV_WC_SUCCESS);
+        self.requester.queue.retire(IBV_WC_SUCCESS);
     }
 }
 
@@ -92,17 +118,24 @@ impl Destination {
     }
 
     fn run(&mut self, request: WorkRequest, part: Part, mut payload: Payload) -> Result<(), Nak> {
-        let mut outcome = Ok(());
-        wait_until(DELEGATION_WAIT, || {
-            let data = match &mut payload {
-                Payload::In(data) => IoVec::source(data),
-                Payload::Out(data) => IoVec::target(data),
-            };
-            outcome = match self.responder.enter::<false>() {
-                Ok(mut visit) => visit.execute::<false>(request, part, |_| Ok(data.in_packet())),
-                Err(nak) => Err(nak.into()),
-            };
-            outcome != Err(Stop::Wait)
+        let (mut outcome, responder) = (Ok(()), &mut self.responder);
+        self.fabric.patience.wait(|| {
+            wait_until(DELEGATION_WAIT, || {
+                let data = match &mut payload {
+                    Payload::In(data) => IoVec::source(data),
+                    Payload::Out(data) => IoVec::target(data),
+                };
+                outcome = match responder.enter::<false>() {
+                    Ok(mut visit) => {
+                        visit.execute::<false>(request, part, |_| Ok(data.in_packet()))
+                    }
+                    Err(nak) => Err(nak.into()),
+                };
+                outcome != Err(Stop::Wait)
+            });
+            // A full CQ waits for the program, which may be this very thread.
+            outcome != Err(Nak::Busy.into())
+                || request.wqe.opcode.takes_a_receive() && responder.lacks_room()
         });
         outcome.map_err(|stop| match stop {
             Stop::Nak(nak) => nak,
@@ -131,7 +164,11 @@ impl softhca_roce::Target for Destination {
             self.turn_to(header.other);
         }
         self.responder.set_origin(Origin { pkey: header.pkey, ..self.origin });
-        let admitted = self.responder.enter::<false>().map(drop);
+        let mut admitted = Ok(());
+        self.fabric.patience.wait(|| {
+            admitted = self.responder.enter::<false>().map(drop);
+            admitted != Err(Nak::Busy)
+        });
         self.fabric.notify_holders(self.responder.take_changed_xrc_qp());
         admitted
     }

@@ -174,16 +174,8 @@ impl Engine {
                     self.message_at = header.last.then_some(now);
                 }
                 (_, Some((sender, requester))) => {
-                    match fabric.own.guard(self.path.qpn.index().into()) {
-                        Some(guard) => sender.receive(
-                            header,
-                            payload,
-                            &mut SendQueue(requester, &guard),
-                            &mut batch,
-                            now,
-                        ),
-                        None => batch.count(Counter::Dropped),
-                    }
+                    let work = &mut SendQueue::new(requester, fabric);
+                    sender.receive(header, payload, work, &mut batch, now)
                 }
                 _ => batch.count(Counter::Misaddressed),
             }
@@ -208,19 +200,15 @@ impl Engine {
             self.follow(&{ self.path });
         }
         let (now, fabric, mtu) = (now(), &self.port.fabric, self.connection.mtu);
-        let Some(guard) = fabric.own.guard(self.path.qpn.index().into()) else {
-            return Stop::Wait;
-        };
         let held_back = self.prompt_answers >= STREAK && self.receiver.owes_only_an_ack();
         let (mut stop, mut answered, window) = (Stop::Idle, false, self.tx.link.window(mtu));
         sending.is_some().then(|| fabric.links.note_use(&self.tx.link));
         let mut batch = self.tx.batch(&fabric.segment, mtu, now);
         if let Some((sender, requester)) = &mut sending {
             let before = sender.psn();
-            stop = sender.transmit(window, &mut SendQueue(requester, &guard), &mut batch, now);
+            stop = sender.transmit(window, &mut SendQueue::new(requester, fabric), &mut batch, now);
             answered = sender.psn() != before;
         }
-        drop(guard);
         self.receiver.answer(&mut self.destination, &mut batch);
         drop(batch);
 
