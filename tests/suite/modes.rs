@@ -84,6 +84,15 @@ pub fn lossy(program: &str, case: &str) {
     });
 }
 
+/// Two hosts, of which the first sends at 100 Mbit/s through a short queue.
+pub fn bottleneck(program: &str, case: &str) {
+    let Some(network) = Network::new() else { return };
+    network.hosts[0].configure(&format!(
+        "tc qdisc add dev {INTERFACE} root tbf rate 100mbit burst 70k limit 150k"
+    ));
+    network.run_case(program, case);
+}
+
 /// Never under a memory checker, which would replace the program's hooks.
 pub fn own_libc_hooks(program: &str, case: &str) {
     let Some(sandbox) = Sandbox::isolated(&["--adopt=never", "--wire", "--addr=127.0.0.1"]) else {
