@@ -95,10 +95,11 @@ impl ReaderSlot {
     #[inline(always)]
     pub fn guard(&mut self) -> AccessGuard<'_> {
         self.count = self.count.wrapping_add(1);
-        self.word.store(GUARD_SET | u64::from(self.count), Relaxed);
+        let (word, count) = (&*self.word, self.count);
+        word.store(GUARD_SET | u64::from(count), Relaxed);
         // Pairs with the barrier in `GracePeriod::include`.
         light_barrier();
-        AccessGuard { word: &self.word, count: self.count }
+        AccessGuard { word, count }
     }
 }
 

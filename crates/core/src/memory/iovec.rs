@@ -5,6 +5,7 @@ use libc::iovec;
 use rustix::io::Errno;
 use softhca_os::last_errno;
 use softhca_types::{Result, require};
+use std::ptr;
 use std::sync::atomic::Ordering;
 use std::sync::atomic::{AtomicU64, fence};
 
@@ -138,7 +139,7 @@ unsafe fn copy_here(to: *mut u8, from: *const u8, len: usize) {
                 if body >= FAULT_AROUND / 2 {
                     map_in(to, body);
                 }
-                std::ptr::copy(from, to, body);
+                ptr::copy(from, to, body);
             }
             // Programs spin on the end of a message and then read the rest.
             fence(Ordering::Release);
@@ -267,25 +268,29 @@ pub fn copy<const TO: usize, const FROM: usize>(
     from: [IoVec; FROM],
 ) -> Result<()> {
     const PACKET_STEP: usize = 2048;
-    require(to.iter().all(|part| part.is_writable), Errno::INVAL)?;
-    let pair = |at: usize| match (to[at].places, from.get(at)?.places) {
-        (Places::Mapped(to, room), Places::Mapped(from, len)) if room == len => {
-            Some((to, from, len))
+    // Plain loops over the arrays fold away. Iterator adapters become calls, which double the cost.
+    let (mut pairs, mut are_paired) = ([(ptr::null_mut(), ptr::null_mut(), 0); TO], TO == FROM);
+    for at in 0..TO {
+        require(to[at].is_writable, Errno::INVAL)?;
+        match (to[at].places, from[at % FROM].places) {
+            (Places::Mapped(to, room), Places::Mapped(from, len)) if room == len => {
+                pairs[at] = (to, from, len)
+            }
+            _ => are_paired = false,
         }
-        _ => None,
-    };
-    if TO != FROM || !(0..TO).all(|at| pair(at).is_some()) {
-        return copy_scattered(&to, &from);
+    }
+    if !are_paired {
+        return copy_scattered(&{ to }, &{ from });
     }
     let is_packet = to[0].is_packet || from[0].is_packet;
-    for (to, from, len) in (0..TO).filter_map(pair) {
+    for (to, from, len) in pairs {
         let mut done = 0;
         // SAFETY: both are valid, and the last step is long enough to end in a whole word.
         unsafe {
             while is_packet && len - done >= PACKET_STEP + 8 {
                 // As in `copy_here`.
                 fence(Ordering::Release);
-                std::ptr::copy(from.add(done), to.add(done), PACKET_STEP);
+                ptr::copy(from.add(done), to.add(done), PACKET_STEP);
                 done += PACKET_STEP;
             }
             copy_here(to.add(done), from.add(done), len - done);

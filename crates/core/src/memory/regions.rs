@@ -49,8 +49,8 @@ impl<const N: usize> RegionCache<N> {
         if let Some(at) = at.filter(|&at| self.regions[at].is_current()) {
             return Ok((&mut self.regions[at], None));
         }
-        self.victim = (self.victim + 1) % N;
         let region = &mut self.regions[at.unwrap_or(self.victim)];
+        self.victim = (self.victim + 1) % N;
         let evicted = std::mem::replace(region, space.look_up(key)?).pieces;
         Ok((region, evicted))
     }

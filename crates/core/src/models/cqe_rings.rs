@@ -27,7 +27,7 @@ fn entry(id: u64) -> Cqe {
 /// The id of the next entry, which must be whole.
 fn take(rings: &mut CqeRings) -> Option<u64> {
     rings
-        .take(|_, _| {})
+        .take(|_, _| Some(()))
         .inspect(|entry| assert_eq!(entry.wr_id, entry.imm.into()))
         .map(|entry| entry.wr_id)
 }
@@ -37,8 +37,9 @@ fn entries_cross_the_wrap_in_order_and_after_their_payloads() {
     explore([0, 1, 2], || {
         let (segment, mut rings) = cq(false);
         let (writer, payloads) = (writer(&segment, &rings, 2), [(); 2].map(|()| Memory::default()));
-        (1..CAPACITY)
-            .for_each(|id| assert!(writer.push(entry(id)) && rings.take(|_, _| {}).is_some()));
+        (1..CAPACITY).for_each(|id| {
+            assert!(writer.push(entry(id)) && rings.take(|_, _| Some(())).is_some())
+        });
         shadowed(|| {
             let theirs = payloads.clone();
             let send = move || {
@@ -81,7 +82,7 @@ struct Owner {
 
 impl Owner {
     fn absorb(&mut self) {
-        while let Some(entry) = self.rings.take(|_, _| {}) {
+        while let Some(entry) = self.rings.take(|_, _| Some(())) {
             self.entries += 1;
             self.events += usize::from(self.rings.fires(&entry));
         }
@@ -128,9 +129,9 @@ fn a_ring_that_stops_being_watched_loses_nothing() {
     explore([false, true], || {
         let (segment, mut rings) = cq(false);
         let [_, second] = [2, 3].map(|sender| writer(&segment, &rings, sender));
-        assert!(second.push(entry(1)) && rings.take(|_, _| {}).is_some());
+        assert!(second.push(entry(1)) && rings.take(|_, _| Some(())).is_some());
         // The first sweep finds it active. The next empty poll is the second.
-        (1..2 * IDLE_POLLS).for_each(|_| assert!(rings.take(|_, _| {}).is_none()));
+        (1..2 * IDLE_POLLS).for_each(|_| assert!(rings.take(|_, _| Some(())).is_none()));
         shadowed(|| {
             let (_, early) = race(move || second.push(entry(2)), || take(&mut rings));
             assert_eq!(early.or_else(|| take(&mut rings)), Some(2));
@@ -182,7 +183,10 @@ fn an_inline_payload_is_placed_once_and_before_whatever_follows_it() {
         shadowed(|| {
             let mut placed_by_owner = false;
             let mut poll = || {
-                let place = |_: &mut Cqe, _: IoVec| placed_by_owner = true;
+                let place = |_, _: IoVec| {
+                    placed_by_owner = true;
+                    Some(())
+                };
                 rings.take(place).inspect(|_| buffer.touch()).is_some()
             };
             let ((goes_on, placed_by_sender), found) = race(settle, &mut poll);

@@ -3,7 +3,7 @@
 //! Its entries are in a private ring. Before that is read or added to, whatever has arrived in the
 //! senders' CQE rings is moved into it, so entries keep the order in which they were made.
 
-use super::cqe_ring::{Arming, CqeRings};
+use super::cqe_ring::{Arming, CqeRings, Words};
 use super::events::Events;
 use super::inline::Inlining;
 use super::receive::{ReceiveQueue, Ticket};
@@ -82,13 +82,25 @@ impl Entries {
         unsafe { &mut *self.buffer.start().cast::<Cqe>().add(index as usize) }
     }
 
-    /// Adds an entry, unless the ring is full.
     #[inline]
-    fn push(&mut self, cqe: &Cqe) -> bool {
-        if self.len == self.capacity {
+    fn is_full(&self) -> bool {
+        self.len == self.capacity
+    }
+
+    /// Adds an entry, unless the ring is full.
+    #[inline(always)]
+    fn push(&mut self, cqe: Cqe) -> bool {
+        if self.is_full() {
             return false;
         }
-        *self.entry(self.first + self.len) = *cqe;
+        let to: &mut Words = zerocopy::transmute_mut!(self.entry(self.first + self.len));
+        let words: Words = zerocopy::transmute!(cqe);
+        // A wider copy would go by way of the stack, and its loads would wait for every earlier
+        // store, even one to a peer's cache line.
+        for (to, word) in to.iter_mut().zip(words) {
+            // SAFETY: it is a reference.
+            unsafe { std::ptr::write_volatile(to, word) };
+        }
         self.len += 1;
         true
     }
@@ -160,7 +172,7 @@ impl State {
     fn compact(&mut self) {
         for _ in 0..if self.purged > 0 { self.entries.len } else { 0 } {
             if !self.skip_oldest() {
-                self.entries.pop().copied().map(|kept| self.entries.push(&kept));
+                self.entries.pop().copied().map(|kept| self.entries.push(kept));
             }
         }
     }
@@ -223,41 +235,41 @@ impl CompletionQueue {
     }
 
     /// Adds an entry that this process has made itself.
-    #[inline]
+    #[inline(always)]
     pub fn complete(&self, cqe: &Cqe) {
         let state = &mut *self.absorb();
-        match self.settings.timestamps {
-            true => self.add(state, &Cqe { stamp: timestamp(), ..*cqe }),
-            false => self.add(state, cqe),
-        }
+        let stamp = if self.settings.timestamps { timestamp() } else { cqe.stamp };
+        self.add(state, Cqe { stamp, ..*cqe });
     }
 
     #[inline(always)]
-    fn add(&self, state: &mut State, cqe: &Cqe) {
-        let added = !self.has_overrun() && (state.entries.push(cqe) || self.overflow(state, cqe));
+    fn add(&self, state: &mut State, cqe: Cqe) {
+        let added = !self.has_overrun()
+            && (!state.entries.is_full() || self.make_room(state, cqe.qpn))
+            && state.entries.push(cqe);
         match state.sources.get_mut(cqe.source as usize) {
             Some(source) if added => source.entries += 1,
             // An SRQ goes on serving the QPs of other CQs.
             Some(source) if source.receives.is_some() => source.credits.give(cqe.credits),
             _ => {}
         }
-        if added && state.rings.fires(cqe) {
+        if added && state.rings.fires(&cqe) {
             self.settings.channel.iter().for_each(Events::raise_completion);
         }
     }
 
     /// Says whether the entry was added after all.
     #[cold]
-    fn overflow(&self, state: &mut State, cqe: &Cqe) -> bool {
+    fn make_room(&self, state: &mut State, qpn: Qpn) -> bool {
         if state.purged > 0 {
             state.compact();
         } else if self.settings.ignore_overrun {
             state.pop();
         }
-        if state.entries.push(cqe) {
+        if !state.entries.is_full() {
             return true;
         }
-        let (qpn, depth) = (cqe.qpn, counted(state.entries.len, "entry"));
+        let depth = counted(state.entries.len, "entry");
         self.log.error(format_args!(
             "{qpn}: its CQ of {depth} overran, which fails every QP that uses it"
         ));
@@ -290,7 +302,7 @@ impl CompletionQueue {
                 if arrived.has_failed() {
                     self.explain_receive(arrived.qpn, arrived.status, wr_id);
                 }
-                self.add(state, &Cqe { wr_id, credits: 1, ..arrived });
+                self.add(state, Cqe { wr_id, credits: 1, ..arrived });
             }
         }
     }
@@ -301,31 +313,26 @@ impl CompletionQueue {
         &self,
         sources: &Slab<Source>,
         scatter: &mut Option<Box<Scatter>>,
-        cqe: &mut Cqe,
+        cqe: Cqe,
         payload: IoVec,
-    ) {
-        let mut attempt = || {
-            let &(ref queue, pd) = sources.get(cqe.source as usize)?.receives.as_ref()?;
-            let sge =
-                queue.first_element(Ticket(cqe.wr_id)).filter(|sge| cqe.byte_len <= sge.length)?;
-            // A datagram without a GRH leaves the start of the buffer alone.
-            let iova = sge.addr.wrapping_add(cqe.byte_len.checked_sub(cqe.credits)?.into());
-            let to = KeyUse {
-                key: sge.lkey,
-                pd,
-                rights: Access::LOCAL_WRITE,
-                iova,
-                len: cqe.credits.into(),
-                through: None,
-            };
-            let scatter = scatter.get_or_insert_with(|| Box::new(Scatter::new(self.keys.clone())));
-            // SAFETY: the arguments are borrowed from the locked state.
-            unsafe { scatter.place(to, payload) }
-        };
-        if attempt().is_none() {
-            cqe.status = IBV_WC_LOC_PROT_ERR as u8;
-        }
+    ) -> Option<()> {
         self.placed.store(self.placed.load(Relaxed).wrapping_add(1), Relaxed);
+        let &(ref queue, pd) = sources.get(cqe.source as usize)?.receives.as_ref()?;
+        let sge =
+            queue.first_element(Ticket(cqe.wr_id)).filter(|sge| cqe.byte_len <= sge.length)?;
+        // A datagram without a GRH leaves the start of the buffer alone.
+        let iova = sge.addr.wrapping_add(cqe.byte_len.checked_sub(cqe.credits)?.into());
+        let to = KeyUse {
+            key: sge.lkey,
+            pd,
+            rights: Access::LOCAL_WRITE,
+            iova,
+            len: cqe.credits.into(),
+            through: None,
+        };
+        let scatter = scatter.get_or_insert_with(|| Box::new(Scatter::new(self.keys.clone())));
+        // SAFETY: the arguments are borrowed from the locked state.
+        unsafe { scatter.place(to, payload) }
     }
 
     /// How often it has been polled, and how many inline payloads it has placed.
@@ -415,7 +422,7 @@ impl CompletionQueue {
             Errno::INVAL,
             "the CQ holds {len} entries, which is more than {depth}"
         )?;
-        while state.entries.pop().is_some_and(|cqe| entries.push(cqe)) {}
+        while state.entries.pop().is_some_and(|&cqe| entries.push(cqe)) {}
         std::mem::swap(&mut state.entries, &mut entries);
         state.rings.set_depth(depth);
         Ok(())

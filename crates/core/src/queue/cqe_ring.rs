@@ -9,6 +9,7 @@ use super::inline::{Inlining, Outbox, Payloads};
 use crate::memory::{IoVec, KeyUse};
 use rustc_hash::FxHashMap;
 use rustix::io::Errno;
+use softhca_abi::IBV_WC_LOC_PROT_ERR;
 use softhca_os::atomic::{AtomicU32, AtomicU64, fence};
 use softhca_os::lock::Lock;
 use softhca_os::{random, timestamp};
@@ -19,6 +20,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
 const WORDS: usize = size_of::<Cqe>() / 8;
+pub(super) type Words = [u64; WORDS];
 /// A ring need not be as deep as its CQ: when it is full, the sender has the owner empty it.
 const LINES: std::ops::RangeInclusive<u32> = 64..=4096;
 /// The most room for inline payloads, which follows a ring.
@@ -74,6 +76,10 @@ shareable! {
     }
 }
 
+/// Puts an entry's inline payload in its buffer, or fails.
+pub trait Place: FnOnce(Cqe, IoVec) -> Option<()> {}
+impl<F: FnOnce(Cqe, IoVec) -> Option<()>> Place for F {}
+
 /// A place in a CQE ring.
 struct Cursor {
     lines: Shared<[CqeLine]>,
@@ -128,19 +134,20 @@ impl Cursor {
     }
 
     #[inline(always)]
-    fn take(&mut self, is_held_up: &mut bool, place: impl FnOnce(&mut Cqe, IoVec)) -> Option<Cqe> {
+    fn take(&mut self, is_held_up: &mut bool, place: impl Place) -> Option<Cqe> {
         let line = self.entry()?;
         let mut cqe: Cqe =
             zerocopy::transmute!(line.words.each_ref().map(|word| word.load(Relaxed)));
         let (entry, len) = (self.count.wrapping_add(1), cqe.credits.into());
-        if len != 0
-            && self
-                .payloads
-                .take(entry, &line.spare, len, |payload| place(&mut cqe, payload))
-                .is_none()
-        {
-            *is_held_up = true;
-            return None;
+        if len != 0 {
+            match self.payloads.take(entry, &line.spare, len, move |payload| place(cqe, payload)) {
+                Some(Some(())) => {}
+                Some(None) => cqe.status = IBV_WC_LOC_PROT_ERR as u8,
+                None => {
+                    *is_held_up = true;
+                    return None;
+                }
+            }
         }
         self.step();
         // Release: the sender may reuse the line.
@@ -299,7 +306,7 @@ impl CqeWriter {
             cqe.stamp = timestamp();
         }
         let line = &state.cursor.lines[state.cursor.index];
-        let words: [u64; WORDS] = zerocopy::transmute!(cqe);
+        let words: Words = zerocopy::transmute!(cqe);
         for (shared, word) in line.words.iter().zip(words) {
             shared.store(word, Relaxed);
         }
@@ -421,7 +428,7 @@ impl CqeRings {
 
     /// The oldest entry of any ring. If that has an inline payload, `place` may be given it first.
     #[inline(always)]
-    pub fn take(&mut self, place: impl FnOnce(&mut Cqe, IoVec)) -> Option<Cqe> {
+    pub fn take(&mut self, place: impl Place) -> Option<Cqe> {
         match &mut self.first {
             Some(first) if self.shared.watched.is_empty() => {
                 first.take(&mut self.is_held_up, place)
@@ -432,7 +439,7 @@ impl CqeRings {
     }
 
     #[inline(never)]
-    fn take_from_many(&mut self, place: impl FnOnce(&mut Cqe, IoVec)) -> Option<Cqe> {
+    fn take_from_many(&mut self, place: impl Place) -> Option<Cqe> {
         let mut stamp = |cursor: &Cursor| cursor.stamp(&mut self.is_held_up);
         let open = |sender| Cursor::at_oldest(&self.segment, &self.info, sender).ok();
         if self.first.is_none() {

@@ -76,15 +76,15 @@ impl Payloads {
         holder(progress) == self.sender() && !is_placed(progress, entry)
     }
 
-    /// For the owner: calls `place`, unless the sender has. `None` while that is at it.
+    /// For the owner: gives the result of `place`, unless the sender has placed it. `None` while that is at it.
     #[inline]
     pub fn take(
         &self,
         entry: u64,
         spare: &AtomicU64,
         len: u64,
-        place: impl FnOnce(IoVec),
-    ) -> Option<()> {
+        place: impl FnOnce(IoVec) -> Option<()>,
+    ) -> Option<Option<()>> {
         // Acquire and release, as in a lock.
         let progress = self.progress.load(Acquire);
         if !is_placed(progress, entry) {
@@ -92,10 +92,11 @@ impl Payloads {
             self.progress
                 .compare_exchange(progress, progress - holder(progress) + OWNER, Acquire, Relaxed)
                 .ok()?;
-            place(self.of(spare, len));
+            let placed = place(self.of(spare, len));
             self.progress.store(entry << HOLDER_BITS, Release);
+            return Some(placed);
         }
-        Some(())
+        Some(Some(()))
     }
 }
 

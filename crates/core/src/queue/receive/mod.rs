@@ -117,7 +117,7 @@ impl ReceiveRing {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     fn entry(&self, number: u32) -> &[AtomicU64] {
         &self.words[LINE + (number & (self.info.entries - 1)) as usize * self.stride..]
             [..self.stride]
@@ -224,7 +224,7 @@ impl ReceiveRing {
     }
 
     /// Uses up a receive whose completion has been delivered.
-    #[inline]
+    #[inline(always)]
     pub fn finish(&self, receive: &Receive) {
         let next = receive.ticket.number().wrapping_add(1);
         if self.info.shared == 0 {
