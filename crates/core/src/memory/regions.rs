@@ -26,16 +26,29 @@ impl<const N: usize> Default for RegionCache<N> {
 }
 
 impl<const N: usize> RegionCache<N> {
-    /// Where the region is, if it is here and still current.
     #[inline(always)]
-    fn known(&self, key: Key) -> Option<&Region> {
+    fn find(&self, key: Key) -> Option<&Region> {
         // The closures of `find` are not always inlined.
         for region in &self.regions {
             if region.record.key == key {
-                return region.is_current().then_some(region);
+                return Some(region);
             }
         }
         None
+    }
+
+    /// Where the region is, if it is here and still current.
+    #[inline(always)]
+    fn known(&self, key: Key) -> Option<&Region> {
+        let region = self.find(key)?;
+        region.is_current().then_some(region)
+    }
+
+    #[inline(always)]
+    pub(crate) fn prefetch_for_write(&self, key: Key, iova: u64) {
+        if let Some(start) = self.find(key).and_then(|region| region.direct.locate(iova, 0)) {
+            softhca_os::prefetch_for_write(start);
+        }
     }
 
     /// Also returns the pieces of the region that had to go.

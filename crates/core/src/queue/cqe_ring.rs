@@ -231,6 +231,13 @@ impl CqeWriter {
         below
     }
 
+    /// Asks for the next entry's cache line.
+    #[inline(always)]
+    pub fn prefetch(&self) {
+        let Cursor { lines, index, .. } = &self.state.lock().cursor;
+        softhca_os::prefetch_for_write(lines.as_ptr().wrapping_add(*index));
+    }
+
     #[inline(always)]
     pub fn has_room(&self) -> bool {
         let state = &mut *self.state.lock();

@@ -21,7 +21,7 @@ use delegate::DelegatedAtomic;
 use receives::Receives;
 use softhca_os::wait_until;
 use softhca_shm::{AccessGuard, Checksum, ReaderSlot, XRC_SRQ};
-use softhca_types::{Nak, Origin, Qpn, Result, because, require};
+use softhca_types::{Nak, Opcode, Origin, Qpn, Result, Wqe, because, require};
 use std::sync::Arc;
 use std::time::Duration;
 use view::QpView;
@@ -107,6 +107,17 @@ impl Responder {
     #[inline]
     pub fn number(&self) -> Qpn {
         self.target.view.dest.number
+    }
+
+    /// Asks for the cache line on which the destination may be spinning, so that it crosses while
+    /// the request is being checked.
+    #[inline(always)]
+    pub fn prefetch(&self, wqe: &Wqe) {
+        match wqe.opcode {
+            Opcode::Write => self.target.regions.prefetch_for_write(wqe.rkey, wqe.remote_addr),
+            Opcode::Send | Opcode::SendImm | Opcode::WriteImm => self.target.receives.prefetch(),
+            _ => {}
+        }
     }
 
     pub fn min_rnr_timer(&self) -> u8 {

@@ -39,6 +39,13 @@ impl Receives {
         require(self.queues.is_some(), Nak::Silent)
     }
 
+    #[inline(always)]
+    pub fn prefetch(&self) {
+        if let Some((_, writer)) = &self.queues {
+            writer.prefetch()
+        }
+    }
+
     pub fn has_room(&self) -> bool {
         self.queues.as_ref().is_some_and(|(_, writer)| writer.has_room())
     }

@@ -117,6 +117,7 @@ impl Engine {
     pub fn send_fast(&mut self, buffers: &mut Buffers, request: WorkRequest) -> Option<()> {
         let responder =
             self.current.as_mut().filter(|_| self.is_fast && request.wqe.len <= SHARE)?;
+        responder.prefetch(request.wqe);
         let (mut visit, part) = (responder.enter::<true>().ok()?, Part::whole(request.wqe.len));
         visit
             .execute::<true>(
