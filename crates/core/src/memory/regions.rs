@@ -27,8 +27,8 @@ impl<const N: usize> Default for RegionCache<N> {
 
 impl<const N: usize> RegionCache<N> {
     #[inline(always)]
+    #[expect(clippy::manual_find, reason = "the iterator is not inlined into the fast path")]
     fn find(&self, key: Key) -> Option<&Region> {
-        // The closures of `find` are not always inlined.
         for region in &self.regions {
             if region.record.key == key {
                 return Some(region);
