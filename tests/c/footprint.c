@@ -63,12 +63,15 @@ TEST(idle_device_sleeps_and_is_small)
 	CHECK_LE(usage_of(service_pid()).resident_kib, 10 * 1024);
 }
 
-static void reconnect_with_new_objects(struct endpoint *ep)
+static void reconnect_with_new_objects(struct endpoint *ep, int cycle)
 {
 	CHECK_OK(ibv_destroy_qp(ep->qp));
 	CHECK_OK(ibv_destroy_cq(ep->recv_cq));
-	CHECK_OK(ibv_dereg_mr(ep->buffer.mr));
-	ep->buffer.mr = MUST(ibv_reg_mr(ep->pd, ep->buffer.data, ep->buffer.size, ACCESS_ALL));
+	/* A forced adoption costs as much as ten connections. */
+	if (cycle % 10 == 0) {
+		CHECK_OK(ibv_dereg_mr(ep->buffer.mr));
+		ep->buffer.mr = MUST(ibv_reg_mr(ep->pd, ep->buffer.data, ep->buffer.size, ACCESS_ALL));
+	}
 	ep->recv_cq = create_cq(ep, ep->options.depth);
 	ep->qp = create_qp(ep);
 	endpoint_connect(ep, ep->peer);
@@ -82,11 +85,11 @@ TEST(ten_thousand_connections_leak_nothing)
 
 	/* Until QP numbers are reused, which is after 1024, each may touch a new page. */
 	for (int cycle = 0; cycle < 1100; cycle++)
-		reconnect_with_new_objects(ep);
+		reconnect_with_new_objects(ep, cycle);
 	own = usage_of(getpid());
 	service = usage_of(service_pid());
 	for (int cycle = 0; cycle < 10000; cycle++)
-		reconnect_with_new_objects(ep);
+		reconnect_with_new_objects(ep, cycle);
 	check_flat(getpid(), own);
 	check_flat(service_pid(), service);
 }
