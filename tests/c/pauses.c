@@ -1,5 +1,6 @@
 /* The program cannot tell that its threads are paused for a swap. */
 #include <fcntl.h>
+#include <glob.h>
 #include <linux/userfaultfd.h>
 #include <signal.h>
 #include <sys/epoll.h>
@@ -350,6 +351,24 @@ TEST(under_a_debugger_memory_is_copied)
 	check_stays_copied(ep, map_pattern(SIZE, 1), "copied: a debugger or strace is attached");
 }
 
+static bool a_thread_sleeps_in(long call)
+{
+	bool found = false;
+	glob_t files;
+
+	CHECK_OK(glob("/proc/self/task/*/syscall", 0, NULL, &files));
+	for (char **path = files.gl_pathv; *path; path++) {
+		FILE *file = fopen(*path, "r");
+		long number;
+
+		found |= file && fscanf(file, "%ld", &number) == 1 && number == call;
+		if (file)
+			fclose(file);
+	}
+	globfree(&files);
+	return found;
+}
+
 static void *write_and_block(void *unused)
 {
 	CHECK_EQ(syscall(SYS_write, stream[0], map_pattern(MESSAGE, 1), MESSAGE), MESSAGE);
@@ -362,8 +381,7 @@ static pthread_t block_a_writer(void)
 
 	CHECK_OK(socketpair(AF_UNIX, SOCK_STREAM, 0, stream));
 	writer = start_thread(write_and_block, NULL);
-	CHECK(is_readable(stream[1], DEADLINE_MS));
-	sleep_ms(QUIET_MS);
+	WAIT_UNTIL(a_thread_sleeps_in(SYS_write));
 	return writer;
 }
 
@@ -414,7 +432,7 @@ static void *receive_two_bytes(void *way)
 	return NULL;
 }
 
-/* A fortified call is finished like a plain one. A bare one puts the pause off. */
+/* A fortified call is finished like a plain one. A bare one that sleeps puts the pause off. */
 TEST(half_a_receive_is_never_returned, once)
 {
 	struct endpoint *ep = with_remote(OPTIONS());
@@ -423,10 +441,11 @@ TEST(half_a_receive_is_never_returned, once)
 	for (long bare = 0; bare < 2; bare++) {
 		struct ibv_mr *mr = register_memory(ep, map_pattern(SIZE, 1), SIZE);
 		const char *way = bare ? "copied: a thread is in a system call" : "mapped";
-		pthread_t reader = start_thread(receive_two_bytes, (void *)bare);
+		pthread_t reader;
 
 		CHECK_EQ(write(stream[0], "a", 1), 1);
-		sleep_ms(QUIET_MS);
+		reader = start_thread(receive_two_bytes, (void *)bare);
+		WAIT_UNTIL(a_thread_sleeps_in(SYS_recvfrom));
 		WAIT_UNTIL((CHECK_CARRIES_DATA(ep, mr), region_is(mr, way)));
 		CHECK_EQ(write(stream[0], "b", 1), 1);
 		CHECK_OK(pthread_join(reader, NULL));
