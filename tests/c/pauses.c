@@ -369,9 +369,16 @@ static bool a_thread_sleeps_in(long call)
 	return found;
 }
 
+static atomic_bool is_released;
+
+/* No hook finishes this call, so it shows a pause. Once it is awake, one may cut it short. */
 static void *write_and_block(void *unused)
 {
-	CHECK_EQ(syscall(SYS_write, stream[0], map_pattern(MESSAGE, 1), MESSAGE), MESSAGE);
+	uint8_t *data = map_pattern(MESSAGE, 1);
+	long moved = syscall(SYS_write, stream[0], data, MESSAGE);
+
+	CHECK(is_released && moved > 0);
+	CHECK_EQ(write(stream[0], data + moved, MESSAGE - moved), MESSAGE - moved);
 	return NULL;
 }
 
@@ -387,6 +394,7 @@ static pthread_t block_a_writer(void)
 
 static void release_writer(pthread_t writer)
 {
+	is_released = true;
 	CHECK_EQ(recv(stream[1], map_pages(NULL, MESSAGE), MESSAGE, MSG_WAITALL), MESSAGE);
 	CHECK_OK(pthread_join(writer, NULL));
 }
@@ -423,12 +431,15 @@ TEST(pages_that_wait_to_be_given_back_can_be_registered_and_protected)
 
 ssize_t __recv_chk(int socket, void *data, size_t size, size_t room, int flags);
 
-static void *receive_two_bytes(void *way)
+static void *receive_two_bytes(void *is_bare)
 {
 	char data[2];
 
-	CHECK_EQ(way ? syscall(SYS_recvfrom, stream[1], data, 2, MSG_WAITALL, NULL, NULL) :
-		       __recv_chk(stream[1], data, 2, sizeof(data), MSG_WAITALL), 2);
+	if (is_bare)
+		CHECK(syscall(SYS_recvfrom, stream[1], data, 2, MSG_WAITALL, NULL, NULL) > 0 &&
+		      is_released);
+	else
+		CHECK_EQ(__recv_chk(stream[1], data, 2, sizeof(data), MSG_WAITALL), 2);
 	return NULL;
 }
 
@@ -447,6 +458,7 @@ TEST(half_a_receive_is_never_returned, once)
 		reader = start_thread(receive_two_bytes, (void *)bare);
 		WAIT_UNTIL(a_thread_sleeps_in(SYS_recvfrom));
 		WAIT_UNTIL((CHECK_CARRIES_DATA(ep, mr), region_is(mr, way)));
+		is_released = bare;
 		CHECK_EQ(write(stream[0], "b", 1), 1);
 		CHECK_OK(pthread_join(reader, NULL));
 	}

@@ -58,12 +58,14 @@ pub struct Pauser {
     refusal: Option<(Refusal, Duration)>,
 }
 
-/// Calls `visit` with each of the process's threads. It does not allocate.
+/// Calls `visit` with each of the process's threads, and does not allocate. The kernel's list may
+/// skip some while another exits, so this returns how many there were before it was read.
 fn each_thread(
     tasks: &OwnedFd,
     mut visit: impl FnMut(i32) -> Result<(), Refusal>,
-) -> Result<(), Refusal> {
+) -> Result<usize, Refusal> {
     let mut buffer = [MaybeUninit::uninit(); 2048];
+    let links = rustix::fs::fstat(tasks).or(Err(Refusal::Failed))?.st_nlink;
     rustix::fs::seek(tasks, SeekFrom::Start(0)).or(Err(Refusal::Failed))?;
     let mut entries = RawDir::new(tasks, &mut buffer);
     while let Some(entry) = entries.next() {
@@ -75,7 +77,22 @@ fn each_thread(
             .and_then(|name| name.parse().ok())
             .map_or(Ok(()), &mut visit)?;
     }
-    Ok(())
+    Ok((links as usize).saturating_sub(2))
+}
+
+/// The process's threads, if they can be listed between the exits of some.
+fn list_threads(tasks: &OwnedFd) -> Result<Vec<i32>, Refusal> {
+    for _ in 0..16 {
+        let mut listed = Vec::new();
+        let count = each_thread(tasks, |thread| {
+            listed.push(thread);
+            Ok(())
+        })?;
+        if listed.len() >= count {
+            return Ok(listed);
+        }
+    }
+    Err(Refusal::Busy)
 }
 
 fn each_line_of(thread: i32, file: &str, mut visit: impl FnMut(&str)) {
@@ -138,12 +155,8 @@ impl Pauser {
     pub fn run(&mut self, spared: i32, work: &impl Work) -> Result<(), Refusal> {
         let _undisturbed = (signals::block(), signals::defer_cancellation());
         let spared = [spared, rustix::thread::gettid().as_raw_nonzero().get()];
-        let (tasks, mut listed) =
-            (maps::open(c"/proc/self/task").or(Err(Refusal::Failed))?, Vec::new());
-        each_thread(&tasks, |thread| {
-            listed.push(thread);
-            Ok(())
-        })?;
+        let tasks = maps::open(c"/proc/self/task").or(Err(Refusal::Failed))?;
+        let mut listed = list_threads(&tasks)?;
         // Otherwise /proc is of another PID namespace.
         require(listed.contains(&spared[1]), Refusal::Denied)?;
         listed.retain(|thread| !spared.contains(thread));

@@ -8,11 +8,13 @@
 
 use super::{MARKS, Refusal, Work, calls, each_thread};
 use crate::mapping::Mapping;
-use crate::{require, wait_until};
+use crate::{now, require, wait_until};
 use libc::*;
 use rustix::fd::OwnedFd;
+use rustix::io::Errno;
 use rustix::thread::futex;
 use std::cell::Cell;
+use std::io::{Cursor, Write};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU32};
@@ -120,16 +122,26 @@ fn have_stopped(held: &mut [(i32, State)]) -> bool {
 }
 
 impl Job<'_> {
+    /// Such a thread has let go of its memory, and so has no executable.
+    fn is_exiting(&self, thread: i32) -> bool {
+        let mut path = Cursor::new([0; 16]);
+        let _ = write!(path, "{thread}/exe");
+        let path = &path.get_ref()[..path.position() as usize];
+        let found = rustix::fs::readlinkat_raw(self.tasks, path, &mut [0u8; 1]);
+        matches!(found, Err(Errno::NOENT | Errno::SRCH))
+    }
+
     fn seize(&self, held: &mut Vec<(i32, State)>, thread: i32) -> Result<(), Refusal> {
         require(held.len() < held.capacity(), Refusal::Busy)?;
         match -trace(PTRACE_SEIZE, thread, 0) as c_int {
             0 => {}
             ESRCH => return Ok(()),
-            // A thread that is exiting refuses too.
-            _ if !held.is_empty() || self.threads.first() != Some(&thread) => {
-                return Err(Refusal::Busy);
+            _ if self.is_exiting(thread) => {
+                held.push((thread, State::Gone));
+                return Ok(());
             }
-            _ => return Err(Refusal::Denied),
+            _ if held.iter().all(|old| old.1 == State::Gone) => return Err(Refusal::Denied),
+            _ => return Err(Refusal::Busy),
         }
         MARKS.is_unrepaired.store(true, SeqCst);
         held.push((thread, State::Interrupted(MARKS.set(thread, true))));
@@ -140,27 +152,23 @@ impl Job<'_> {
     /// The main thread is traced for the least time: while it is, signals that the process ignores
     /// are queued, and would wake another thread.
     fn stop_all(&self, held: &mut Vec<(i32, State)>) -> Result<(), Refusal> {
-        let mut outcome = Ok(());
-        for &thread in self.threads.iter().rev() {
-            // Only the main thread's answer tells a denial.
-            if outcome.is_ok() || held.is_empty() {
-                outcome = self.seize(held, thread);
-            }
-        }
-        outcome?;
+        self.threads.iter().rev().try_for_each(|&thread| self.seize(held, thread))?;
+        let deadline = now() + STOP_WAIT;
         loop {
             require(wait_until(STOP_WAIT, || have_stopped(held)), Refusal::Busy)?;
-            // Any of them may have started a thread.
-            let count = held.len();
-            each_thread(self.tasks, |thread| {
-                match self.spared.contains(&thread) || held.iter().any(|old| old.0 == thread) {
-                    true => Ok(()),
-                    false => self.seize(held, thread),
+            // Any of them may have started a thread, and that one another before it exited.
+            let mut still = 0;
+            let count = each_thread(self.tasks, |thread| {
+                if !self.spared.contains(&thread) && held.iter().all(|old| old.0 != thread) {
+                    return self.seize(held, thread);
                 }
+                still += 1;
+                Ok(())
             })?;
-            if held.len() == count {
+            if still == count {
                 return Ok(());
             }
+            require(now() < deadline, Refusal::Busy)?;
         }
     }
 
@@ -249,8 +257,7 @@ impl Job<'_> {
 /// Kills a process that takes too long.
 fn await_end(id: &AtomicU32) {
     while let task @ 1.. = id.load(SeqCst) {
-        if futex::wait(id, futex::Flags::empty(), task, Some(&PAUSE_LIMIT))
-            == Err(rustix::io::Errno::TIMEDOUT)
+        if futex::wait(id, futex::Flags::empty(), task, Some(&PAUSE_LIMIT)) == Err(Errno::TIMEDOUT)
         {
             let victim =
                 Some(MARKS.tracer.load(SeqCst)).filter(|&tracer| tracer != 0).unwrap_or(task);
