@@ -146,6 +146,7 @@ TEST(blocking_transfers_are_whole)
 
 static atomic_int handled, interrupted;
 static atomic_int waiter;
+static bool tracers_are_killed;
 
 static void count_signal(int signal)
 {
@@ -158,8 +159,10 @@ static void *wait_for_signals(void *unused)
 	sigset_t none;
 
 	sigemptyset(&none);
-	for (int set = epoll_create1(0);; interrupted++)
+	for (int set = epoll_create1(0);; interrupted = handled) {
 		CHECK(epoll_pwait(set, &event, 1, -1, &none) == -1 && errno == EINTR);
+		CHECK(handled > interrupted || tracers_are_killed);
+	}
 	return NULL;
 }
 
@@ -259,6 +262,8 @@ static void __attribute__((noreturn)) keep_killing(pid_t program, pid_t thread, 
 			;
 		if (field_of(program, thread, "TracerPid:") == tracer)
 			*kills += !kill(random_below(4) ? tracer : keeper, SIGKILL);
+		/* The other of the two must live to finish the work. */
+		WAIT_UNTIL(field_of(program, thread, "TracerPid:") != tracer);
 		sleep_ms(random_below(5));
 	}
 }
@@ -275,6 +280,7 @@ TEST(a_tracer_that_is_killed_does_no_harm)
 	ep = endpoint_open(OPTIONS());
 	memory = start_writers();
 	start_sleepers(true);
+	tracers_are_killed = true;
 	start_signals();
 	for (uint64_t start = now_ns(); *kills < test_rounds(20);) {
 		CHECK_OK(ibv_dereg_mr(register_memory(ep, memory, SIZE)));

@@ -27,6 +27,13 @@ fn uninterrupted<T: Copy + PartialEq + From<i8>>(call: impl Fn() -> T) -> (T, u3
     }
 }
 
+/// A wait that swaps the signal mask must not sleep through a handler, and a killed tracer's EINTR
+/// cannot be told from that one.
+#[inline]
+fn with_mask(mask: Pointer, call: impl Fn() -> c_int) -> c_int {
+    if mask.is_null() { uninterrupted(call).0 } else { call() }
+}
+
 #[inline]
 fn was_cut_short(epoch: u32) -> bool {
     PROVIDER.get().is_some_and(|provider| provider.marks.has_cut_short(epoch))
@@ -146,8 +153,8 @@ hooks! {
     [accept] (fd: c_int, from: Pointer, len: Pointer) -> c_int = |real| uninterrupted(|| real(fd, from, len)).0;
     [accept4] (fd: c_int, from: Pointer, len: Pointer, flags: c_int) -> c_int = |real| uninterrupted(|| real(fd, from, len, flags)).0;
     [epoll_wait] (fd: c_int, events: Pointer, room: c_int, ms: c_int) -> c_int = |real| uninterrupted(|| real(fd, events, room, ms)).0;
-    [epoll_pwait] (fd: c_int, events: Pointer, room: c_int, ms: c_int, mask: Pointer) -> c_int = |real| uninterrupted(|| real(fd, events, room, ms, mask)).0;
-    [epoll_pwait2] (fd: c_int, events: Pointer, room: c_int, time: Pointer, mask: Pointer) -> c_int = |real| uninterrupted(|| real(fd, events, room, time, mask)).0;
+    [epoll_pwait] (fd: c_int, events: Pointer, room: c_int, ms: c_int, mask: Pointer) -> c_int = |real| with_mask(mask, || real(fd, events, room, ms, mask));
+    [epoll_pwait2] (fd: c_int, events: Pointer, room: c_int, time: Pointer, mask: Pointer) -> c_int = |real| with_mask(mask, || real(fd, events, room, time, mask));
     [sigwaitinfo] (set: Pointer, info: Pointer) -> c_int = |real| uninterrupted(|| real(set, info)).0;
     [sigtimedwait] (set: Pointer, info: Pointer, time: Pointer) -> c_int = |real| uninterrupted(|| real(set, info, time)).0;
     [semop] (id: c_int, operations: Pointer, count: usize) -> c_int = |real| uninterrupted(|| real(id, operations, count)).0;

@@ -4,10 +4,11 @@ use crate::mapping::Mapping;
 use rustix::io::Result;
 use std::mem::ManuallyDrop;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicPtr, AtomicU32, AtomicU64};
 
 /// The kernel's PID_MAX_LIMIT.
 const THREAD_IDS: usize = 1 << 22;
+const SLOTS: usize = 1024;
 
 #[repr(C)]
 pub struct Marks {
@@ -17,8 +18,9 @@ pub struct Marks {
     pub(super) tracer: AtomicU32,
     /// Whether a thread has been interrupted, and the tracer has yet to restart its call.
     pub(super) is_unrepaired: AtomicBool,
-    /// How many threads are in a receive with MSG_WAITALL that a hook would finish.
-    pub(super) whole_receives: AtomicU32,
+    /// Threads that are in a receive with MSG_WAITALL that a hook would finish. One that has lost
+    /// its slot to another only puts a pause off.
+    whole_receives: [AtomicI32; SLOTS],
     /// A bit for each thread whose call may have been cut short. A static would count against
     /// RLIMIT_MEMLOCK after `mlockall`.
     threads: AtomicPtr<[AtomicU64; THREAD_IDS / 64]>,
@@ -32,7 +34,7 @@ impl Marks {
             epoch,
             tracer,
             is_unrepaired,
-            whole_receives: AtomicU32::new(0),
+            whole_receives: [const { AtomicI32::new(0) }; SLOTS],
             threads: AtomicPtr::new(std::ptr::null_mut()),
         }
     }
@@ -60,10 +62,16 @@ impl Marks {
 
     /// Wraps a receive with MSG_WAITALL that goes on if it is cut short.
     pub fn finishing<T>(&self, receive: impl FnOnce() -> T) -> T {
-        self.whole_receives.fetch_add(1, SeqCst);
+        let thread = rustix::thread::gettid().as_raw_nonzero().get();
+        let slot = &self.whole_receives[thread as usize % SLOTS];
+        slot.store(thread, SeqCst);
         let result = receive();
-        self.whole_receives.fetch_sub(1, SeqCst);
+        let _ = slot.compare_exchange(thread, 0, SeqCst, SeqCst);
         result
+    }
+
+    pub(super) fn is_finishing(&self, thread: i32) -> bool {
+        self.whole_receives[thread as usize % SLOTS].load(SeqCst) == thread
     }
 
     /// Take it before a call.

@@ -17,7 +17,6 @@ use rustix::fd::OwnedFd;
 use rustix::fs::{RawDir, SeekFrom};
 use std::ffi::CString;
 use std::mem::MaybeUninit;
-use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 pub static MARKS: Marks = Marks::new();
@@ -136,6 +135,7 @@ impl Pauser {
     ) -> Result<Option<Restarts>, Refusal> {
         require(!status.is_traced, Refusal::Traced)?;
         require(!status.cannot_stop, Refusal::Busy)?;
+        require(!call.waits_for_all() || MARKS.is_finishing(thread), Refusal::Busy)?;
         let timeout = match call.wait() {
             calls::Wait::Resumes => return Ok(None),
             calls::Wait::StartsAgain(timeout) => timeout,
@@ -169,17 +169,14 @@ impl Pauser {
         }
         let (mut threads, mut spared, mut restarts) =
             (Vec::new(), spared.to_vec(), FxHashMap::default());
-        let mut whole_receives = 0;
         for thread in listed {
             let (status, mut call) = (Status::of(thread), calls::Call::default());
             if status.is_alive {
                 each_line_of(thread, "syscall", |line| call = calls::Call::parse(line));
-                whole_receives += u32::from(call.waits_for_all());
                 restarts.extend(self.inspect(thread, &status, &call)?.map(|found| (thread, found)));
             }
             if status.is_alive { &mut threads } else { &mut spared }.push(thread);
         }
-        require(whole_receives <= MARKS.whole_receives.load(SeqCst), Refusal::Busy)?;
         self.restarts = restarts;
         MARKS.prepare().or(Err(Refusal::Failed))?;
         #[cfg(target_arch = "x86_64")]
