@@ -21,6 +21,8 @@ KIB, MIB = 1 << 10, 1 << 20
 LATENCY = Load(Unit.TIME, 8, 300_000, copied_iterations=30_000)
 BANDWIDTH = Load(Unit.BANDWIDTH, 64 * KIB, 50_000, copied_iterations=15_000)
 RATE = Load(Unit.RATE, 8, 3_000_000, copied_iterations=60_000)
+# For many time slices, so that both programs have to share their core.
+LONG_RATE = Load(Unit.RATE, 8, 20_000_000)
 SLOW_LATENCY = Load(Unit.TIME, 8, 30_000)
 WIRE_BANDWIDTH = Load(Unit.BANDWIDTH, 64 * KIB, 20_000)
 QP_MEMORY = Load(Unit.MEMORY, 8, 10_000, index=2)
@@ -94,7 +96,7 @@ TABLES = [
         threaded("send-lat", LATENCY, SEND_LAT, Ucx("tag_lat"), 0.95),
         threaded("write-bw", BANDWIDTH, WRITE_BW, floor("memcpy"), 0.85),
         threaded("write-rate", RATE, WRITE_BW, WRITE_BW, 0.85),
-        Row("busy-write-rate", RATE, Threaded(WRITE_BW, "busy"),
+        Row("busy-write-rate", LONG_RATE, Threaded(WRITE_BW, "busy"),
             Threaded(Ucx("ucp_put_bw"), "busy"), ways=(Way.MAPPED,)),
         Row("one-core-lat", SLOW_LATENCY, OneCore(SEND_LAT), OneCore(sockets("udp_ping_pong")),
             target=2),
@@ -114,7 +116,7 @@ TABLES = [
         Row("builder-rate", RATE, verbs("builders"), verbs("post_send"), mapped=1),
     ]),
     Table("wire", 5, [
-        wire("wire-lat", SLOW_LATENCY, SEND_LAT, "udp_ping_pong", 1.5),
+        wire("wire-lat", SLOW_LATENCY, SEND_LAT, "udp_ping_pong", 1.4),
         wire("wire-lat-tcp", SLOW_LATENCY, SEND_LAT, "tcp_ping_pong"),
         wire("wire-bw", WIRE_BANDWIDTH, WRITE_BW, "udp_stream", 0.7),
         wire("wire-bw-tcp", WIRE_BANDWIDTH, WRITE_BW, "tcp_stream"),
