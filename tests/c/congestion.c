@@ -128,3 +128,72 @@ TEST(cnp_slows_the_sender)
 
 	CHECK_LE(first_flight(1), unhindered * 3 / 4);
 }
+
+static bool asks_for_an_ack(const struct packet *packet)
+{
+	return packet->bytes[8] & 0x80;
+}
+
+/* Posts two WRITEs at once. With `is_bad`, the second has a wrong lkey. */
+static void post_two_writes(struct endpoint *ep, bool is_bad)
+{
+	struct ibv_sge good = buffer_sge(&ep->buffer, 0, LENGTH), other = good;
+	struct ibv_send_wr first = make_wr(ep, IBV_WR_RDMA_WRITE, 1, &good, 0);
+	struct ibv_send_wr second = make_wr(ep, IBV_WR_RDMA_WRITE, 2, &other, 0);
+
+	other.lkey += is_bad;
+	first.next = &second;
+	CHECK_OK(post_wr(ep->qp, &first));
+}
+
+TEST(only_the_last_of_a_list_asks_for_an_ack)
+{
+	struct endpoint *ep = connect_to_mock(OPTIONS(.timeout = 0), PSN);
+
+	post_two_writes(ep, false);
+	CHECK(!asks_for_an_ack(mock_expect(RC_WRITE_ONLY, PSN)));
+	CHECK(asks_for_an_ack(mock_expect(RC_WRITE_ONLY, PSN + 1)));
+	acknowledge(ep, PSN + 1);
+	EXPECT_SUCCESS(ep->send_cq, 1);
+	EXPECT_SUCCESS(ep->send_cq, 2);
+}
+
+TEST(a_list_that_ends_badly_still_completes, packets)
+{
+	struct endpoint *ep = connect_pair(OPTIONS(.timeout = 0));
+
+	if (ep->initiator) {
+		post_two_writes(ep, true);
+		EXPECT_SUCCESS(ep->send_cq, 1);
+		EXPECT_WC(ep->send_cq, 2, IBV_WC_LOC_PROT_ERR);
+	}
+}
+
+/* The mock answers a WRITE of two packets. Each must have a RETH of its own if it `is_split`. */
+static void write_two_packets(struct endpoint *ep, uint32_t psn, size_t offset, bool is_split)
+{
+	post_op(ep, IBV_WR_RDMA_WRITE, 1, offset, MTU + LENGTH);
+	for (int i = 0; i < 2; i++) {
+		const struct packet *packet =
+			mock_expect(is_split ? RC_WRITE_ONLY : i ? RC_WRITE_LAST : RC_WRITE_FIRST, psn + i);
+
+		if (is_split) {
+			CHECK_EQ(get_number(packet, BTH_SIZE, 8), ep->remote.addr + offset + i * MTU);
+			CHECK_EQ(get_number(packet, BTH_SIZE + 12, 4), i ? LENGTH : MTU);
+		}
+	}
+	acknowledge(ep, psn + 1);
+	EXPECT_SUCCESS(ep->send_cq, 1);
+}
+
+TEST(a_write_is_split_only_where_its_key_has_been_accepted)
+{
+	struct endpoint *ep = connect_to_mock(OPTIONS(.timeout = 0), PSN);
+
+	write_two_packets(ep, PSN, 0, false);
+	write_two_packets(ep, PSN + 2, 8 * MTU, false);
+	write_two_packets(ep, PSN + 4, 4 * MTU, true);
+	write_two_packets(ep, PSN + 6, 8 * MTU + 1, false);
+	ep->remote.rkey++;
+	write_two_packets(ep, PSN + 8, 4 * MTU, false);
+}

@@ -12,8 +12,10 @@ use std::sync::Arc;
 use std::task::Waker;
 use std::time::Duration;
 
-/// How many packets a QP gets in one turn.
+/// How many packets a QP gets in one turn. Each turn draws one acknowledgement, so it grows to a
+/// quarter of a large window, and up to four full system calls.
 pub const BURST: u64 = 16;
+const LONGEST_TURN: u64 = 60;
 const FIRST_WINDOW: u64 = 32;
 const MIN_WINDOW: u64 = 2;
 /// After slow start, the window grows by one for each window of packets, or for this many.
@@ -79,7 +81,7 @@ impl State {
         let needed = wanted.min(self.window / 2).max(least);
         match self.window.saturating_sub(self.in_flight) {
             room if room >= BURST.max(needed) && self.window >= 2 * BURST => {
-                Some(BURST.max(needed))
+                Some((self.window / 4).clamp(BURST, LONGEST_TURN).min(room).max(needed))
             }
             room => (room >= needed || self.in_flight == 0).then_some(needed),
         }

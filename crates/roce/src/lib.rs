@@ -50,7 +50,8 @@ impl Connection {
 
     /// How many packets a message of `len` bytes takes.
     fn packets(&self, len: u64) -> u64 {
-        len.div_ceil(self.mtu).max(1)
+        // An MTU is a power of two, and this is asked for each packet.
+        (len.saturating_sub(1) >> self.mtu.trailing_zeros()) + 1
     }
 
     fn header(&self, kind: Kind, psn: Psn) -> Header {

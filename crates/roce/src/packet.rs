@@ -267,7 +267,7 @@ impl Header {
         let mut bytes = arrayvec::ArrayVec::new();
         let (opcode, becn) =
             if code == CNP { (CNP, BECN) } else { (code | self.transport as u8, 0) };
-        bytes.extend([opcode, flags].into_iter().chain(self.pkey.to_be_bytes()));
+        bytes.word(&mut (u32::from(opcode) << 24 | u32::from(flags) << 16 | u32::from(self.pkey)));
         bytes.word(&mut (becn | self.qpn.0));
         bytes.word(&mut (u32::from(self.wants_ack) << 31 | self.psn.get()));
         self.extensions(&mut bytes);

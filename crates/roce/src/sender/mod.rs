@@ -4,6 +4,7 @@
 //! acknowledged. `timers.rs` finds the losses that nothing reports.
 //! Sequence numbers are counted here without wrapping.
 
+mod split;
 mod timers;
 
 use crate::flow::{BURST, Demand, FlowShare};
@@ -64,6 +65,10 @@ pub struct Sender {
     timed: Option<(u64, Duration)>,
     /// After an RNR NAK or a time-out, the oldest packet goes alone.
     goes_alone: bool,
+    /// Whether the last packet asked for no acknowledgement, and whether a call has ended on one.
+    is_unasked: bool,
+    must_ask: bool,
+    splitter: split::Splitter,
     retries: Retries,
     timers: timers::Timers,
     /// Where we last went back to. One loss causes many reports.
@@ -86,6 +91,9 @@ impl Sender {
             written_off: start.psn,
             timed: None,
             goes_alone: false,
+            is_unasked: false,
+            must_ask: false,
+            splitter: Default::default(),
             timers: Default::default(),
             retries: Retries::default(),
             rewound_to: None,
@@ -142,6 +150,9 @@ impl Sender {
     fn move_on(&mut self, psn: u64, wqe: &Wqe, work: &mut impl Work, now: Duration) {
         self.acked.psn = psn;
         if psn == self.acked.first + self.packets(wqe) {
+            if self.connection.transport.is_reliable() {
+                self.splitter.note_success(wqe);
+            }
             work.retire();
             self.acked = Cursor { number: work.oldest(), first: psn, psn };
         }
@@ -251,27 +262,25 @@ impl Sender {
         Ok(())
     }
 
-    /// The packet at the cursor, the length of its payload, and how many sequence numbers it takes.
-    fn packet(&self, wqe: &Wqe) -> (Header, u64, u64) {
-        let (index, mtu) = (self.next.psn - self.next.first, self.connection.mtu);
-        let (offset, last) = (index * mtu, index + 1 == self.packets(wqe));
-        let whole = self.connection.request(wqe, Psn::new(self.next.psn));
-        let header =
-            Header { first: index == 0, last, solicited: last && whole.solicited, ..whole };
-        match wqe.opcode {
-            Opcode::Read => {
-                // Parts keep their ends when asked for again, as the responder has counted them.
-                let len = (wqe.len - offset).min((READ_PART - index % READ_PART) * mtu);
-                let addr = wqe.remote_addr.wrapping_add(offset);
-                (
-                    Header { first: true, last: true, addr, len: len as u32, ..header },
-                    0,
-                    self.connection.packets(len),
-                )
-            }
-            Opcode::CompareSwap | Opcode::FetchAdd | Opcode::Flush => (header, 0, 1),
-            _ => (header, mtu.min(wqe.len - offset), 1),
+    /// How many sequence numbers the packet at the cursor takes, of the `left` that its WQE has.
+    fn span(&self, wqe: &Wqe, left: u64) -> u64 {
+        // Parts keep their ends when asked for again, as the responder has counted them.
+        let rest_of_part = || READ_PART - (self.next.psn - self.next.first) % READ_PART;
+        if wqe.opcode == Opcode::Read { left.min(rest_of_part()) } else { 1 }
+    }
+
+    /// The packet at the cursor, and the length of its payload.
+    fn packet(&self, wqe: &Wqe, span: u64, last: bool) -> (Header, u64) {
+        let offset = (self.next.psn - self.next.first) * self.connection.mtu;
+        let len = (wqe.len - offset).min(span * self.connection.mtu);
+        let mut header = self.connection.request(wqe, Psn::new(self.next.psn));
+        header.solicited &= last;
+        if wqe.opcode == Opcode::Read || self.splitter.splits(self.next.number) {
+            (header.addr, header.len) = (wqe.remote_addr.wrapping_add(offset), len as u32);
+        } else {
+            (header.first, header.last) = (offset == 0, last);
         }
+        (header, if wqe.opcode.is_rd_atomic() || wqe.opcode == Opcode::Flush { 0 } else { len })
     }
 
     /// Takes room in the window for the packet at the cursor. Says whether that was the last.
@@ -308,15 +317,14 @@ impl Sender {
             return Err(Stop::LocalOperation);
         }
         wqe.check().map_err(Stop::Failed)?;
-        let (header, payload, span) = self.packet(wqe);
+        let (number, index) = (self.next.number, self.next.psn - self.next.first);
+        let left = self.packets(wqe) - index;
+        let span = self.span(wqe, left);
         let window = if self.goes_alone { 1 } else { MAX_IN_FLIGHT };
-        let fenced = wqe.has(IBV_SEND_FENCE)
-            && self.next.psn == self.next.first
-            && !self.rd_atomics.is_empty();
+        let fenced = wqe.has(IBV_SEND_FENCE) && index == 0 && !self.rd_atomics.is_empty();
         let at_max_rd_atomic = wqe.opcode.is_answered()
             && self.rd_atomics.len() >= work.path().max_rd_atomic.max(1).into();
-        let index = self.next.psn - self.next.first;
-        let burst = (self.packets(wqe) - index).min(BURST - index % BURST).min(window);
+        let burst = left.min(BURST - index % BURST).min(window);
         if fenced || at_max_rd_atomic || in_flight > 0 && in_flight + span.max(burst) > window {
             return Err(Stop::AwaitAck);
         }
@@ -324,16 +332,31 @@ impl Sender {
             return Err(Stop::Wait);
         }
         // Whatever may be the last packet for a while asks for an acknowledgement.
-        let wants_ack = reliable && (self.take_room(span, burst, max_window, now)? || burst == 1);
-        let (number, offset) = (self.next.number, index * self.connection.mtu);
-        let header = Header { wants_ack: wants_ack || reliable && header.last, ..header };
+        let is_followed = || {
+            let is_plain = |next: Wqe| next.opcode.is_send() || next.opcode.is_write();
+            let is_ready = |next: Wqe| is_plain(next) && !next.has(IBV_SEND_FENCE);
+            in_flight + 1 + BURST <= window
+                && (left > 1 || work.wqe(number.wrapping_add(1)).is_some_and(is_ready))
+        };
+        let wants_ack = reliable
+            && (self.take_room(span, burst, max_window, now)?
+                || wqe.opcode.is_answered()
+                || burst == 1 && (self.must_ask || !is_followed()));
+        if index == 0 && self.next.psn == self.sent {
+            self.splitter.choose(number, wqe);
+        }
+        let (mut header, payload) = self.packet(wqe, span, left == 1);
+        header.wants_ack = wants_ack;
+        let offset = index * self.connection.mtu;
         output.send(&header, payload as usize, |data| {
             work.transfer(number, offset, Payload::Out(data))
         })?;
 
+        self.is_unasked = reliable && !wants_ack;
+        self.must_ask &= !wants_ack;
         if self.next.psn < self.sent {
             output.count(Counter::Retransmits);
-        } else if header.wants_ack {
+        } else if wants_ack {
             self.timed.get_or_insert((self.next.psn, now));
         }
         self.next.psn += span;
@@ -343,7 +366,7 @@ impl Sender {
         if wqe.opcode.is_answered() {
             self.rd_atomics.push(self.next.psn);
         }
-        if self.next.psn == self.next.first + self.packets(wqe) {
+        if span == left {
             self.next =
                 Cursor { number: number.wrapping_add(1), first: self.next.psn, psn: self.next.psn };
         }
@@ -365,7 +388,7 @@ impl Sender {
             (self.next, self.started) = (self.acked, work.oldest());
         }
         self.check_timers(&work.path().retry, output, now);
-        self.allowance = Some(0);
+        (self.allowance, self.must_ask) = (Some(0), self.is_unasked);
         let stop = self.send_some(max_window, work, output, now);
         if self.connection.transport.is_reliable() {
             let is_queued = self.allowance.is_none();
@@ -406,6 +429,13 @@ impl Sender {
                     break;
                 }
             }
+        }
+        let has_ended = matches!(stop, Stop::Idle | Stop::LocalOperation | Stop::Failed(_));
+        if has_ended && self.is_unasked && self.next.number != self.acked.number {
+            // The packet that was to ask has not followed after all, so a probe must.
+            self.go_back();
+            (self.goes_alone, self.is_unasked) = (true, false);
+            return Stop::Yield;
         }
         match stop {
             Stop::Idle if self.has_unacknowledged() => Stop::AwaitAck,
