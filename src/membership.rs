@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 use rustix::fd::{AsFd, OwnedFd};
 use rustix::io::Errno;
 use softhca_control::client::Client;
-use softhca_control::command::HoldPipe;
+use softhca_control::command::{AddTag, HoldPipe};
 use softhca_control::debug::process_log;
 use softhca_device::{CATCH_UP_WAIT, Config, Context, Hca, Service};
 use softhca_os::event_pipe::EventPipe;
@@ -46,6 +46,10 @@ fn join(fabric: &Path) -> Result<Arc<Hca>> {
     // SAFETY: only C's calls register memory, and they vouch for it as they would to a NIC.
     let memory = |heaps: &_, quiesce| unsafe { HostMemory::new(heaps, quiesce, adopt) };
     let hca = Hca::join(connect(fabric)?, config, memory).inspect_err(|_| HostMemory::close())?;
+    for tag in options::traffic_tags() {
+        // Only a service that has gone refuses this, and the next call will find that out.
+        let _ = hca.service().call(&AddTag { tag });
+    }
     locking::set_key_table(hca.keys().private_range());
     Ok(hca)
 }

@@ -7,7 +7,7 @@ use softhca_control::debug::{
 };
 use softhca_control::fabric::{
     ADDR_VARIABLE, ADOPT_VARIABLE, FABRIC_VARIABLE, NETDEV_VARIABLE, RUNTIME_DIR_VARIABLE,
-    WIRE_VARIABLE,
+    TAGS_VARIABLE, WIRE_VARIABLE,
 };
 use softhca_control::host::Choices;
 use softhca_control::setting::{Adopt, from_variable};
@@ -71,6 +71,11 @@ pub fn wants_packets() -> bool {
     softhca_control::fabric::wants_wire(&word.to_string_lossy())
         || faults().need_packets()
         || capture_path().is_some()
+}
+
+pub fn traffic_tags() -> Vec<u64> {
+    let list = setting::variable(TAGS_VARIABLE).unwrap_or_default();
+    list.to_string_lossy().split(',').filter_map(|tag| tag.parse().ok()).collect()
 }
 
 pub fn faults() -> &'static Faults {

@@ -2,16 +2,19 @@
 
 use anyhow::Result;
 use rustix::fs::{Mode, OFlags};
-use rustix::process::{self, Resource, Rlimit};
+use rustix::process::{self, Pid, Resource, Rlimit};
 use softhca_service::Service;
 use std::path::Path;
 use std::{fs, io};
 
+pub fn descriptors_beyond_streams() -> Vec<i32> {
+    let entries = fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
+    entries.filter_map(|fd| fd.file_name().to_str()?.parse().ok()).filter(|&fd| fd > 2).collect()
+}
+
 /// Undoes what we inherited from whichever program happened to start us.
 fn shed_inheritance() {
-    let entries = fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
-    let open: Vec<i32> = entries.filter_map(|fd| fd.file_name().to_str()?.parse().ok()).collect();
-    for fd in open.into_iter().filter(|&fd| fd > 2) {
+    for fd in descriptors_beyond_streams() {
         // SAFETY: nothing in this process uses the inherited descriptors.
         unsafe { libc::close(fd) };
     }
@@ -22,6 +25,11 @@ fn shed_inheritance() {
         }
         libc::sigprocmask(libc::SIG_SETMASK, &std::mem::zeroed(), std::ptr::null_mut());
     }
+    suit_a_service();
+}
+
+/// Raises the limits that a service needs, and keeps its files private.
+pub fn suit_a_service() {
     for resource in [Resource::Nofile, Resource::Fsize, Resource::As] {
         let maximum = process::getrlimit(resource).maximum;
         let _ = process::setrlimit(resource, Rlimit { current: maximum, maximum });
@@ -29,12 +37,12 @@ fn shed_inheritance() {
     process::umask(Mode::from_raw_mode(0o077));
 }
 
-/// Forks, and returns true in the child.
-fn fork() -> io::Result<bool> {
+/// Gives the child's id in the parent, and `None` in the child.
+pub fn fork() -> io::Result<Option<Pid>> {
     // SAFETY: this process has one thread.
     match unsafe { libc::fork() } {
         -1 => Err(io::Error::last_os_error()),
-        pid => Ok(pid == 0),
+        pid => Ok(Pid::from_raw(pid)),
     }
 }
 
@@ -52,7 +60,9 @@ fn detach() -> io::Result<()> {
 pub fn start(dir: &Path) -> Result<()> {
     shed_inheritance();
     match Service::bind(dir)? {
-        Some(service) if fork()? => detach().map_err(Into::into).and_then(|()| service.run()),
+        Some(service) if fork()?.is_none() => {
+            detach().map_err(Into::into).and_then(|()| service.run())
+        }
         _ => Ok(()),
     }
 }

@@ -97,14 +97,20 @@ fn list_devices(dir: &Path, devices: &str) -> io::Result<()> {
     written.inspect_err(|_| _ = fs::remove_file(&draft))
 }
 
-/// Starts the fabric's service if need be. Returns the fabric's folder, this executable and a
-/// connection.
-pub fn connect(options: &Options, runtime: &Path) -> Result<(PathBuf, PathBuf, Client)> {
+/// Readies the fabric's folder for a service.
+pub fn make_fabric_dir(options: &Options, runtime: &Path) -> Result<PathBuf> {
     let dir = fabric_dir(options, runtime);
     check_length(&dir)?;
     fabric::make_private(&dir)?;
     list_devices(&dir, &options.devices())
         .with_context(|| format!("cannot write in {}", dir.display()))?;
+    Ok(dir)
+}
+
+/// Starts the fabric's service if need be. Returns the fabric's folder, this executable and a
+/// connection.
+pub fn connect(options: &Options, runtime: &Path) -> Result<(PathBuf, PathBuf, Client)> {
+    let dir = make_fabric_dir(options, runtime)?;
     let command = env::current_exe().context("cannot find this executable")?;
     let client = Client::connect(&dir, &command)?;
     Ok((dir, command, client))

@@ -2,19 +2,25 @@
 
 #![deny(unsafe_code)]
 
+mod cluster;
 #[expect(unsafe_code, reason = "it forks, and sheds what it inherits")]
 mod daemon;
 mod debugging;
 #[expect(unsafe_code, reason = "it calls libibverbs")]
 mod doctor;
 mod environment;
+mod launch;
 mod libraries;
 mod options;
 mod port;
 mod running;
+mod serve;
+#[expect(unsafe_code, reason = "it masks and raises signals")]
+mod signals;
 #[expect(unsafe_code, reason = "it runs before `main`")]
 mod sigpipe;
 mod status;
+mod traffic;
 mod typed;
 
 use clap::{Parser, Subcommand};
@@ -22,11 +28,11 @@ use debugging::Debugging;
 use options::Options;
 use std::collections::BTreeMap;
 use std::ffi::OsString;
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
-use std::process::{self, ExitCode};
+use std::process::ExitCode;
 
 /// Our own failures, kept apart from the usual statuses of a command, as `env` does.
 const FAILED: u8 = 125;
@@ -43,6 +49,9 @@ struct Arguments {
 enum Action {
     /// Run a command with softhca0 visible
     Run {
+        /// Fail if the command moves no data through the device, as when it falls back to TCP
+        #[arg(long)]
+        expect_traffic: bool,
         #[command(flatten)]
         options: RunOptions,
         /// The command and its arguments
@@ -51,6 +60,14 @@ enum Action {
     },
     /// Print shell commands that make softhca0 visible: eval "$(softhca env)"
     Env(RunOptions),
+    /// Make a cluster of nodes with RoCEv2 devices, and run a command on node0
+    Cluster(cluster::Arguments),
+    /// In a cluster, run a command on a node
+    Exec(cluster::exec::Arguments),
+    #[command(flatten)]
+    Break(cluster::faults::Change),
+    /// Hold a fabric in the foreground, for containers to share
+    Serve(Options),
     /// Check that softhca works here, and say how to fix what does not
     Doctor(Options),
     /// Show a fabric's devices, processes, QPs, regions and counters
@@ -81,12 +98,10 @@ impl RunOptions {
 }
 
 fn run(options: &RunOptions, words: &[OsString]) -> anyhow::Result<ExitCode> {
-    let mut command = process::Command::new(&words[0]);
-    command.args(&words[1..]).envs(options.variables()?);
+    let mut command = launch::command(words);
+    command.envs(options.variables()?);
     sigpipe::pass_on(&mut command);
-    let error = command.exec();
-    eprintln!("softhca: cannot run {}: {error}", words[0].display());
-    Ok(ExitCode::from(if error.kind() == ErrorKind::NotFound { 127 } else { 126 }))
+    Ok(ExitCode::from(launch::refuse(io::stderr(), words, &command.exec())))
 }
 
 fn print_environment(options: &RunOptions) -> anyhow::Result<ExitCode> {
@@ -101,17 +116,28 @@ fn print_environment(options: &RunOptions) -> anyhow::Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn main() -> ExitCode {
-    let outcome = match typed::parse::<Arguments>().action {
-        Action::Run { options, command } => run(&options, &command),
+fn act() -> anyhow::Result<ExitCode> {
+    if cluster::ssh::is_our_name() {
+        return cluster::ssh::main();
+    }
+    match typed::parse::<Arguments>().action {
+        Action::Run { expect_traffic: true, options, command } => traffic::run(&options, &command),
+        Action::Run { options, command, .. } => run(&options, &command),
+        Action::Cluster(arguments) => cluster::run(arguments),
+        Action::Exec(arguments) => Ok(cluster::exec::main(arguments)),
+        Action::Break(change) => cluster::faults::apply(change).map(|()| ExitCode::SUCCESS),
         Action::Status(arguments) => status::print(&arguments).map(|()| ExitCode::SUCCESS),
         Action::Port(change) => port::apply(&change).map(|()| ExitCode::SUCCESS),
+        Action::Serve(options) => serve::run(&options).map(|()| ExitCode::SUCCESS),
         Action::Env(options) => print_environment(&options),
         Action::Doctor(options) => Ok(doctor::run(&options)),
         Action::Probe { probe, provider } => Ok(probe.run(&provider)),
         Action::Service { dir } => daemon::start(&dir).map(|()| ExitCode::SUCCESS),
-    };
-    outcome.unwrap_or_else(|error| {
+    }
+}
+
+fn main() -> ExitCode {
+    act().unwrap_or_else(|error| {
         eprintln!("softhca: {error:#}");
         ExitCode::from(FAILED)
     })

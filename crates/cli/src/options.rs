@@ -21,7 +21,7 @@ pub struct Options {
 
     /// Make a device that speaks RoCEv2 on this interface (repeatable)
     #[arg(long, env = NETDEV_VARIABLE, value_name = "IF", value_delimiter = ',', value_parser = interface)]
-    netdev: Vec<String>,
+    pub netdev: Vec<String>,
 
     /// Make a device that speaks RoCEv2 on this one address (repeatable)
     #[arg(long, env = ADDR_VARIABLE, value_name = "IP", value_delimiter = ',', value_parser = address)]

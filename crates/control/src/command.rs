@@ -14,6 +14,9 @@ pub trait Command: Plain {
 /// No request or reply is longer.
 pub const MAX_MESSAGE_LEN: usize = 2048;
 
+/// The `device` of `SwitchPorts` and `LimitMtu` that stands for each of them.
+pub const ALL_DEVICES: u32 = u32::MAX;
+
 macro_rules! commands {
     ($($number:literal: $request:ty => $reply:ty,)*) => {$(
         impl Command for $request {
@@ -47,6 +50,8 @@ commands! {
     81: LimitMtu => (),
     82: HoldPipe => (),
     83: FindResponder => FindProcess,
+    84: AddTag => (),
+    85: QueryTraffic => Traffic,
 }
 
 plain! {
@@ -111,10 +116,16 @@ plain! {
     /// Tells a device its interface's MTU, in bytes.
     struct ConfMtu { device: u32, mtu: u32 }
 
-    /// Takes every device's port down, or lets it follow its interface again.
-    struct SwitchPorts { up: u32 }
-    /// Keeps every device's active MTU at or below this.
-    struct LimitMtu { bytes: u32 }
+    /// Takes a device's port down, or lets it follow its interface again.
+    struct SwitchPorts { device: u32, up: u32 }
+    /// Keeps a device's active MTU at or below this.
+    struct LimitMtu { device: u32, bytes: u32 }
+
+    /// Makes the caller's process part of a command whose traffic someone will ask about.
+    struct AddTag { tag: u64 }
+    /// Asks whether any process with the tag has moved data, and forgets the tag.
+    struct QueryTraffic { tag: u64 }
+    struct Traffic { has_moved: u32 }
 
     /// The reply carries the caller's own socket on the device's UDP port.
     struct OpenPort { device: u32 }

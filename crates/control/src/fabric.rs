@@ -21,6 +21,8 @@ pub const NETDEV_VARIABLE: &str = "SOFTHCA_NETDEV";
 pub const ADDR_VARIABLE: &str = "SOFTHCA_ADDR";
 pub const ADOPT_VARIABLE: &str = "SOFTHCA_ADOPT";
 pub const WIRE_VARIABLE: &str = "SOFTHCA_WIRE";
+/// The tags of each `--expect-traffic` that a program runs under, with commas between them.
+pub const TAGS_VARIABLE: &str = "SOFTHCA_TRAFFIC_TAGS";
 /// The sysfs tree, inside the fabric's folder.
 pub const SYSFS: &str = "sys";
 /// Device N is this followed by N.

@@ -5,13 +5,14 @@ use crate::fabric::Fabric;
 use rustix::fd::OwnedFd;
 use rustix::io::{Errno, Result};
 use softhca_control::command::{
-    CloseXrcd, Command, ConfMtu, DeviceReply, FindProcess, FindResponder, GidTable, Group, Hello,
-    HoldPipe, HoldQp, Join, Joined, LimitMtu, MAX_MESSAGE_LEN, NotifyHolders, OpenPort, OpenXrcd,
-    PortReply, PortSocket, QueryDevice, QueryGids, QueryGroup, QueryPort, QuerySharedQp,
-    QueryStatus, ReleaseQp, SetMembership, SharedQp, Status, SwitchPorts, XrcdId,
+    ALL_DEVICES, AddTag, CloseXrcd, Command, ConfMtu, DeviceReply, FindProcess, FindResponder,
+    GidTable, Group, Hello, HoldPipe, HoldQp, Join, Joined, LimitMtu, MAX_MESSAGE_LEN,
+    NotifyHolders, OpenPort, OpenXrcd, PortReply, PortSocket, QueryDevice, QueryGids, QueryGroup,
+    QueryPort, QuerySharedQp, QueryStatus, QueryTraffic, ReleaseQp, SetMembership, SharedQp,
+    Status, SwitchPorts, Traffic, XrcdId,
 };
 use softhca_control::socket::Message;
-use softhca_shm::notice;
+use softhca_shm::{SWITCHABLE_DEVICES, notice};
 use softhca_types::{VERSION, limits, require};
 use std::rc::Rc;
 use zerocopy::IntoBytes;
@@ -42,6 +43,19 @@ impl Call<'_> {
 
     fn device(&mut self, index: u32) -> Result<&mut Device> {
         self.fabric.devices.get_mut(index as usize).ok_or(Errno::NODEV)
+    }
+
+    fn one_or_all_devices(&mut self, index: u32) -> Result<&mut [Device]> {
+        match index {
+            ALL_DEVICES => Ok(&mut self.fabric.devices),
+            _ => self.device(index).map(std::slice::from_mut),
+        }
+    }
+
+    fn publish_ports_down(&self) {
+        let down: Vec<_> =
+            self.fabric.devices.iter().map(|device| device.is_switched_off).collect();
+        self.fabric.processes.set_ports_down(&down);
     }
 }
 
@@ -83,6 +97,8 @@ const TABLE: &[(u32, Handler)] = &[
     entry::<LimitMtu>(),
     entry::<HoldPipe>(),
     entry::<FindResponder>(),
+    entry::<AddTag>(),
+    entry::<QueryTraffic>(),
 ];
 
 pub fn dispatch(fabric: &mut Fabric, session: &mut Session, request: Message) -> Result<Reply> {
@@ -141,8 +157,10 @@ impl Handle for ConfMtu {
 
 impl Handle for SwitchPorts {
     fn handle(self, call: &mut Call) -> Result<()> {
-        call.fabric.devices.iter_mut().for_each(|device| device.switch(self.up != 0));
-        call.fabric.processes.set_port_down(self.up == 0);
+        require(self.device == ALL_DEVICES || self.device < SWITCHABLE_DEVICES, Errno::RANGE)?;
+        let devices = call.one_or_all_devices(self.device)?;
+        devices.iter_mut().for_each(|device| device.switch(self.up != 0));
+        call.publish_ports_down();
         call.fabric.processes.announce_change(notice::PORT_CHANGED);
         Ok(())
     }
@@ -150,7 +168,8 @@ impl Handle for SwitchPorts {
 
 impl Handle for LimitMtu {
     fn handle(self, call: &mut Call) -> Result<()> {
-        call.fabric.devices.iter_mut().for_each(|device| device.mtu_limit = self.bytes);
+        let devices = call.one_or_all_devices(self.device)?;
+        devices.iter_mut().for_each(|device| device.mtu_limit = self.bytes);
         call.fabric.processes.announce_change(notice::PORT_CHANGED);
         Ok(())
     }
@@ -177,6 +196,20 @@ impl Handle for QueryStatus {
     }
 }
 
+impl Handle for AddTag {
+    fn handle(self, call: &mut Call) -> Result<()> {
+        let process = call.process()?;
+        call.fabric.tags.add(process, self.tag);
+        Ok(())
+    }
+}
+
+impl Handle for QueryTraffic {
+    fn handle(self, call: &mut Call) -> Result<Traffic> {
+        Ok(Traffic { has_moved: call.fabric.tags.take(self.tag, &call.fabric.processes).into() })
+    }
+}
+
 impl Handle for Join {
     fn handle(self, call: &mut Call) -> Result<Joined> {
         if call.session.process.is_some() {
@@ -186,8 +219,8 @@ impl Handle for Join {
         call.session.process = Some(process);
         FindProcess { process: process.into() }.handle(call)?;
         call.reply_fds.push(Rc::new(inbox));
+        call.publish_ports_down();
         let devices = &call.fabric.devices;
-        call.fabric.processes.set_port_down(devices.iter().any(|device| device.is_switched_off));
         Ok(Joined {
             process: process.into(),
             devices: devices.len() as u32,

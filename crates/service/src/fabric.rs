@@ -1,6 +1,6 @@
 //! Everything that the service knows.
 
-use crate::{cm, device, interfaces, multicast, pipes, processes, sysfs, xrc};
+use crate::{cm, device, interfaces, multicast, pipes, processes, sysfs, tags, xrc};
 use anyhow::{Context, Result};
 use rustix::fd::OwnedFd;
 use softhca_types::{Counter, Qpn};
@@ -17,6 +17,7 @@ pub struct Fabric {
     pub domains: xrc::Domains,
     pub groups: multicast::Groups,
     pub pipes: pipes::Pipes,
+    pub tags: tags::Tags,
     pub cm: cm::ConnectionManager,
 }
 
@@ -32,6 +33,7 @@ impl Fabric {
             domains: xrc::Domains::default(),
             groups: multicast::Groups::default(),
             pipes: pipes::Pipes::new()?,
+            tags: tags::Tags::default(),
             cm: cm::ConnectionManager::new(dir).context("cannot start the connection manager")?,
         };
         sysfs::write_tree(dir, &fabric.devices)
@@ -48,6 +50,7 @@ impl Fabric {
 
     /// Releases all that a process held.
     pub fn leave(&mut self, process: u8) {
+        self.tags.before_leaving(process, &self.processes);
         self.devices
             .iter_mut()
             .flat_map(|device| &mut device.port)

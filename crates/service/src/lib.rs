@@ -10,6 +10,7 @@
 //! | `fabric` | all that the service knows, which is in the modules below |
 //! | `cm`, `sysfs` | the connection manager's descriptors, and the tree |
 //! | `device`, `port`, `interfaces` | the devices |
+//! | `tags` | which commands have moved data |
 //! | `processes`, `xrc`, `multicast`, `pipes` | the processes, and what they hold |
 
 #![forbid(unsafe_code)]
@@ -25,6 +26,7 @@ mod port;
 mod processes;
 mod server;
 mod sysfs;
+mod tags;
 mod xrc;
 
 pub use server::Service;

@@ -157,8 +157,20 @@ impl Processes {
         }
     }
 
-    pub fn set_port_down(&self, down: bool) {
-        self.processes.values().for_each(|process| process.header.process.set_port_down(down));
+    pub fn set_ports_down(&self, down: &[bool]) {
+        self.processes.values().for_each(|process| process.header.process.set_ports_down(down));
+    }
+
+    /// Whether it has moved bytes, or been the target of a process that has, or of packets.
+    pub fn has_traffic(&self, id: u8) -> bool {
+        let has_moved = |id| {
+            let file = self.processes.get(&id).map(|process| process.fds[0].as_fd());
+            file.is_some_and(|file| scan::bytes_moved(file, self.segment_size) > 0)
+        };
+        self.processes.get(&id).is_some_and(|Process { header, .. }| {
+            header.counters[Counter::PacketsReceived as usize].load(Relaxed) > 0
+                || header.senders.iter().chain([id]).any(has_moved)
+        })
     }
 
     pub fn count(&self) -> u32 {

@@ -7,7 +7,7 @@ use anyhow::Context;
 use rustix::buffer::spare_capacity;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{EventfdFlags, Timespec, eventfd};
-use rustix::fd::{AsFd, OwnedFd};
+use rustix::fd::{AsFd, BorrowedFd, OwnedFd};
 use rustix::fs::{FlockOperation, flock};
 use rustix::io::{Errno, Result};
 use rustix::net::{SocketFlags, accept_with};
@@ -31,8 +31,9 @@ const LISTENER: u64 = 0;
 const INTERFACES: u64 = 1;
 const CM: u64 = 2;
 const PIPES: u64 = 3;
+const STOP: u64 = 4;
 /// The first of the tokens of the devices' ports.
-const PORTS: u64 = 4;
+const PORTS: u64 = 5;
 /// Added to a connection's token for its pidfd.
 const DIED: u64 = 1 << 63;
 
@@ -60,11 +61,16 @@ impl Service {
 
     /// Serves until no client has been connected for a while.
     pub fn run(self) -> anyhow::Result<()> {
+        self.run_until(None)
+    }
+
+    /// With a descriptor, serves until that can be read, with clients or without.
+    pub fn run_until(self, stop: Option<BorrowedFd>) -> anyhow::Result<()> {
         let Service { mut lock, listener, fabric } = self;
         let dir = fabric.dir.clone();
         // This is only for people to read, so a full folder is no reason to stop.
         let _ = lock.set_len(0).and_then(|()| writeln!(lock, "{}", std::process::id()));
-        let outcome = serve(&listener, fabric);
+        let outcome = serve(&listener, fabric, stop);
         // The lock is still ours, so this cannot be the next service's socket.
         let _ = fs::remove_file(dir.join(socket::FILE_NAME));
         let _ = fs::remove_file(dir.join(cm::FOLDER).join(socket::FILE_NAME));
@@ -196,7 +202,7 @@ impl Fabric {
     }
 }
 
-fn serve(listener: &OwnedFd, fabric: Fabric) -> Result<()> {
+fn serve(listener: &OwnedFd, fabric: Fabric, stop: Option<BorrowedFd>) -> Result<()> {
     let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
     let ports = PORTS..PORTS + fabric.devices.len() as u64;
     let mut server = Server {
@@ -208,6 +214,7 @@ fn serve(listener: &OwnedFd, fabric: Fabric) -> Result<()> {
         fabric,
     };
     server.watch(listener, LISTENER)?;
+    stop.iter().try_for_each(|stop| server.watch(stop, STOP))?;
     server.watch(&server.fabric.cm, CM)?;
     server.watch(&server.fabric.pipes.epoll, PIPES)?;
     server.fabric.watcher.iter().try_for_each(|watcher| server.watch(watcher, INTERFACES))?;
@@ -219,7 +226,8 @@ fn serve(listener: &OwnedFd, fabric: Fabric) -> Result<()> {
     loop {
         // Stray packets must not keep the service alive.
         let Some(left) = IDLE_EXIT.checked_sub(busy_at.elapsed()) else { return Ok(()) };
-        let idle = server.connections.is_empty()
+        let idle = stop.is_none()
+            && server.connections.is_empty()
             && server.fabric.cm.is_idle()
             && server.fabric.pipes.is_idle();
         let waits =
@@ -245,6 +253,7 @@ fn serve(listener: &OwnedFd, fabric: Fabric) -> Result<()> {
         events.sort_by_key(|event| !ended(event));
         for event in events.drain(..) {
             match event.data.u64() {
+                STOP => return Ok(()),
                 INTERFACES => server.fabric.follow_interfaces(),
                 CM => server.fabric.cm.serve(&server.fabric.devices),
                 PIPES => server.fabric.pipes.release_unread(),

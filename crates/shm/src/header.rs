@@ -41,6 +41,9 @@ pub fn key_area(segment_size: u64) -> Range<u64> {
     segment_size / 8..segment_size / 8 + (segment_size / 8).min(MAX_KEYS * KEY_SIZE)
 }
 
+/// How many devices can have their ports taken down singly.
+pub const SWITCHABLE_DEVICES: u32 = u32::BITS;
+
 /// Equal in processes that have the same PID and user namespaces.
 pub fn namespaces() -> u64 {
     let inode = |path| rustix::fs::stat(path).map_or(0, |found| found.st_ino);
@@ -114,6 +117,8 @@ shareable! {
         pub namespaces: AtomicU64,
         /// The program's, padded with zeros.
         pub name: [AtomicU8; 16],
+        /// A bit for each device whose port is down, and above them their inverses, against damage.
+        ports_down: AtomicU64,
     }
 }
 
@@ -149,13 +154,21 @@ impl ProcessHeader {
         });
     }
 
-    /// Whether `softhca port down` is in force.
+    /// Whether `softhca port down` is in force for all devices, or for this one.
     #[inline]
-    pub fn is_port_down(&self) -> bool {
-        self.barred.load(SeqCst) & ProcessHeader::PORT_DOWN.0 == ProcessHeader::PORT_DOWN.1
+    pub fn is_port_down(&self, device: Option<u32>) -> bool {
+        let word = self.ports_down.load(SeqCst);
+        let (bits, inverses) = (word as u32, (word >> SWITCHABLE_DEVICES) as u32);
+        let bit = device.and_then(|device| 1u32.checked_shl(device)).unwrap_or(0);
+        bits & bit != 0 && bits == !inverses
+            || self.barred.load(SeqCst) & ProcessHeader::PORT_DOWN.0 == ProcessHeader::PORT_DOWN.1
     }
 
-    pub fn set_port_down(&self, down: bool) {
+    /// Takes the state of each device's port. Senders are kept out when all are down.
+    pub fn set_ports_down(&self, ports: &[bool]) {
+        let bits = ports.iter().rfold(0u32, |bits, &down| bits << 1 | u32::from(down));
+        self.ports_down.store(u64::from(!bits) << SWITCHABLE_DEVICES | u64::from(bits), SeqCst);
+        let down = ports.iter().all(|&down| down);
         let (field, pattern) = ProcessHeader::PORT_DOWN;
         let change = |word| Some(word & !field | if down { pattern } else { 0 });
         let _ = self.barred.fetch_update(SeqCst, SeqCst, change);

@@ -26,7 +26,7 @@ pub use {opcode::*, path::*, quota::*, retry::*, route::*, scramble::*, wqe::*};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 /// The version of the control protocol and of shared memory. Raise it when either changes.
-pub const VERSION: u32 = 4;
+pub const VERSION: u32 = 5;
 
 /// A struct that may be copied to and from bytes.
 pub trait Plain: FromBytes + IntoBytes + Immutable + Copy {}

@@ -1,5 +1,6 @@
 //! `softhca status`: what is going on in a fabric.
 
+mod nodes;
 mod report;
 mod segment;
 mod text;
@@ -9,6 +10,7 @@ use crate::running;
 use anyhow::Result;
 use clap::Args;
 use report::Report;
+pub use report::bytes_moved;
 use std::io::{self, ErrorKind, IsTerminal, Write};
 use std::time::Duration;
 
@@ -22,6 +24,10 @@ pub struct Arguments {
     #[command(flatten)]
     options: Options,
 
+    /// In a cluster, show every node, and the faults between them
+    #[arg(long)]
+    all: bool,
+
     /// Print one line of JSON
     #[arg(long)]
     json: bool,
@@ -31,33 +37,36 @@ pub struct Arguments {
     watch: bool,
 }
 
-fn render(arguments: &Arguments, report: &Report) -> Result<String> {
-    if arguments.json {
-        return Ok(serde_json::to_string(report)? + "\n");
+/// The text, and how long to wait before the next.
+fn look(arguments: &Arguments) -> Result<(String, Duration)> {
+    if arguments.all {
+        return Ok((if arguments.json { nodes::json()? } else { nodes::text()? }, PAUSE));
     }
-    let body = if report.running {
-        report.to_string()
-    } else {
-        running::absence(&arguments.options)? + "\n"
+    let report = Report::gather(&arguments.options)?;
+    let body = match (arguments.json, report.running) {
+        (true, _) => serde_json::to_string(&report)? + "\n",
+        (false, true) => report.to_string(),
+        (false, false) => running::absence(&arguments.options)? + "\n",
     };
-    Ok(match (arguments.watch, io::stdout().is_terminal()) {
-        (false, _) => body,
-        (true, true) => format!("{CLEAR_SCREEN}{body}"),
-        (true, false) => body + "\n",
-    })
+    let is_idle = report.running && report.processes.is_empty();
+    Ok((body, if is_idle { PAUSE_WHEN_EMPTY } else { PAUSE }))
 }
 
 pub fn print(arguments: &Arguments) -> Result<()> {
     loop {
-        let report = Report::gather(&arguments.options)?;
-        match io::stdout().write_all(render(arguments, &report)?.as_bytes()) {
+        let (body, pause) = look(arguments)?;
+        let page = match (arguments.watch && !arguments.json, io::stdout().is_terminal()) {
+            (false, _) => body,
+            (true, true) => format!("{CLEAR_SCREEN}{body}"),
+            (true, false) => body + "\n",
+        };
+        match io::stdout().write_all(page.as_bytes()) {
             Err(error) if error.kind() == ErrorKind::BrokenPipe => return Ok(()),
             outcome => outcome?,
         }
         if !arguments.watch {
             return Ok(());
         }
-        let is_idle = report.running && report.processes.is_empty();
-        std::thread::sleep(if is_idle { PAUSE_WHEN_EMPTY } else { PAUSE });
+        std::thread::sleep(pause);
     }
 }

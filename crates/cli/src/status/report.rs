@@ -14,6 +14,7 @@ use softhca_types::limits::{MAX_PROCESSES, PORT};
 use softhca_types::{COUNTER_NAMES, Counter};
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv6Addr};
+use std::path::Path;
 
 #[derive(Serialize, Default)]
 pub struct Report {
@@ -97,6 +98,13 @@ fn device(service: &mut Client, device: u32) -> rustix::io::Result<Device> {
         mtu: 128 << port.active_mtu,
         addresses: gids.into_iter().filter(|gid| *gid != [0; 16]).map(address_of).collect(),
     })
+}
+
+/// The `bytes` counter of the fabric in `dir`.
+pub fn bytes_moved(dir: &Path) -> Result<u64> {
+    let mut report = Report::default();
+    report.fill(&mut Client::visit(dir)?.context("the fabric has no service")?)?;
+    Ok(report.counters[COUNTER_NAMES[Counter::Bytes as usize]])
 }
 
 impl Report {

@@ -199,7 +199,7 @@ impl Runtime {
             fabric.count(Counter::Misaddressed, taken.map_or(run.len(), |()| 0));
             run.clear();
         };
-        if fabric.segment.header().process.is_port_down() {
+        if fabric.segment.header().process.is_port_down(arrival.link.device) {
             return fabric.count(Counter::Dropped, len.div_ceil(segment));
         }
         fabric.links.tap.iter().for_each(|tap| tap.note_arrival(arrival.route, batch, segment));

@@ -96,7 +96,7 @@ impl Batch<'_> {
     fn flush(&mut self) {
         let Some(buffer) = self.buffer.as_mut().filter(|_| self.held > 0) else { return };
         let mut batch = &mut buffer[..std::mem::take(&mut self.held)];
-        if self.own.process.is_port_down() {
+        if self.own.process.is_port_down(self.link.device) {
             return self.own.count(Counter::Dropped, batch.len().div_ceil(self.segment));
         }
         self.own.count(Counter::PacketsSent, batch.len().div_ceil(self.segment));

@@ -97,14 +97,14 @@ impl Qp {
                 )
             }
         };
+        let own = &self.hca.fabric.segment.header().process;
+        let device = self.init.pd.context.port.device;
         match status {
             IBV_WC_RNR_RETRY_EXC_ERR => format!(
                 "the peer had no receive posted after {}",
                 counted(retry.rnr_retry, "retry")
             ),
-            IBV_WC_RETRY_EXC_ERR if self.hca.fabric.segment.header().process.is_port_down() => {
-                "the port is down".into()
-            }
+            IBV_WC_RETRY_EXC_ERR if own.is_port_down(Some(device)) => "the port is down".into(),
             IBV_WC_RETRY_EXC_ERR if address.is_remote != 0 => unanswered(),
             IBV_WC_RETRY_EXC_ERR => self.why_silent(core).unwrap_or_else(unanswered),
             IBV_WC_REM_ACCESS_ERR | IBV_WC_REM_INV_REQ_ERR | IBV_WC_REM_OP_ERR => format!(
