@@ -10,7 +10,8 @@ use rustix::io::DupFlags;
 use rustix::io::Errno;
 use softhca_abi::{ibv_context, ibv_device};
 use softhca_control::debug::process_log;
-use softhca_control::fabric::DEVICE_PREFIX;
+use softhca_control::fabric::{DEVICE_PREFIX, DIR_VARIABLE};
+use softhca_control::setting;
 use softhca_device::{Context, completion_vectors};
 use softhca_os::event_pipe::EventPipe;
 use softhca_os::fork::PerProcess;
@@ -249,10 +250,13 @@ unsafe fn join(device: &ibv_device, events: RawFd, writer: OwnedFd) -> Result<Ar
             EventPipe::open(events)?,
         )
     };
-    // The path is FABRIC/sys/class/infiniband/NAME.
-    let fabric =
-        Path::new(OsStr::from_bytes(path.to_bytes())).ancestors().nth(4).ok_or(Errno::NODEV)?;
-    membership::open(fabric, index.ok_or(Errno::NODEV)?, events, writer)
+    // The path is FABRIC/sys/class/infiniband/NAME, unless libibverbs has ignored SYSFS_PATH, as it
+    // does when the real and the effective user differ.
+    let fabric = match Path::new(OsStr::from_bytes(path.to_bytes())).ancestors().nth(4) {
+        Some(fabric) if fabric != Path::new("/") => fabric.into(),
+        _ => setting::variable(DIR_VARIABLE).ok_or(Errno::NODEV)?,
+    };
+    membership::open(fabric.as_ref(), index.ok_or(Errno::NODEV)?, events, writer)
 }
 
 /// Opens an inherited context afresh, so that a forked child can make objects of its own in it.

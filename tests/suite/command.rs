@@ -1,7 +1,7 @@
 //! `softhca run` and `softhca env`: exit status, signals, environment and usage.
 
 use std::fs::{self, Permissions};
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::os::unix::process::ExitStatusExt;
 
 use crate::harness::{Cmd, Network, Sandbox, skip};
@@ -157,7 +157,12 @@ fn works_with_an_empty_environment() {
         return skip("user namespaces are not available");
     }
     with_own_tmp("env -i /tmp/bin/softhca run -- ibv_devinfo").succeeds().stdout_has("PORT_ACTIVE");
-    assert!(sandbox.dir().join("softhca-0").is_dir());
+    // Not root's name, which is taken on a machine where root has run softhca.
+    let user = fs::metadata(sandbox.dir()).unwrap().uid();
+    assert!(sandbox.dir().join(format!("softhca-{user}")).is_dir());
+    with_own_tmp("env -i unshare --map-root-user /tmp/bin/softhca run -- ibv_devinfo").succeeds();
+    assert!(sandbox.dir().join("softhca-nested-0").is_dir());
+    assert!(!sandbox.dir().join("softhca-0").exists());
 }
 
 #[test]

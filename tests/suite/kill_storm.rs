@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 use crate::harness::{Sandbox, wait_until};
 
 fn files_in(dir: &Path) -> BTreeSet<PathBuf> {
-    let entries = dir.read_dir().into_iter().flatten().map(|entry| entry.unwrap().path());
+    let entries = dir.read_dir().into_iter().flatten().filter(|_| !dir.is_symlink());
+    let entries = entries.map(|entry| entry.unwrap().path());
     entries.flat_map(|path| files_in(&path).into_iter().chain([path])).collect()
 }
 

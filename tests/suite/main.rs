@@ -14,6 +14,7 @@ mod command;
 mod connections;
 mod debugging;
 mod device_flags;
+mod discovery;
 mod doctor;
 mod expect_traffic;
 mod fallback;

@@ -133,3 +133,9 @@ pub fn newest_rdma_core(program: &str, case: &str) {
         sandbox.run(program).arg(case).succeeds();
     }
 }
+
+/// In root's own fabric.
+pub fn as_root(program: &str, case: &str) {
+    let Some(sandbox) = crate::users::sandbox() else { return };
+    crate::users::as_root(&sandbox, sandbox.compile(program, LIBRARIES)).arg(case).succeeds();
+}

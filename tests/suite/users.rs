@@ -1,5 +1,7 @@
-//! Another user can neither join a fabric nor plant its folders. It takes root to be two users.
+//! Another user can neither join a fabric nor plant its folders, unless it is root that has become
+//! that user. It takes root to be two users.
 
+use std::ffi::OsStr;
 use std::fs;
 use std::os::unix::fs::{lchown, symlink};
 use std::path::{Path, PathBuf};
@@ -11,7 +13,7 @@ const ROOT: u32 = 0;
 const STRANGER: u32 = 65533;
 const REFUSAL: &str = "belongs to this user";
 
-fn sandbox() -> Option<Sandbox> {
+pub fn sandbox() -> Option<Sandbox> {
     is_root().then(Sandbox::new).or_else(|| (skip("only root can act as two users"), None).1)
 }
 
@@ -133,4 +135,39 @@ fn old_variables_load_nothing_from_a_planted_folder() {
     sandbox.command("sh").args(["-c", &plant]).keep_user().succeeds();
     let output = list().stderr_has(REFUSAL);
     assert!(!output.stderr.contains("libsofthca-rdmav"), "{output}");
+}
+
+/// `softhca run -- PROGRAM`, in a runtime folder of root's.
+pub fn as_root(sandbox: &Sandbox, program: impl AsRef<OsStr>) -> Cmd<'_> {
+    sandbox.run(program).keep_user().env("SOFTHCA_RUNTIME_DIR", sandbox.dir().join("root"))
+}
+
+#[test]
+fn only_roots_own_descendants_are_guests_of_its_fabric() {
+    let Some(sandbox) = sandbox() else { return };
+    // It outwaits an idle service, which it could not start again.
+    let script = "echo changed; sleep 3; exec rping -s -C 1 -a 127.0.0.1 -p 7174";
+    let ids = [format!("--reuid={STRANGER}"), format!("--regid={STRANGER}")];
+    let daemon =
+        as_root(&sandbox, "setpriv").args(ids).args(["--clear-groups", "sh", "-c", script]).spawn();
+    let dir =
+        || fs::read_dir(sandbox.dir().join("root")).unwrap().map(|entry| entry.unwrap().path());
+    daemon.wait_until("it has changed", |daemon| daemon.stdout().contains("changed"));
+    daemon.wait_until("it listens", |_| {
+        dir().any(|dir| fs::read_dir(dir.join("cm/listeners")).is_ok_and(|it| it.count() > 0))
+    });
+
+    // The same user, with the same variables.
+    let variables = as_root(&sandbox, "softhca").arg("env").succeeds().stdout;
+    for line in ["ibv_devinfo", "rping -c -a 127.0.0.1", "rdma link", "ls \"$SOFTHCA_DIR\"/view"] {
+        let output = as_user(STRANGER, with_variables(&sandbox, &variables, line)).output();
+        assert!(
+            !output.status.success() && output.stderr.contains("Permission denied"),
+            "{output}"
+        );
+    }
+
+    as_root(&sandbox, "rping").args("-c -C 1 -V -a 127.0.0.1 -p 7174".split(' ')).succeeds();
+    daemon.wait().success();
+    wait_until("the service exits", || sandbox.services().is_empty());
 }

@@ -11,6 +11,8 @@ mod doctor;
 mod environment;
 mod launch;
 mod libraries;
+#[expect(unsafe_code, reason = "it leaves its namespaces")]
+mod mount;
 mod options;
 mod port;
 mod running;
@@ -52,6 +54,9 @@ enum Action {
         /// Fail if the command moves no data through the device, as when it falls back to TCP
         #[arg(long)]
         expect_traffic: bool,
+        /// Show the devices under /sys and /dev through a mount namespace, for static and Go programs
+        #[arg(long)]
+        mount: bool,
         #[command(flatten)]
         options: RunOptions,
         /// The command and its arguments
@@ -97,9 +102,20 @@ impl RunOptions {
     }
 }
 
-fn run(options: &RunOptions, words: &[OsString]) -> anyhow::Result<ExitCode> {
+fn run(
+    options: &RunOptions,
+    words: &[OsString],
+    mount: bool,
+    expect_traffic: bool,
+) -> anyhow::Result<ExitCode> {
     let mut command = launch::command(words);
     command.envs(options.variables()?);
+    if mount {
+        mount::show(&options.fabric)?;
+    }
+    if expect_traffic {
+        return traffic::run(options, command, words);
+    }
     sigpipe::pass_on(&mut command);
     Ok(ExitCode::from(launch::refuse(io::stderr(), words, &command.exec())))
 }
@@ -121,8 +137,9 @@ fn act() -> anyhow::Result<ExitCode> {
         return cluster::ssh::main();
     }
     match typed::parse::<Arguments>().action {
-        Action::Run { expect_traffic: true, options, command } => traffic::run(&options, &command),
-        Action::Run { options, command, .. } => run(&options, &command),
+        Action::Run { expect_traffic, mount, options, command } => {
+            run(&options, &command, mount, expect_traffic)
+        }
         Action::Cluster(arguments) => cluster::run(arguments),
         Action::Exec(arguments) => Ok(cluster::exec::main(arguments)),
         Action::Break(change) => cluster::faults::apply(change).map(|()| ExitCode::SUCCESS),

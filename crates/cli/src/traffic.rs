@@ -61,9 +61,7 @@ fn attend(mut child: Child, signals: &Signals) -> io::Result<ExitStatus> {
     }
 }
 
-pub fn run(options: &RunOptions, words: &[OsString]) -> Result<ExitCode> {
-    let mut command = launch::command(words);
-    command.envs(options.variables()?);
+pub fn run(options: &RunOptions, mut command: Command, words: &[OsString]) -> Result<ExitCode> {
     let witness = Witness::call(options, &mut command)?;
     let signals = Signals::catch_all()?;
     signals.restore_for(&mut command);

@@ -99,7 +99,7 @@ impl Exchange {
         if found.is_some_and(|connection| connection.owner == Some(owner)) { name } else { 0 }
     }
 
-    fn state(&self, name: Name) -> Option<State> {
+    pub fn state(&self, name: Name) -> Option<State> {
         self.connections.get(&name).map(|connection| connection.state)
     }
 

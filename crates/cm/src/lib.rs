@@ -20,8 +20,10 @@ mod ids;
 mod mad;
 mod manager;
 mod ports;
+mod summary;
 #[cfg(test)]
 mod tests;
 
 pub use host::{Host, Local, Port};
 pub use manager::Manager;
+pub use summary::{IdState, Summary};

@@ -1,7 +1,7 @@
 //! A connection to a fabric's service, which is started if need be.
 
 use crate::command::{Command, Hello, MAX_MESSAGE_LEN};
-use crate::{fabric, socket, spawn};
+use crate::{fabric, guest, socket, spawn};
 use rustix::fd::{AsFd, BorrowedFd, OwnedFd};
 use rustix::io::{Errno, Result};
 use rustix::net::sockopt;
@@ -26,6 +26,10 @@ fn no_answer(dir: &Path) -> io::Error {
 impl Client {
     /// Connects to the service of the fabric in `dir`, starting it with `command` if there is none.
     pub fn connect(dir: &Path, command: &Path) -> io::Result<Client> {
+        if guest::entrance(dir).is_some() {
+            let gone = "root's service has been killed, and this process is no longer root";
+            return Client::find(dir, None)?.ok_or_else(|| io::Error::other(gone));
+        }
         fabric::check_private(dir)?;
         let deadline = Instant::now() + START_TIMEOUT;
         let mut pause = Duration::ZERO;
@@ -43,6 +47,7 @@ impl Client {
     /// Connects only if the fabric has a service. Calls give up if that is stopped.
     pub fn visit(dir: &Path) -> io::Result<Option<Client>> {
         match fabric::check_private(dir) {
+            Err(_) if guest::entrance(dir).is_some() => Client::find(dir, Some(VISIT_TIMEOUT)),
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
             checked => checked.and_then(|()| Client::find(dir, Some(VISIT_TIMEOUT))),
         }
@@ -64,9 +69,8 @@ impl Client {
     }
 
     fn greet(dir: &Path, timeout: Option<Duration>) -> Result<(Client, u32)> {
-        let mut client = Client { socket: socket::connect(dir)? };
+        let mut client = Client { socket: guest::connect(dir, "")? };
         sockopt::set_socket_timeout(&client, sockopt::Timeout::Recv, timeout)?;
-        socket::peer_pid(client.as_fd())?;
         let version = client.call(&Hello { version: VERSION })?.version;
         Ok((client, version))
     }

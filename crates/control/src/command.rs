@@ -52,6 +52,8 @@ commands! {
     83: FindResponder => FindProcess,
     84: AddTag => (),
     85: QueryTraffic => Traffic,
+    86: WatchCounters => (),
+    87: ServeNetlink => (),
 }
 
 plain! {
@@ -134,6 +136,11 @@ plain! {
     struct QueryStatus {}
     /// The bytes are those of the processes that have left. The others' are on their stats.
     struct Status { counters: [u64; COUNTER_NAMES.len()], devices: u32, processes: u32 }
+
+    /// Brings the counters in sysfs up to date, and keeps them so while the caller's process lives.
+    struct WatchCounters {}
+    /// Carries a socket on which to answer NETLINK_RDMA. Its other end has the address `port`.
+    struct ServeNetlink { port: u32 }
 
     struct QueryGids { device: u32 }
 

@@ -23,7 +23,7 @@ pub const ADOPT_VARIABLE: &str = "SOFTHCA_ADOPT";
 pub const WIRE_VARIABLE: &str = "SOFTHCA_WIRE";
 /// The tags of each `--expect-traffic` that a program runs under, with commas between them.
 pub const TAGS_VARIABLE: &str = "SOFTHCA_TRAFFIC_TAGS";
-/// The sysfs tree, inside the fabric's folder.
+/// The sysfs tree, inside the fabric's view. The fabric's folder has a link to it.
 pub const SYSFS: &str = "sys";
 /// Device N is this followed by N.
 pub const DEVICE_PREFIX: &str = "softhca";
@@ -80,12 +80,17 @@ pub fn runtime_dir() -> io::Result<PathBuf> {
     if let Some(dir) = session.filter(|dir| dir.is_absolute() && check_private(dir).is_ok()) {
         return make(dir.join("softhca"));
     }
-    let name = format!("softhca-{}", uid());
-    match make(Path::new("/tmp").join(&name)) {
+    let names = crate::owner::folder_names();
+    let make_in = |parent: &str| {
+        let mut tries = names.iter().map(|name| make(Path::new(parent).join(name)));
+        let first = tries.next().unwrap_or(Err(ErrorKind::NotFound.into()));
+        first.or_else(|error| tries.find_map(Result::ok).ok_or(error))
+    };
+    match make_in("/tmp") {
         Err(error)
             if matches!(error.kind(), ErrorKind::ReadOnlyFilesystem | ErrorKind::NotFound) =>
         {
-            make(Path::new("/dev/shm").join(name))
+            make_in("/dev/shm")
         }
         result => result,
     }

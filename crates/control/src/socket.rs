@@ -38,18 +38,15 @@ pub fn listen(dir: &Path) -> Result<OwnedFd> {
     Ok(socket)
 }
 
-/// The other end's process id (0 if it has none in our namespace), or EACCES for another user.
-pub fn peer_pid(socket: BorrowedFd) -> Result<i32> {
+/// Who the other end is. Its process id is 0 if it has none in our namespace.
+pub fn peer(socket: BorrowedFd) -> Result<libc::ucred> {
     let mut peer = libc::ucred { pid: 0, uid: !0, gid: !0 };
     let mut len = size_of_val(&peer) as libc::socklen_t;
     let (fd, value) = (socket.as_raw_fd(), (&raw mut peer).cast());
     // SAFETY: `peer` has room for `len` bytes. rustix's wrapper cannot return a pid of 0.
     let failed =
         unsafe { libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_PEERCRED, value, &mut len) };
-    if failed != 0 || peer.uid != rustix::process::geteuid().as_raw() {
-        return Err(Errno::ACCESS);
-    }
-    Ok(peer.pid)
+    if failed == 0 { Ok(peer) } else { Err(Errno::ACCESS) }
 }
 
 pub fn send(socket: BorrowedFd, word: u32, body: &[u8], fds: &[BorrowedFd]) -> Result<()> {

@@ -3,6 +3,7 @@
 //! A thread may enter a blocking transfer just as it is stopped, which then moves too little. And a
 //! tracer that is killed may leave an EINTR that it would have undone.
 
+use crate::netlink::{Room, from_kernel};
 use crate::next::hooks;
 use crate::{PROVIDER, errno};
 use libc::{MSG_PEEK, MSG_WAITALL, c_int, c_uint, c_void, iovec, msghdr};
@@ -133,22 +134,22 @@ hooks! {
     [recv] (fd: c_int, data: Pointer, len: usize, flags: c_int) -> isize =
         |real| receive(fd, len, flags, |done| real(fd, data.wrapping_byte_add(done), len - done, flags));
     [recvfrom] (fd: c_int, data: Pointer, len: usize, flags: c_int, from: Pointer, from_len: Pointer) -> isize =
-        |real| receive(fd, len, flags, |done| real(fd, data.wrapping_byte_add(done), len - done, flags, from, from_len));
+        |real| from_kernel(Room::of(fd, || (from, from_len.cast())), || receive(fd, len, flags, |done| real(fd, data.wrapping_byte_add(done), len - done, flags, from, from_len)));
     // With _FORTIFY_SOURCE.
     [__read_chk] (fd: c_int, data: Pointer, len: usize, room: usize) -> isize =
         |real| transfer(len, || is_endless(fd), |done| real(fd, data.wrapping_byte_add(done), len - done, room - done));
     [__recv_chk] (fd: c_int, data: Pointer, len: usize, room: usize, flags: c_int) -> isize =
         |real| receive(fd, len, flags, |done| real(fd, data.wrapping_byte_add(done), len - done, room - done, flags));
     [__recvfrom_chk] (fd: c_int, data: Pointer, len: usize, room: usize, flags: c_int, from: Pointer, from_len: Pointer) -> isize =
-        |real| receive(fd, len, flags, |done| real(fd, data.wrapping_byte_add(done), len - done, room - done, flags, from, from_len));
+        |real| from_kernel(Room::of(fd, || (from, from_len.cast())), || receive(fd, len, flags, |done| real(fd, data.wrapping_byte_add(done), len - done, room - done, flags, from, from_len)));
     [sendfile, sendfile64] (to: c_int, from: c_int, offset: Pointer, len: usize) -> isize =
         |real| transfer(len, || true, |done| real(to, from, offset, len - done));
     [writev] (fd: c_int, list: *const iovec, count: c_int) -> isize =
         |real| transfer_list(|| (list, count as usize), || true, || real(fd, list, count), |data, len| crate::write(fd, data, len));
     [sendmsg] (fd: c_int, message: *const msghdr, flags: c_int) -> isize =
         |real| transfer_list(|| ((*message).msg_iov, (*message).msg_iovlen), || true, || real(fd, message, flags), |data, len| send(fd, data, len, flags));
-    [recvmsg] (fd: c_int, message: *const msghdr, flags: c_int) -> isize =
-        |real| receiving(flags, || transfer_list(|| ((*message).msg_iov, (*message).msg_iovlen), || waits_for_all(fd, flags), || real(fd, message, flags), |data, len| recv(fd, data, len, flags)));
+    [recvmsg] (fd: c_int, message: *mut msghdr, flags: c_int) -> isize =
+        |real| from_kernel(Room::of(fd, || ((*message).msg_name, &raw mut (*message).msg_namelen)), || receiving(flags, || transfer_list(|| ((*message).msg_iov.cast_const(), (*message).msg_iovlen), || waits_for_all(fd, flags), || real(fd, message, flags), |data, len| recv(fd, data, len, flags))));
     [readv] (fd: c_int, list: Pointer, count: c_int) -> isize = |real| uninterrupted(|| real(fd, list, count)).0;
     [accept] (fd: c_int, from: Pointer, len: Pointer) -> c_int = |real| uninterrupted(|| real(fd, from, len)).0;
     [accept4] (fd: c_int, from: Pointer, len: Pointer, flags: c_int) -> c_int = |real| uninterrupted(|| real(fd, from, len, flags)).0;

@@ -7,10 +7,12 @@
 mod cm;
 mod fork;
 mod forwarded;
+mod guest;
 mod interrupted;
 mod main_thread;
 mod malloc;
 mod mappings;
+mod netlink;
 mod next;
 mod paths;
 mod stat;
@@ -105,21 +107,6 @@ unsafe extern "C" fn mlockall(flags: c_int) -> c_int {
             (Some(real), Some(provider)) => (provider.mlockall)(flags, real),
             (Some(real), None) => real(flags),
             (None, _) => fail(libc::ENOSYS, -1),
-        }
-    }
-}
-
-/// libibverbs reads SYSFS_PATH only when it cannot ask the kernel over netlink.
-#[unsafe(no_mangle)]
-unsafe extern "C" fn socket(domain: c_int, kind: c_int, protocol: c_int) -> c_int {
-    if domain == libc::AF_NETLINK && protocol == libc::NETLINK_RDMA && paths::fabric().is_some() {
-        return fail(libc::EPROTONOSUPPORT, -1);
-    }
-    // SAFETY: the caller's arguments are passed on unchanged.
-    unsafe {
-        match next!(socket: fn(c_int, c_int, c_int) -> c_int) {
-            Some(real) => real(domain, kind, protocol),
-            None => fail(libc::ENOSYS, -1),
         }
     }
 }

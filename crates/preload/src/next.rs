@@ -45,13 +45,27 @@ macro_rules! hooks {
             unsafe {
                 match $crate::next::next!($name: fn($($type),*) -> $result) {
                     Some($real) => $body,
-                    None => $crate::fail(libc::ENOSYS, -1),
+                    None => $crate::fail(libc::ENOSYS, $crate::next::Failure::FAILED),
                 }
             }
         }
     };
 }
 pub(crate) use hooks;
+
+/// What a function of libc returns when it fails.
+pub trait Failure {
+    const FAILED: Self;
+}
+
+macro_rules! failures {
+    ($($type:ty = $value:expr),*) => {$(impl Failure for $type { const FAILED: $type = $value; })*};
+}
+failures!(c_int = -1, isize = -1, i64 = -1, () = ());
+
+impl<T> Failure for *mut T {
+    const FAILED: *mut T = null_mut();
+}
 
 // From <elf.h>.
 const DT_HASH: usize = 4;
@@ -160,6 +174,19 @@ pub fn find(name: &CStr) -> usize {
         None => null_mut(),
     };
     address as usize
+}
+
+/// Whether a loaded object has `part` in the name of its file.
+pub fn is_loaded(part: &CStr) -> bool {
+    unsafe extern "C" fn has(info: *mut dl_phdr_info, _: usize, part: *mut c_void) -> c_int {
+        // SAFETY: the loader names a loaded object, and passes on our C string.
+        unsafe {
+            let (path, last) = ((*info).dlpi_name, libc::strrchr((*info).dlpi_name, b'/'.into()));
+            (!libc::strstr(if last.is_null() { path } else { last }, part.cast()).is_null()).into()
+        }
+    }
+    // SAFETY: `has` takes a C string.
+    unsafe { libc::dl_iterate_phdr(Some(has), part.as_ptr().cast_mut().cast()) != 0 }
 }
 
 /// Whether the next definition of `name` is glibc's own.

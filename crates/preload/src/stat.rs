@@ -4,7 +4,6 @@
 use crate::paths::{Path, redirected};
 use crate::{cm, fail, next};
 use libc::c_int;
-use std::mem::MaybeUninit;
 
 type Found = *mut libc::stat;
 
@@ -12,23 +11,23 @@ type Found = *mut libc::stat;
 const VERSION: c_int =
     cfg!(any(target_arch = "x86_64", target_arch = "powerpc64", target_arch = "s390x")) as c_int;
 
-/// Hooks pairs of names: `[new or old] (arguments; which of them is a path) fills which`.
+/// Hooks pairs of names: `[new or old] (arguments; which is a path, from where) fills which`.
 macro_rules! stat_hooks {
     ($([$($new:ident or $old:ident),+] $signature:tt fills $found:ident;)*) => {
         $($(stat_hooks!(@pair $new $old $signature $found);)+)*
     };
-    (@pair $new:ident $old:ident ($($argument:ident: $type:ty),+ $(; $path:ident)?) $found:ident) => {
-        stat_hooks!(@one $new ($($argument: $type),+ $(; $path)?) $found $old(VERSION, $($argument),+));
-        stat_hooks!(@one $old (version: c_int, $($argument: $type),+ $(; $path)?) $found fail(libc::ENOSYS, -1));
+    (@pair $new:ident $old:ident ($($argument:ident: $type:ty),+ $(; $path:ident from $dir:expr)?) $found:ident) => {
+        stat_hooks!(@one $new ($($argument: $type),+ $(; $path from $dir)?) $found $old(VERSION, $($argument),+));
+        stat_hooks!(@one $old (version: c_int, $($argument: $type),+ $(; $path from $dir)?) $found fail(libc::ENOSYS, -1));
     };
-    (@one $name:ident ($($argument:ident: $type:ty),+ $(; $path:ident)?) $found:ident $if_missing:expr) => {
+    (@one $name:ident ($($argument:ident: $type:ty),+ $(; $path:ident from $dir:expr)?) $found:ident $if_missing:expr) => {
         #[unsafe(no_mangle)]
-        unsafe extern "C-unwind" fn $name($($argument: $type),+) -> c_int {
+        pub unsafe extern "C-unwind" fn $name($($argument: $type),+) -> c_int {
             // SAFETY: the caller's arguments are passed on, and success fills the structure.
             unsafe {
                 let Some(real) = next!($name: fn($($type),+) -> c_int) else { return $if_missing };
-                $(let mut buffer = [MaybeUninit::uninit(); _];
-                let $path = redirected($path, &mut buffer);)?
+                $(let mut buffer = None;
+                let $path = redirected($dir, $path, &mut buffer);)?
                 let result = real($($argument),+);
                 // librdmacm insists on a character device.
                 if result == 0 && cm::is_channel_mode((*$found).st_mode) {
@@ -42,8 +41,8 @@ macro_rules! stat_hooks {
 
 stat_hooks! {
     [stat or __xstat, stat64 or __xstat64, lstat or __lxstat, lstat64 or __lxstat64]
-        (path: Path, found: Found; path) fills found;
+        (path: Path, found: Found; path from libc::AT_FDCWD) fills found;
     [fstatat or __fxstatat, fstatat64 or __fxstatat64]
-        (dir: c_int, path: Path, found: Found, flags: c_int; path) fills found;
+        (dir: c_int, path: Path, found: Found, flags: c_int; path from dir) fills found;
     [fstat or __fxstat, fstat64 or __fxstat64] (fd: c_int, found: Found) fills found;
 }

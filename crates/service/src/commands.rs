@@ -8,8 +8,8 @@ use softhca_control::command::{
     ALL_DEVICES, AddTag, CloseXrcd, Command, ConfMtu, DeviceReply, FindProcess, FindResponder,
     GidTable, Group, Hello, HoldPipe, HoldQp, Join, Joined, LimitMtu, MAX_MESSAGE_LEN,
     NotifyHolders, OpenPort, OpenXrcd, PortReply, PortSocket, QueryDevice, QueryGids, QueryGroup,
-    QueryPort, QuerySharedQp, QueryStatus, QueryTraffic, ReleaseQp, SetMembership, SharedQp,
-    Status, SwitchPorts, Traffic, XrcdId,
+    QueryPort, QuerySharedQp, QueryStatus, QueryTraffic, ReleaseQp, ServeNetlink, SetMembership,
+    SharedQp, Status, SwitchPorts, Traffic, WatchCounters, XrcdId,
 };
 use softhca_control::socket::Message;
 use softhca_shm::{SWITCHABLE_DEVICES, notice};
@@ -18,10 +18,16 @@ use std::rc::Rc;
 use zerocopy::IntoBytes;
 
 /// What the service knows of one connection.
-#[derive(Default)]
 pub struct Session {
     greeted: bool,
+    pid: i32,
     pub process: Option<u8>,
+}
+
+impl Session {
+    pub fn new(pid: i32) -> Session {
+        Session { greeted: false, pid, process: None }
+    }
 }
 
 pub struct Reply {
@@ -99,6 +105,8 @@ const TABLE: &[(u32, Handler)] = &[
     entry::<FindResponder>(),
     entry::<AddTag>(),
     entry::<QueryTraffic>(),
+    entry::<WatchCounters>(),
+    entry::<ServeNetlink>(),
 ];
 
 pub fn dispatch(fabric: &mut Fabric, session: &mut Session, request: Message) -> Result<Reply> {
@@ -114,7 +122,7 @@ pub fn dispatch(fabric: &mut Fabric, session: &mut Session, request: Message) ->
 /// Sends a command from the service to itself.
 pub fn issue<C: Command>(fabric: &mut Fabric, request: &C) -> Result<()> {
     let message = Message { word: C::NUMBER, body: request.as_bytes(), fds: Vec::new() };
-    dispatch(fabric, &mut Session { greeted: true, process: None }, message).map(drop)
+    dispatch(fabric, &mut Session { greeted: true, ..Session::new(0) }, message).map(drop)
 }
 
 impl Handle for Hello {
@@ -150,7 +158,7 @@ impl Handle for QueryGids {
 impl Handle for ConfMtu {
     fn handle(self, call: &mut Call) -> Result<()> {
         call.device(self.device)?.set_mtu(self.mtu);
-        call.fabric.processes.announce_change(notice::PORT_CHANGED);
+        call.fabric.announce_devices();
         Ok(())
     }
 }
@@ -161,7 +169,7 @@ impl Handle for SwitchPorts {
         let devices = call.one_or_all_devices(self.device)?;
         devices.iter_mut().for_each(|device| device.switch(self.up != 0));
         call.publish_ports_down();
-        call.fabric.processes.announce_change(notice::PORT_CHANGED);
+        call.fabric.announce_devices();
         Ok(())
     }
 }
@@ -207,6 +215,20 @@ impl Handle for AddTag {
 impl Handle for QueryTraffic {
     fn handle(self, call: &mut Call) -> Result<Traffic> {
         Ok(Traffic { has_moved: call.fabric.tags.take(self.tag, &call.fabric.processes).into() })
+    }
+}
+
+impl Handle for WatchCounters {
+    fn handle(self, call: &mut Call) -> Result<()> {
+        call.fabric.sysfs.watchers.add(call.session.pid);
+        call.fabric.write_counters();
+        Ok(())
+    }
+}
+
+impl Handle for ServeNetlink {
+    fn handle(self, call: &mut Call) -> Result<()> {
+        call.fabric.netlink.add(call.received.pop().ok_or(Errno::BADF)?, self.port)
     }
 }
 

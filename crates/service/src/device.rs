@@ -3,11 +3,12 @@
 use crate::interfaces::{self, GidEntry};
 use crate::port::{Mad, Port};
 use crate::processes::Counters;
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use softhca_abi::*;
 use softhca_control::command::History;
 use softhca_control::command::{DeviceConfig, DeviceReply, PortConfig, PortReply};
 use softhca_control::fabric::{DEVICES_FILE, short_hash};
+use softhca_shm::device_stats::MAX_DEVICES;
 use softhca_types::limits::{
     ACK_DELAY, GID_TABLE_LEN, LID, MAX_AH, MAX_CQE, MAX_MESSAGE, MAX_MR, MAX_PD, MAX_RD_ATOMIC,
     MAX_SGE, MAX_WR, PKEYS,
@@ -33,6 +34,7 @@ const CAPABILITIES: u32 = IBV_DEVICE_BAD_PKEY_CNTR
 // Four lanes of 25 Gb/s, and "link up", in InfiniBand's codes. The speed is nominal.
 const WIDTH_4X: u8 = 2;
 const SPEED_EDR: u16 = 32;
+pub const RATE: &str = "100 Gb/sec (4X EDR)";
 const LINK_UP: u8 = 5;
 const LINK_DISABLED: u8 = 3;
 /// What an interface's MTU must leave for headers, as the kernel reckons it.
@@ -43,6 +45,8 @@ pub struct Device {
     pub gids: [Option<GidEntry>; GID_TABLE_LEN],
     /// The default device has none.
     pub port: Option<Port>,
+    /// The name of its interface, which for the default device is the loopback.
+    pub interface: String,
     /// The interface's, in bytes.
     pub mtu: u32,
     pub history: History,
@@ -77,6 +81,7 @@ impl Device {
     pub fn all_of(dir: &Path) -> Result<Vec<Device>> {
         let addresses = interfaces::addresses().context("cannot list the network interfaces")?;
         let lines = std::fs::read_to_string(dir.join(DEVICES_FILE)).unwrap_or_default();
+        ensure!(lines.lines().count() <= MAX_DEVICES, "a fabric has at most {MAX_DEVICES} devices");
         let open = |line: &str| {
             Port::open(
                 place_of(line, &addresses)?,
@@ -91,6 +96,7 @@ impl Device {
                 guid: [0; 8],
                 gids: [const { None }; _],
                 port,
+                interface: "lo".into(),
                 mtu: u32::MAX,
                 history: History::new_zeroed(),
                 has_carrier: false,
@@ -165,6 +171,7 @@ impl Device {
                 }
             },
         };
+        link.into_iter().for_each(|link| self.interface.clone_from(&link.name));
         let before = self.gids.clone();
         for entry in &mut self.gids {
             entry.take_if(|entry| !wanted.contains(entry));

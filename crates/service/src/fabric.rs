@@ -1,8 +1,9 @@
 //! Everything that the service knows.
 
-use crate::{cm, device, interfaces, multicast, pipes, processes, sysfs, tags, xrc};
+use crate::{cm, device, interfaces, multicast, nldev, pipes, processes, sysfs, tags, xrc};
 use anyhow::{Context, Result};
 use rustix::fd::OwnedFd;
+use softhca_shm::notice;
 use softhca_types::{Counter, Qpn};
 use std::path::{Path, PathBuf};
 
@@ -14,31 +15,47 @@ pub struct Fabric {
     pub is_behind: bool,
     pub devices: Vec<device::Device>,
     pub processes: processes::Processes,
+    pub sysfs: sysfs::Sysfs,
     pub domains: xrc::Domains,
     pub groups: multicast::Groups,
     pub pipes: pipes::Pipes,
     pub tags: tags::Tags,
+    pub netlink: nldev::Netlink,
     pub cm: cm::ConnectionManager,
 }
 
 impl Fabric {
     pub fn new(dir: &Path) -> Result<Fabric> {
-        let fabric = Fabric {
+        let cannot_write = || format!("cannot write the sysfs tree in {}", dir.display());
+        // Before the devices, so that no change is missed.
+        let (watcher, devices) = (interfaces::watch().ok(), device::Device::all_of(dir)?);
+        let mut fabric = Fabric {
             dir: dir.into(),
-            // Before the devices, so that no change is missed.
-            watcher: interfaces::watch().ok(),
+            watcher,
             is_behind: false,
-            devices: device::Device::all_of(dir)?,
-            processes: processes::Processes::new()?,
+            processes: processes::Processes::new(devices.len())?,
+            devices,
+            sysfs: sysfs::Sysfs::new(dir).with_context(cannot_write)?,
             domains: xrc::Domains::default(),
             groups: multicast::Groups::default(),
             pipes: pipes::Pipes::new()?,
             tags: tags::Tags::default(),
+            netlink: nldev::Netlink::new()?,
             cm: cm::ConnectionManager::new(dir).context("cannot start the connection manager")?,
         };
-        sysfs::write_tree(dir, &fabric.devices)
-            .with_context(|| format!("cannot write the sysfs tree in {}", dir.display()))?;
+        fabric.sysfs.write(&fabric.devices, &fabric.processes).with_context(cannot_write)?;
         Ok(fabric)
+    }
+
+    /// Tells everyone that a device has changed.
+    pub fn announce_devices(&mut self) {
+        // A program that gets the event goes on to read the tree.
+        self.is_behind |= self.sysfs.write(&self.devices, &self.processes).is_err();
+        self.processes.announce_change(notice::PORT_CHANGED);
+    }
+
+    pub fn write_counters(&mut self) {
+        self.is_behind |= self.sysfs.write_counters(&self.devices, &self.processes).is_err();
     }
 
     /// Takes the packets on a device's port that are for no process.

@@ -7,8 +7,10 @@
 //! |---|---|
 //! | `server` | the lock, the socket and the event loop |
 //! | `commands` | the command table |
+//! | `nldev` | the answers to NETLINK_RDMA |
 //! | `fabric` | all that the service knows, which is in the modules below |
 //! | `cm`, `sysfs` | the connection manager's descriptors, and the tree |
+//! | `usage` | what the processes have done on each device |
 //! | `device`, `port`, `interfaces` | the devices |
 //! | `tags` | which commands have moved data |
 //! | `processes`, `xrc`, `multicast`, `pipes` | the processes, and what they hold |
@@ -21,12 +23,14 @@ mod device;
 mod fabric;
 mod interfaces;
 mod multicast;
+mod nldev;
 mod pipes;
 mod port;
 mod processes;
 mod server;
 mod sysfs;
 mod tags;
+mod usage;
 mod xrc;
 
 pub use server::Service;

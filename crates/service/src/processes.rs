@@ -1,5 +1,6 @@
 //! The processes of a fabric: their ids and segments.
 
+use crate::usage::{self, Usage};
 use anyhow::ensure;
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::fd::{AsFd, OwnedFd};
@@ -23,8 +24,9 @@ use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 pub struct Process {
     /// What a peer needs: the segment, the wake-up eventfd and the way into the inbox.
     pub fds: [Rc<OwnedFd>; 3],
-    header: Shared<SegmentHeader>,
-    left: bool,
+    pub header: Shared<SegmentHeader>,
+    segment_size: u64,
+    pub left: bool,
 }
 
 impl Process {
@@ -35,6 +37,10 @@ impl Process {
         // This tells a damaged word from a real thread.
         let exists = |thread| softhca_os::liveness::thread_exists(pid, thread);
         thread != 0 && (pid == 0 || exists(if same_namespace { thread } else { pid as u32 }))
+    }
+
+    pub fn qp_contexts(&self) -> impl Iterator<Item = (u16, QpContext)> {
+        scan::qp_contexts(self.fds[0].as_fd(), self.segment_size)
     }
 
     pub fn notify(&self, notices: u32) {
@@ -56,10 +62,12 @@ pub struct Processes {
     segment_size: u64,
     /// Those of the service itself, and of the processes that have left.
     pub counters: Counters,
+    /// Of the processes that have left, for each device.
+    pub past_usage: Vec<Usage>,
 }
 
 impl Processes {
-    pub fn new() -> anyhow::Result<Processes> {
+    pub fn new(devices: usize) -> anyhow::Result<Processes> {
         let limit = getrlimit(Resource::Fsize).current.unwrap_or(u64::MAX);
         ensure!(
             limit >= MIN_SIZE,
@@ -70,7 +78,12 @@ impl Processes {
         // On a network the ids are part of numbers that should be hard to guess.
         let last_id = RandomState::new().hash_one(0) as u32 % MAX_PROCESSES;
         let (processes, counters) = Default::default();
-        Ok(Processes { processes, last_id, segment_size, counters })
+        let past_usage = vec![Usage::default(); devices];
+        Ok(Processes { processes, last_id, segment_size, counters, past_usage })
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (u8, &Process)> {
+        self.processes.iter().map(|(&id, process)| (id, process))
     }
 
     pub fn get(&self, id: u32) -> Option<&Process> {
@@ -93,7 +106,8 @@ impl Processes {
             socketpair(AddressFamily::UNIX, SocketType::DGRAM, SocketFlags::NONBLOCK, None)?;
         let _ = sockopt::set_socket_send_buffer_size(&way_in, softhca_wire::socket::BUFFER_SIZE);
         let fds = [file, eventfd(0, EventfdFlags::NONBLOCK)?, way_in].map(Rc::new);
-        self.processes.insert(id, Process { fds, header, left: false });
+        self.processes
+            .insert(id, Process { fds, header, segment_size: self.segment_size, left: false });
         self.last_id = id.into();
         self.announce_change(0);
         Ok((id, inbox))
@@ -138,6 +152,7 @@ impl Processes {
             let keep = !process.left || needed(id);
             if !keep {
                 self.counters = plus(self.counters, process);
+                usage::add_process(&mut self.past_usage, process);
                 let bytes = &mut self.counters[Counter::Bytes as usize];
                 *bytes = bytes
                     .saturating_add(scan::bytes_moved(process.fds[0].as_fd(), self.segment_size));

@@ -2,7 +2,7 @@
 
 use crate::commands::{self, Session};
 use crate::fabric::Fabric;
-use crate::{interfaces, sysfs};
+use crate::{interfaces, nldev};
 use anyhow::Context;
 use rustix::buffer::spare_capacity;
 use rustix::event::epoll::{self, EventData, EventFlags};
@@ -13,8 +13,7 @@ use rustix::io::{Errno, Result};
 use rustix::net::{SocketFlags, accept_with};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use softhca_control::command::{ConfMtu, MAX_MESSAGE_LEN};
-use softhca_control::{cm, fabric, socket};
-use softhca_shm::notice;
+use softhca_control::{cm, fabric, guest, socket, view};
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::Write;
@@ -27,13 +26,15 @@ const IDLE_EXIT: Duration = Duration::from_secs(2);
 const RETRY: Duration = Duration::from_millis(200);
 /// How often we look whether a leaving process has stopped.
 const SEE_OFF: Duration = Duration::from_millis(10);
+const SOCKET_FOLDERS: [&str; 2] = ["", cm::FOLDER];
 const LISTENER: u64 = 0;
 const INTERFACES: u64 = 1;
 const CM: u64 = 2;
 const PIPES: u64 = 3;
-const STOP: u64 = 4;
+const NETLINK: u64 = 4;
+const STOP: u64 = 5;
 /// The first of the tokens of the devices' ports.
-const PORTS: u64 = 5;
+const PORTS: u64 = 6;
 /// Added to a connection's token for its pidfd.
 const DIED: u64 = 1 << 63;
 
@@ -56,6 +57,8 @@ impl Service {
         let fabric = Fabric::new(dir)?;
         let _ = fs::remove_file(dir.join(socket::FILE_NAME));
         let listener = socket::listen(dir).context("cannot make the service's socket")?;
+        // Where that cannot be done, the fabric's own user is still served.
+        let _ = SOCKET_FOLDERS.iter().try_for_each(|folder| guest::share_socket(dir, folder));
         Ok(Some(Service { lock, listener, fabric }))
     }
 
@@ -72,8 +75,11 @@ impl Service {
         let _ = lock.set_len(0).and_then(|()| writeln!(lock, "{}", std::process::id()));
         let outcome = serve(&listener, fabric, stop);
         // The lock is still ours, so this cannot be the next service's socket.
-        let _ = fs::remove_file(dir.join(socket::FILE_NAME));
-        let _ = fs::remove_file(dir.join(cm::FOLDER).join(socket::FILE_NAME));
+        for dir in [dir.join(view::FOLDER), dir] {
+            for folder in SOCKET_FOLDERS {
+                let _ = fs::remove_file(dir.join(folder).join(socket::FILE_NAME));
+            }
+        }
         let _ = lock.set_len(0);
         Ok(outcome?)
     }
@@ -117,7 +123,7 @@ impl Server {
             Err(Errno::MFILE | Errno::NFILE) if self.spare.take().is_some() => (accept()?, true),
             socket => (socket?, false),
         };
-        let pid = socket::peer_pid(socket.as_fd())?;
+        let pid = guest::admit(&self.fabric.dir, socket.as_fd())?.pid;
         let process = Pid::from_raw(pid).and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
         self.last_token += 1;
         self.watch(&socket, self.last_token)?;
@@ -125,7 +131,7 @@ impl Server {
             self.watch(process, self.last_token | DIED)?;
         }
         let connection =
-            Connection { socket, _process: process, pid, session: Session::default(), refused };
+            Connection { socket, _process: process, pid, session: Session::new(pid), refused };
         self.connections.insert(self.last_token, connection);
         Ok(())
     }
@@ -194,9 +200,7 @@ impl Fabric {
             }
         }
         if changed {
-            // A program that gets the event goes on to read the tree.
-            self.is_behind |= sysfs::write_tree(&self.dir, &self.devices).is_err();
-            self.processes.announce_change(notice::PORT_CHANGED);
+            self.announce_devices();
             self.cm.serve(&self.devices);
         }
     }
@@ -217,6 +221,7 @@ fn serve(listener: &OwnedFd, fabric: Fabric, stop: Option<BorrowedFd>) -> Result
     stop.iter().try_for_each(|stop| server.watch(stop, STOP))?;
     server.watch(&server.fabric.cm, CM)?;
     server.watch(&server.fabric.pipes.epoll, PIPES)?;
+    server.watch(&server.fabric.netlink.epoll, NETLINK)?;
     server.fabric.watcher.iter().try_for_each(|watcher| server.watch(watcher, INTERFACES))?;
     for (token, device) in ports.clone().zip(&server.fabric.devices) {
         device.port.iter().try_for_each(|port| server.watch(port.own_socket(), token))?;
@@ -225,14 +230,25 @@ fn serve(listener: &OwnedFd, fabric: Fabric, stop: Option<BorrowedFd>) -> Result
     let mut events = Vec::with_capacity(256);
     loop {
         // Stray packets must not keep the service alive.
-        let Some(left) = IDLE_EXIT.checked_sub(busy_at.elapsed()) else { return Ok(()) };
+        let Some(left) = IDLE_EXIT.checked_sub(busy_at.elapsed()) else {
+            if guest::are_present(&server.fabric.dir) {
+                busy_at = Instant::now();
+                continue;
+            }
+            server.fabric.write_counters();
+            return Ok(());
+        };
+        let counters_due = server.fabric.sysfs.watchers.wait();
         let idle = stop.is_none()
             && server.connections.is_empty()
+            && counters_due.is_none()
             && server.fabric.cm.is_idle()
+            && server.fabric.netlink.is_idle()
             && server.fabric.pipes.is_idle();
         let waits =
             [(idle, left), (server.fabric.is_behind, RETRY), (!server.leaving.is_empty(), SEE_OFF)];
-        let wait = waits.into_iter().filter_map(|(wanted, wait)| wanted.then_some(wait)).min();
+        let waits = waits.into_iter().filter_map(|(wanted, wait)| wanted.then_some(wait));
+        let wait = waits.chain(counters_due).min();
         let timeout = wait.and_then(|wait| Timespec::try_from(wait).ok());
         match epoll::wait(&server.epoll, spare_capacity(&mut events), timeout.as_ref()) {
             Ok(_) | Err(Errno::INTR) => {}
@@ -242,6 +258,9 @@ fn serve(listener: &OwnedFd, fabric: Fabric, stop: Option<BorrowedFd>) -> Result
             busy_at = Instant::now();
         }
         server.see_off();
+        if server.fabric.sysfs.watchers.wait() == Some(Duration::ZERO) {
+            server.fabric.write_counters();
+        }
         if server.fabric.is_behind && retried_at.elapsed() >= RETRY {
             retried_at = Instant::now();
             server.fabric.follow_interfaces();
@@ -253,9 +272,13 @@ fn serve(listener: &OwnedFd, fabric: Fabric, stop: Option<BorrowedFd>) -> Result
         events.sort_by_key(|event| !ended(event));
         for event in events.drain(..) {
             match event.data.u64() {
-                STOP => return Ok(()),
+                STOP => {
+                    server.fabric.write_counters();
+                    return Ok(());
+                }
                 INTERFACES => server.fabric.follow_interfaces(),
                 CM => server.fabric.cm.serve(&server.fabric.devices),
+                NETLINK => nldev::serve(&mut server.fabric),
                 PIPES => server.fabric.pipes.release_unread(),
                 token if ports.contains(&token) => server.fabric.receive((token - PORTS) as usize),
                 LISTENER => {

@@ -65,6 +65,10 @@ impl Domains {
         Ok(())
     }
 
+    pub fn has_qp(&self, qpn: Qpn) -> bool {
+        self.qps.contains_key(&qpn)
+    }
+
     pub fn qp(&mut self, qpn: Qpn) -> Result<&mut ReceiveQp> {
         self.qps.get_mut(&qpn).ok_or(Errno::INVAL)
     }

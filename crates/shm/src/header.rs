@@ -3,6 +3,7 @@
 //! Each process that has a device open has one segment: a sparse memfd, sealed against
 //! shrinking, that holds everything it shares.
 
+use crate::device_stats::{DeviceStats, MAX_DEVICES};
 use crate::shareable;
 use crate::shared::Shared;
 use rustix::fd::AsFd;
@@ -222,6 +223,7 @@ shareable! {
         interrupt_summary: [AtomicU64; MAX_OBJECTS / 64 / 64],
         interrupts: [AtomicU64; MAX_OBJECTS / 64],
         pub sender_states: [SenderState; PROCESS_IDS],
+        devices: [DeviceStats; MAX_DEVICES],
     }
 }
 
@@ -238,6 +240,16 @@ impl SegmentHeader {
         if amount > 0 {
             self.counters[counter as usize].fetch_add(amount as u64, Relaxed);
         }
+    }
+
+    pub fn device(&self, index: u32) -> &DeviceStats {
+        &self.devices[index as usize % MAX_DEVICES]
+    }
+
+    /// As `count`, where the device is known.
+    pub fn count_on(&self, device: u32, counter: Counter, amount: usize) {
+        self.count(counter, amount);
+        self.device(device).counters[counter as usize].fetch_add(amount as u64, Relaxed);
     }
 
     /// Asks the owner to look at one of its objects. The caller then wakes it.

@@ -3,6 +3,7 @@
 //! Other processes may write any byte of it at any time. So it is only seen as atomics, records are
 //! copied out and checked before use, and every offset read from it is bounds-checked.
 
+pub mod device_stats;
 pub mod error_detail;
 mod guard;
 mod header;

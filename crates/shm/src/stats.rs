@@ -4,6 +4,7 @@
 //! depends on them, and one that is read while it changes is only wrong until the next look.
 //! So every access is relaxed.
 
+use crate::device_stats::CopyStats;
 use crate::shareable;
 use softhca_os::atomic::{AtomicU32, AtomicU64};
 use softhca_types::plain;
@@ -31,13 +32,14 @@ plain! {
         peer_gid: [u8; 16],
         peer: u32,
         send_depth: u32,
-        device: u32,
+        sq_psn: u32,
+        device: u8,
         /// 0 if there is no QP.
         kind: u8,
         /// An `ibv_qp_state`.
         state: u8,
         /// Nonzero if the peer is outside the fabric.
-        is_remote: u16,
+        is_remote: u8,
     }
 
     struct RegionFacts {
@@ -61,6 +63,7 @@ shareable! {
         /// Requests that have been posted and have not finished.
         pending: AtomicU32,
         sends_packets: AtomicU32,
+        pub copies: CopyStats,
         facts: [AtomicU64; size_of::<QpFacts>() / 8],
     }
 
@@ -80,6 +83,7 @@ impl QpStats {
             earlier_bytes: AtomicU64::new(0),
             pending: AtomicU32::new(0),
             sends_packets: AtomicU32::new(0),
+            copies: CopyStats::empty(),
             facts: [const { AtomicU64::new(0) }; _],
         }
     }

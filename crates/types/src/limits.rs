@@ -21,6 +21,10 @@ pub const MAX_DEVICE_MEMORY: u64 = 128 << 10;
 pub const MAX_MULTICAST_GROUPS: u32 = 1024;
 pub const MAX_MULTICAST_MEMBERS: usize = 256;
 
+/// No vendor's: IEEE assigns no OUI with the "local" bit set.
+pub const VENDOR_ID: u32 = 0x02_5348;
+pub const PART_ID: u32 = 0x5348;
+
 pub const GID_TABLE_LEN: usize = 64;
 /// The default partition, as a full and as a limited member.
 pub const PKEYS: [u16; 2] = [0xffff, 0x7fff];

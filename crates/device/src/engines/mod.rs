@@ -46,7 +46,7 @@ pub struct Engines {
 
 impl Engine {
     fn new(port: &Arc<Port>, kind: QpType) -> Engine {
-        let local = local::Engine::new(port.fabric.clone());
+        let local = local::Engine::new(port.fabric.clone(), port.device);
         if kind.is_datagram() {
             Engine::Datagram(datagram::Engine::new(local, port.clone()))
         } else {

@@ -50,7 +50,7 @@ pub struct Fabric {
     pub is_networked: bool,
     /// One for each open context.
     pub ports: Mutex<Vec<Weak<Port>>>,
-    devices: u32,
+    pub devices: u32,
     peers: Mutex<FxHashMap<u8, Arc<Peer>>>,
     /// Of our peers' regions.
     mappings: Quota,

@@ -9,6 +9,8 @@ use softhca_control::command::{History, OpenPort, PortReply, QueryPort};
 use softhca_core::push_async;
 use softhca_os::event_pipe::EventPipe;
 use softhca_shm::Segment;
+use softhca_shm::device_stats::Traffic;
+use softhca_types::Counter;
 use softhca_types::limits::{LID, PORT};
 use softhca_types::reason::in_range;
 use softhca_types::{Address, Gid, QpType, Qpn, Result, because, demand, mtu_bytes};
@@ -59,6 +61,14 @@ impl Port {
 
     pub fn mtu(&self) -> u64 {
         self.mtu.load(Relaxed).into()
+    }
+
+    /// Counts packets that have reached one of its QPs, given the lengths of their payloads.
+    pub fn count_received(&self, payloads: impl ExactSizeIterator<Item = usize>) {
+        let (packets, bytes) = (payloads.len() as u64, payloads.sum::<usize>() as u64);
+        let stats = self.fabric.segment.header().device(self.device);
+        stats.received.add(Traffic { bytes, packets });
+        stats.counters[Counter::PacketsReceived as usize].fetch_add(packets, Relaxed);
     }
 
     /// One of the device's addresses. An empty entry gives EINVAL.

@@ -1,5 +1,6 @@
 //! An open device.
 
+use super::census::Counted;
 use super::hca::Hca;
 use super::notify::NotifyTable;
 use crate::fabric::Port;
@@ -9,17 +10,14 @@ use softhca_abi::*;
 use softhca_control::command::{PortReply, QueryDevice};
 use softhca_core::{Backing, Events};
 use softhca_os::event_pipe::EventPipe;
+use softhca_shm::device_stats::Resource;
 use softhca_types::limits::{
     MAX_CQ, MAX_DEVICE_MEMORY, MAX_MULTICAST_GROUPS, MAX_MULTICAST_MEMBERS, MAX_MW, MAX_QP,
-    MAX_SRQ, PKEYS,
+    MAX_SRQ, PART_ID, PKEYS, VENDOR_ID,
 };
 use softhca_types::{Result, require};
 use std::collections::BTreeMap;
 use std::sync::Arc;
-
-/// No vendor's: IEEE assigns no OUI with the "local" bit set.
-const VENDOR_ID: u32 = 0x02_5348;
-const PART_ID: u32 = 0x5348;
 
 pub struct Context {
     pub hca: Arc<Hca>,
@@ -27,6 +25,7 @@ pub struct Context {
     pub notify: NotifyTable,
     /// From `allocate`, by address.
     allocations: Mutex<BTreeMap<usize, Arc<Backing>>>,
+    _counted: Counted,
 }
 
 /// The number of completion vectors: one for each CPU.
@@ -40,7 +39,8 @@ impl Context {
     pub fn open(hca: Arc<Hca>, device: u32, async_pipe: EventPipe) -> Result<Arc<Context>> {
         let (port, (notify, allocations)) =
             (Port::open(&hca.fabric, device, async_pipe)?, Default::default());
-        Ok(Arc::new(Context { hca, port, notify, allocations }))
+        let _counted = Counted::new(&port, Resource::Context);
+        Ok(Arc::new(Context { hca, port, notify, allocations, _counted }))
     }
 
     /// Call it when the context's objects are gone.

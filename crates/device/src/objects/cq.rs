@@ -1,5 +1,6 @@
 //! Completion queues, as objects of a context.
 
+use super::census::Counted;
 use super::context::{Context, completion_vectors};
 use super::domain::Pd;
 use crate::diag::Capacity;
@@ -7,6 +8,7 @@ use crate::runtime::{Object, ObjectId, Runtime, Spin};
 use softhca_core::{CompletionQueue, CqSettings, Events};
 use softhca_os::event_pipe::EventPipe;
 use softhca_shm::CqInfo;
+use softhca_shm::device_stats::Resource;
 use softhca_types::limits::MAX_CQ;
 use softhca_types::reason::in_range;
 use softhca_types::{Cqe, Key, Result, Share, require_unused};
@@ -33,7 +35,7 @@ pub struct Cq {
     /// With `--check`, unless it may overrun.
     pub(super) capacity: Option<Arc<Capacity>>,
     object: ObjectId,
-    _uses: (CqAttributes, Share),
+    _uses: (CqAttributes, Share, Counted),
 }
 
 impl Cq {
@@ -59,6 +61,7 @@ impl Cq {
         let info = CqInfo { notify_key, notify_mask, ..queue.info };
         let capacity =
             (diag.is_checking() && !ignore_overrun).then(|| Capacity::new(diag.clone(), *depth));
+        let counted = Counted::new(&context.port, Resource::Cq);
         let cq = Arc::new(Cq {
             queue,
             runtime,
@@ -67,7 +70,7 @@ impl Cq {
             info,
             capacity,
             object,
-            _uses: (attributes, share),
+            _uses: (attributes, share, counted),
         });
         cq.object.open(cq.clone());
         Ok(cq)

@@ -1,11 +1,13 @@
 //! Protection domains, the thread and parent domains that wrap them, and address handles.
 
+use super::census::Counted;
 use super::context::Context;
 use super::hca::Quotas;
 use crate::diag::Diagnostics;
 use rustix::io::Errno;
 use softhca_abi::*;
 use softhca_os::buffer::Allocator;
+use softhca_shm::device_stats::Resource;
 use softhca_types::limits::{MAX_AH, MAX_PD};
 use softhca_types::{Address, Result, Share, demand};
 use std::sync::Arc;
@@ -29,15 +31,15 @@ pub struct Pd {
     pub id: u32,
     pub(super) allocator: Option<Arc<dyn Allocator>>,
     thread_domain: Option<Arc<ThreadDomain>>,
-    wrapped: Result<Arc<Pd>, Share>,
+    wrapped: Result<Arc<Pd>, (Share, Counted)>,
 }
 
 impl Pd {
     pub fn new(context: Arc<Context>) -> Result<Arc<Pd>> {
         let Quotas { pds, last_pd, .. } = &context.hca.quotas;
         // The notify regions are in PD 0.
-        let (id, wrapped) =
-            (last_pd.fetch_add(1, Relaxed).wrapping_add(1).max(1), Err(pds.take(MAX_PD)?));
+        let id = last_pd.fetch_add(1, Relaxed).wrapping_add(1).max(1);
+        let wrapped = Err((pds.take(MAX_PD)?, Counted::new(&context.port, Resource::Pd)));
         Ok(Arc::new(Pd { context, id, allocator: None, thread_domain: None, wrapped }))
     }
 

@@ -3,6 +3,7 @@
 //! An object's `close` either refuses with EBUSY and changes nothing, or ends it. It is then
 //! dropped on the program's own thread.
 
+mod census;
 mod context;
 mod cq;
 mod domain;

@@ -1,5 +1,6 @@
 //! Memory regions, memory windows and device memory.
 
+use super::census::Counted;
 use super::context::Context;
 use super::domain::Pd;
 use super::hca::Hca;
@@ -9,6 +10,7 @@ use softhca_abi::*;
 use softhca_core::{Backing, KeyRecord, Translation};
 use softhca_os::maps;
 use softhca_os::page_size;
+use softhca_shm::device_stats::Resource;
 use softhca_shm::stats::AccessMode;
 use softhca_types::limits::{MAX_DEVICE_MEMORY, MAX_MR, MAX_MW};
 use softhca_types::reason::{in_range, only_bits};
@@ -117,12 +119,13 @@ impl Drop for Registration {
 pub struct Mr {
     state: Mutex<(Arc<Pd>, Registration)>,
     device_memory: Option<Arc<DeviceMemory>>,
-    _share: Share,
+    _share: (Share, Counted),
 }
 
 impl Mr {
     fn with_record(pd: Arc<Pd>, (addr, len): (u64, u64), iova: u64, access: Access) -> Result<Mr> {
-        let share = pd.context.hca.quotas.mrs.take(MAX_MR)?;
+        let counted = Counted::new(&pd.context.port, Resource::Mr);
+        let share = (pd.context.hca.quotas.mrs.take(MAX_MR)?, counted);
         let record = KeyRecord { pd: pd.id, access, iova, len, addr, ..KeyRecord::new_zeroed() };
         let registration = Registration::new(pd.context.hca.clone(), record)?;
         Ok(Mr { state: Mutex::new((pd, registration)), device_memory: None, _share: share })

@@ -1,5 +1,6 @@
 //! Shared receive queues, plain and XRC.
 
+use super::census::Counted;
 use super::cq::Cq;
 use super::domain::Pd;
 use super::qp::Xrcd;
@@ -9,6 +10,7 @@ use rustix::io::Errno;
 use softhca_abi::*;
 use softhca_core::{CqBinding, Events, ReceiveQueue};
 use softhca_os::random;
+use softhca_shm::device_stats::Resource;
 use softhca_shm::stats::QpFacts;
 use softhca_shm::{QpRecord, ResponderState, XRC_SRQ};
 use softhca_types::limits::{MAX_SGE, MAX_SRQ, MAX_WR};
@@ -34,7 +36,7 @@ pub struct Srq {
     /// Whether a limit is set whose event has not been raised.
     armed: Mutex<bool>,
     object: ObjectId,
-    _share: Share,
+    _share: (Share, Counted),
 }
 
 impl Xrc {
@@ -56,7 +58,7 @@ impl Xrc {
             pd.context.hca.runtime.qpns.take()?,
             cq.queue.bind(object, Some((queue.clone(), pd.id))),
         );
-        let (kind, ring, device) = (XRC_SRQ, queue.facts(true), pd.context.port.device);
+        let (kind, ring, device) = (XRC_SRQ, queue.facts(true), pd.context.port.device as u8);
         number.context.stats.set_facts(QpFacts { kind, ring, device, ..QpFacts::new_zeroed() });
         number.context.set_state(ResponderState::Open);
         number.context.record.write(&QpRecord {
@@ -81,7 +83,8 @@ impl Srq {
         in_range("max_wr", attr.max_wr, 1..=MAX_WR)?;
         in_range("max_sge", attr.max_sge, 0..=MAX_SGE)?;
         let hca = &pd.context.hca;
-        let (_share, object) = (hca.quotas.srqs.take(MAX_SRQ)?, hca.runtime.objects.reserve()?);
+        let (share, object) = (hca.quotas.srqs.take(MAX_SRQ)?, hca.runtime.objects.reserve()?);
+        let _share = (share, Counted::new(&pd.context.port, Resource::Srq));
         let queue = Arc::new(ReceiveQueue::new(&hca.heaps, attr.max_wr, attr.max_sge, true)?);
         let xrc = xrc.map(|xrc| Xrc::publish(&pd, &queue, object.number, xrc)).transpose()?;
         let (events, (users, armed)) = (pd.context.events(), Default::default());

@@ -1,12 +1,12 @@
 //! This process's one connection to the connection manager. It holds no state in the service, so a
 //! forked child, or a program that has closed every descriptor, just makes another.
 
-use rustix::fd::{AsFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd};
+use rustix::fd::{BorrowedFd, IntoRawFd, OwnedFd, RawFd};
 use rustix::io::{Errno, Result};
 use softhca_control::client::Client;
 use softhca_control::cm::{self, Description, Reply, Request};
 use softhca_control::fabric::{self, DIR_VARIABLE};
-use softhca_control::{setting, socket};
+use softhca_control::{guest, setting, socket};
 use softhca_os::{descriptor, heap, signals};
 use softhca_types::VERSION;
 use std::cell::UnsafeCell;
@@ -60,8 +60,7 @@ fn connect() -> io::Result<OwnedFd> {
     let dir = PathBuf::from(setting::variable(DIR_VARIABLE).ok_or(Errno::NODEV)?);
     // Starts the service if need be, checks its version, and keeps it from leaving meanwhile.
     let _client = Client::connect(&dir, &fabric::command())?;
-    let socket = socket::connect(&dir.join(cm::FOLDER))?;
-    socket::peer_pid(socket.as_fd())?;
+    let socket = guest::connect(&dir, cm::FOLDER)?;
     Ok(descriptor::put_away(socket)?)
 }
 

@@ -15,7 +15,7 @@ use rustix::net::{SocketFlags, accept_with};
 use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
 use softhca_cm::{Host, Local, Manager, Port};
 use softhca_control::cm::{self, Reply, Request};
-use softhca_control::{fabric, socket};
+use softhca_control::{fabric, guest, socket};
 use softhca_types::VERSION;
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
@@ -34,7 +34,10 @@ pub struct ConnectionManager {
     timer: OwnedFd,
     /// When the timer will fire. That may be sooner than need be.
     alarm: Option<Instant>,
-    sockets: HashMap<RawFd, OwnedFd>,
+    sockets: HashMap<RawFd, (OwnedFd, libc::ucred)>,
+    /// The process that opened each channel.
+    openers: HashMap<u64, i32>,
+    fabric: PathBuf,
     pipes: HashMap<u64, OwnedFd>,
     /// A folder with an empty file for each listener, since `ss` cannot show them.
     listeners: PathBuf,
@@ -61,8 +64,7 @@ impl ConnectionManager {
         let listeners = dir.join("listeners");
         fabric::make_private(&listeners)?;
         let ipv6_only = fs::read("/proc/sys/net/ipv6/bindv6only").is_ok_and(|text| text == b"1\n");
-        let is_root = rustix::process::geteuid().is_root();
-        let host = Host { ports: Vec::new(), router: interfaces::route, ipv6_only, is_root };
+        let host = Host { ports: Vec::new(), router: interfaces::route, ipv6_only, is_root: false };
         let made = ConnectionManager {
             epoll: epoll::create(epoll::CreateFlags::CLOEXEC)?,
             events: Vec::new(),
@@ -70,7 +72,9 @@ impl ConnectionManager {
             timer: time::timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::NONBLOCK)?,
             alarm: None,
             sockets: HashMap::new(),
+            openers: HashMap::new(),
             pipes: HashMap::new(),
+            fabric: fabric.into(),
             listeners,
             captures: Default::default(),
             manager: Manager::new(host, Instant::now()),
@@ -84,19 +88,24 @@ impl ConnectionManager {
         self.sockets.is_empty() && self.pipes.is_empty()
     }
 
+    /// Each id that a program has, with that program's process id.
+    pub fn summaries(&self) -> impl Iterator<Item = (i32, softhca_cm::Summary)> {
+        self.manager.summaries().filter_map(|id| Some((*self.openers.get(&id.channel)?, id)))
+    }
+
     fn watch(&self, fd: &OwnedFd) -> Result<()> {
         epoll::add(&self.epoll, fd, EventData::new_u64(fd.as_raw_fd() as u64), EventFlags::IN)
     }
 
     fn accept(&mut self) -> Result<()> {
         let socket = accept_with(&self.listener, SocketFlags::NONBLOCK)?;
-        socket::peer_pid(socket.as_fd())?;
+        let client = guest::admit(&self.fabric, socket.as_fd())?;
         self.watch(&socket)?;
-        self.sockets.insert(socket.as_raw_fd(), socket);
+        self.sockets.insert(socket.as_raw_fd(), (socket, client));
         Ok(())
     }
 
-    fn open_channel(&mut self, mut fds: Vec<OwnedFd>) -> Result<()> {
+    fn open_channel(&mut self, mut fds: Vec<OwnedFd>, pid: i32) -> Result<()> {
         let (pipe, capture) = (fds.pop().ok_or(Errno::INVAL)?, fds.pop());
         let found = rustix::fs::fstat(&pipe)?;
         let (channel, is_pipe) = (found.st_ino, FileType::from_raw_mode(found.st_mode).is_fifo());
@@ -107,6 +116,7 @@ impl ConnectionManager {
         // The only news from a writing end is the error when the last reader has closed.
         epoll::add(&self.epoll, &pipe, EventData::new_u64(CHANNEL | channel), EventFlags::empty())?;
         self.pipes.insert(channel, pipe);
+        self.openers.insert(channel, pid);
         self.manager.open_channel(channel);
         capture.into_iter().for_each(|file| self.captures.add(channel, file));
         Ok(())
@@ -116,17 +126,18 @@ impl ConnectionManager {
         if let Some(pipe) = self.pipes.remove(&channel) {
             // A child that was forked at the wrong moment may hold this end too.
             let _ = epoll::delete(&self.epoll, pipe);
+            self.openers.remove(&channel);
             self.manager.close_channel(channel);
         }
     }
 
-    fn execute(&mut self, message: socket::Message) -> Result<Reply> {
+    fn execute(&mut self, message: socket::Message, pid: i32) -> Result<Reply> {
         let parts = Request::read_from_prefix(message.body).ok();
         let (request, written) = parts.filter(|_| message.word == VERSION).ok_or(Errno::PROTO)?;
         let mut reply = Reply::new_zeroed();
         match request.action {
             Request::WRITE => return self.manager.execute(request, written),
-            Request::OPEN => self.open_channel(message.fds)?,
+            Request::OPEN => self.open_channel(message.fds, pid)?,
             Request::SILENCED => {
                 self.manager.channels.silenced(request.channel)?;
                 if self.manager.channels.is_stale(request.channel) {
@@ -140,16 +151,17 @@ impl ConnectionManager {
 
     fn answer(&mut self, fd: RawFd, devices: &[Device]) -> Result<()> {
         let mut buffer = [0; 4 + size_of::<Request>() + cm::MAX_WRITE_LEN];
-        let socket = self.sockets.get(&fd).ok_or(Errno::BADF)?;
+        let &(ref socket, client) = self.sockets.get(&fd).ok_or(Errno::BADF)?;
+        self.manager.host.is_root = client.uid == 0;
         let reply = match socket::receive(socket.as_fd(), &mut buffer) {
-            Ok(message) => self.execute(message),
+            Ok(message) => self.execute(message, client.pid),
             Err(Errno::AGAIN) => return Ok(()),
             Err(Errno::MFILE) => Err(Errno::MFILE),
             Err(errno) => return Err(errno),
         };
         // Before the reply, so that a command's events can be read as soon as it returns.
         self.settle(devices);
-        let socket = self.sockets[&fd].as_fd();
+        let socket = self.sockets[&fd].0.as_fd();
         match reply {
             Ok(reply) => socket::send(socket, 0, reply.as_bytes(), &[]),
             Err(errno) => socket::refuse(socket, errno),

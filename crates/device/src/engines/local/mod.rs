@@ -3,6 +3,7 @@
 //! Requests run one at a time and to the end, which gives every order that a QP promises.
 
 mod relaxed;
+mod tally;
 
 use crate::fabric::Fabric;
 use rustc_hash::FxHashMap;
@@ -34,6 +35,7 @@ pub struct Engine {
     /// How far the oldest request has come, and why it is being refused.
     transfer: Transfer,
     refused: Option<(Nak, Retries)>,
+    tally: tally::Tally,
 }
 
 #[derive(Default)]
@@ -68,10 +70,21 @@ impl Transfer {
 }
 
 impl Engine {
-    pub fn new(fabric: Arc<Fabric>) -> Engine {
+    pub fn new(fabric: Arc<Fabric>, device: u32) -> Engine {
         let (current, others, is_fast, told_of_absence, ahead, transfer, refused) =
             Default::default();
-        Engine { fabric, current, others, is_fast, told_of_absence, ahead, transfer, refused }
+        let tally = tally::Tally::new(device);
+        Engine {
+            fabric,
+            current,
+            others,
+            is_fast,
+            told_of_absence,
+            ahead,
+            transfer,
+            refused,
+            tally,
+        }
     }
 
     fn is_half_done(&self) -> bool {
@@ -110,6 +123,7 @@ impl Engine {
             let peer = find(to).or_else(|| Some(xrc_qp.as_ref()?.0.clone()))?;
             Some(Responder::new(path.origin(), (peer, to), xrc_qp))
         });
+        self.current.iter().for_each(|current| self.tally.aim(&self.fabric, path.qpn, current));
     }
 
     /// The fast path, for a connected QP's usual request. `send` does whatever this gives up on.
@@ -126,7 +140,9 @@ impl Engine {
                 #[inline(always)]
                 |guard| buffers.locate::<true>(guard, request, part),
             )
-            .ok()
+            .ok()?;
+        self.tally.add(request.wqe);
+        Some(())
     }
 
     #[inline(always)]
@@ -191,7 +207,7 @@ impl Engine {
         self.fabric.notify_holders(responder.take_changed_xrc_qp());
         let Some(nak) = nak else {
             self.refused = None;
-            return outcome;
+            return outcome.inspect(|()| self.tally.add(request.wqe));
         };
         // Its id may come back as another process, and for XRC so may that of the QP's.
         let (timer, may_be_stale) =

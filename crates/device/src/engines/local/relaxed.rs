@@ -57,7 +57,7 @@ impl Engine {
     ) -> Option<()> {
         let responder = self.reachable(path, request.wqe).filter(|_| request.wqe.len <= SHARE)?;
         let mut transfer = place_end_first(responder, buffers, request).unwrap_or_default();
-        transfer.step(responder, buffers, request).ok()
+        transfer.step(responder, buffers, request).ok().inspect(|()| self.tally.add(request.wqe))
     }
 
     /// Lets the requests behind the oldest overtake it, as far as they may.

@@ -1,11 +1,12 @@
 //! Gathers one QP's packets into batches, each of which is one system call.
 
-use crate::fabric::Link;
+use crate::fabric::{Link, Port};
 use rustix::io::Errno;
 use softhca_os::lock::Guard;
 use softhca_roce::ecn::Ecn;
 use softhca_roce::{Connection, Header, MAX_OVERHEAD, Output};
-use softhca_shm::{Segment, SegmentHeader};
+use softhca_shm::SegmentHeader;
+use softhca_shm::device_stats::Traffic;
 use softhca_types::{Counter, Result, Route, require};
 use softhca_wire::{MAX_BATCH_BYTES, MAX_BATCH_PACKETS};
 use std::collections::VecDeque;
@@ -37,6 +38,7 @@ pub struct Batch<'a> {
     cleared_at: Duration,
     pub ecn: &'a mut Ecn,
     own: &'a SegmentHeader,
+    device: u32,
     mtu: u64,
     now: Duration,
     /// Locked from the first packet on.
@@ -44,6 +46,7 @@ pub struct Batch<'a> {
     /// The batch's length, and that of its packets.
     held: usize,
     segment: usize,
+    payload: u64,
 }
 
 impl TxQueue {
@@ -57,7 +60,7 @@ impl TxQueue {
     }
 
     /// Sends what it can of the backlog, and starts a batch.
-    pub fn batch<'a>(&'a mut self, own: &'a Segment, mtu: u64, now: Duration) -> Batch<'a> {
+    pub fn batch<'a>(&'a mut self, port: &'a Port, mtu: u64, now: Duration) -> Batch<'a> {
         let TxQueue { link, route, backlog, too_long, cleared_at, ecn } = self;
         while let Some((mut packets, segment)) = backlog.pop_front() {
             let mut rest = &mut packets[..];
@@ -69,7 +72,7 @@ impl TxQueue {
             }
             *cleared_at = now;
         }
-        let (own, (buffer, held, segment)) = (own.header(), Default::default());
+        let (buffer, held, segment, payload) = Default::default();
         Batch {
             link,
             route,
@@ -77,12 +80,14 @@ impl TxQueue {
             too_long,
             cleared_at: *cleared_at,
             ecn,
-            own,
+            own: port.fabric.segment.header(),
+            device: port.device,
             mtu,
             now,
             buffer,
             held,
             segment,
+            payload,
         }
     }
 }
@@ -96,10 +101,13 @@ impl Batch<'_> {
     fn flush(&mut self) {
         let Some(buffer) = self.buffer.as_mut().filter(|_| self.held > 0) else { return };
         let mut batch = &mut buffer[..std::mem::take(&mut self.held)];
+        let (bytes, packets) =
+            (std::mem::take(&mut self.payload), batch.len().div_ceil(self.segment));
         if self.own.process.is_port_down(self.link.device) {
-            return self.own.count(Counter::Dropped, batch.len().div_ceil(self.segment));
+            return self.own.count_on(self.device, Counter::Dropped, packets);
         }
-        self.own.count(Counter::PacketsSent, batch.len().div_ceil(self.segment));
+        self.own.count_on(self.device, Counter::PacketsSent, packets);
+        self.own.device(self.device).sent.add(Traffic { bytes, packets: packets as u64 });
         let is_clear = require(self.backlog.is_empty(), Errno::AGAIN);
         match is_clear.and_then(|()| self.link.send(self.route, &mut batch, self.segment)) {
             Err(Errno::AGAIN) if self.backlog.len() < MAX_BACKLOG => {
@@ -149,6 +157,7 @@ impl Output for Batch<'_> {
             self.segment = len;
         }
         self.held += len;
+        self.payload += payload as u64;
         if payload > 0 {
             self.ecn.note_packet(self.now);
         }
@@ -156,7 +165,7 @@ impl Output for Batch<'_> {
     }
 
     fn count(&mut self, counter: Counter) {
-        self.own.count(counter, 1);
+        self.own.count_on(self.device, counter, 1);
     }
 }
 

@@ -121,7 +121,7 @@ impl Engine {
                 };
                 let connection = Connection { dest_qp: header.other, ..self.connection };
                 let mut tx = TxQueue::new(Arc::clone(link), back);
-                tx.batch(&self.port.fabric.segment, 0, now()).send_cnp(&connection);
+                tx.batch(&self.port, 0, now()).send_cnp(&connection);
             }
             let fits = header.transport == self.connection.transport
                 && payload.len() as u64 <= self.port.mtu();
@@ -144,6 +144,7 @@ impl Engine {
         let is_datagram = self.path.kind.is_datagram();
         let port = if is_datagram { Some(self.port.device) } else { self.tx.link.device };
         (arrival.link.device.is_none() || arrival.link.device == port).then_some(())?;
+        self.port.count_received(arrival.packets.iter().map(|packet| packet.1.len()));
         if is_datagram {
             self.receive_datagrams(arrival);
             return Some(false);
@@ -153,7 +154,7 @@ impl Engine {
         let is_expected = arrival.link.device.is_none()
             || (arrival.route.source, arrival.route.destination) == (destination, source);
         let (now, fabric) = (now(), &self.port.fabric);
-        let mut batch = self.tx.batch(&fabric.segment, self.connection.mtu, now);
+        let mut batch = self.tx.batch(&self.port, self.connection.mtu, now);
         let is_marked = is_expected && ecn::is_marked(arrival.route.traffic_class);
         let is_cnp = |packet: &(Header, _)| packet.0.kind == Kind::Cnp;
         if is_marked && !arrival.packets.iter().all(is_cnp) && batch.ecn.notifies(now) {
@@ -203,7 +204,7 @@ impl Engine {
         let held_back = self.prompt_answers >= STREAK && self.receiver.owes_only_an_ack();
         let (mut stop, mut answered, window) = (Stop::Idle, false, self.tx.link.window(mtu));
         sending.is_some().then(|| fabric.links.note_use(&self.tx.link));
-        let mut batch = self.tx.batch(&fabric.segment, mtu, now);
+        let mut batch = self.tx.batch(&self.port, mtu, now);
         if let Some((sender, requester)) = &mut sending {
             let before = sender.psn();
             stop = sender.transmit(window, &mut SendQueue::new(requester, fabric), &mut batch, now);
@@ -252,7 +253,7 @@ pub fn send_datagram(
     let mut tx = TxQueue::new(link, Route { source_port, destination, ..address.route() });
     let guard = fabric.own.guard(path.qpn.index().into()).ok_or(Stop::Wait)?;
     let payload = buffers.locate::<false>(&guard, request, Part::whole(wqe.len))?;
-    let mut batch = tx.batch(&fabric.segment, wqe.len, now());
+    let mut batch = tx.batch(port, wqe.len, now());
     require(batch.has_room(false), Stop::Wait)?;
     let fill = |data: &mut [u8]| copy([IoVec::target(data).in_packet()], [payload]);
     batch.send(&header, wqe.len as usize, fill).or(Err(IBV_WC_LOC_PROT_ERR))?;

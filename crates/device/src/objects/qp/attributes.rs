@@ -85,12 +85,13 @@ impl Attributes {
 
     /// What `softhca status` shows of every kind of QP.
     pub fn facts(&self, port: &Port, kind: QpType, state: QpState) -> QpFacts {
-        let Attributes { address, dest_qp_num: peer, .. } = *self;
+        let Attributes { address, dest_qp_num: peer, sq_psn, .. } = *self;
         let (peer_gid, is_remote, device) =
-            (address.dgid, (address.is_remote != 0).into(), port.device);
+            (address.dgid, (address.is_remote != 0).into(), port.device as u8);
         QpFacts {
             peer_gid,
             peer,
+            sq_psn,
             device,
             kind: kind as u8,
             state: state as u8,

@@ -1,0 +1,37 @@
+//! Counts what the local engine copies, for the counters of the two ports.
+
+use crate::fabric::Fabric;
+use softhca_core::Responder;
+use softhca_shm::{QpContext, Shared};
+use softhca_types::{Opcode, Qpn, Wqe};
+
+pub struct Tally {
+    device: u32,
+    context: Option<Shared<QpContext>>,
+}
+
+impl Tally {
+    pub fn new(device: u32) -> Tally {
+        Tally { device, context: None }
+    }
+
+    /// Call it when QP `own` turns to another responder.
+    pub fn aim(&mut self, fabric: &Fabric, own: Qpn, responder: &Responder) {
+        if self.context.is_none() {
+            self.context = fabric.segment.qp_context(own);
+        }
+        let theirs = || responder.peer().segment().qp_context(responder.number());
+        let theirs = (fabric.devices > 1).then(theirs).flatten();
+        let far = theirs.map_or(self.device, |context| context.stats.facts().device.into());
+        if let Some(context) = &self.context {
+            context.stats.copies.aim(fabric.segment.header(), self.device, far);
+        }
+    }
+
+    #[inline(always)]
+    pub fn add(&self, wqe: &Wqe) {
+        if let Some(context) = &self.context {
+            context.stats.copies.add(wqe.len, wqe.opcode == Opcode::Read);
+        }
+    }
+}
