@@ -127,21 +127,34 @@ impl ProcessHeader {
     // The fields of `barred`. Each reason is a pattern, so that damage is not taken for one.
     const PAUSES: u64 = 0xffff;
     const PAUSED: (u64, u64) = (0xff_ffff << 16, 0xb5_a17d << 16);
-    const PORT_DOWN: (u64, u64) = (0xff_ffff << 40, 0xd0_96e3 << 40);
+    const PORTS: u64 = 0xff_ffff << 40;
+    const ALL_DOWN: u64 = 0xd0_96e3 << 40;
+    const SOME_DOWN: u64 = 0x3c_5b29 << 40;
 
     #[inline(always)]
     pub fn is_alive(&self) -> bool {
         liveness::thread_id(&self.liveness) != 0
     }
 
+    /// For the fast path, which cannot tell one port from another.
     #[inline(always)]
-    pub fn is_open(&self) -> bool {
+    pub fn is_wide_open(&self) -> bool {
         self.barred.load(SeqCst) == 0
+    }
+
+    fn bars(&self) -> u64 {
+        let word = self.barred.load(SeqCst);
+        let has_a_port = word & ProcessHeader::PORTS == ProcessHeader::SOME_DOWN;
+        if has_a_port { word & !ProcessHeader::PORTS } else { word }
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.bars() == 0
     }
 
     /// Whether senders may enter, or will when the process has swapped some pages.
     pub fn opens_soon(&self) -> bool {
-        [0, ProcessHeader::PAUSED.1].contains(&(self.barred.load(SeqCst) & !ProcessHeader::PAUSES))
+        [0, ProcessHeader::PAUSED.1].contains(&(self.bars() & !ProcessHeader::PAUSES))
     }
 
     /// Begins or ends one of any number of pauses.
@@ -151,7 +164,7 @@ impl ProcessHeader {
             let before = if word & field == pattern { word & ProcessHeader::PAUSES } else { 0 };
             let pauses =
                 if begins { before + 1 } else { before.saturating_sub(1) } & ProcessHeader::PAUSES;
-            Some(word & ProcessHeader::PORT_DOWN.0 | pauses | if pauses > 0 { pattern } else { 0 })
+            Some(word & ProcessHeader::PORTS | pauses | if pauses > 0 { pattern } else { 0 })
         });
     }
 
@@ -162,16 +175,19 @@ impl ProcessHeader {
         let (bits, inverses) = (word as u32, (word >> SWITCHABLE_DEVICES) as u32);
         let bit = device.and_then(|device| 1u32.checked_shl(device)).unwrap_or(0);
         bits & bit != 0 && bits == !inverses
-            || self.barred.load(SeqCst) & ProcessHeader::PORT_DOWN.0 == ProcessHeader::PORT_DOWN.1
+            || self.barred.load(SeqCst) & ProcessHeader::PORTS == ProcessHeader::ALL_DOWN
     }
 
     /// Takes the state of each device's port. Senders are kept out when all are down.
     pub fn set_ports_down(&self, ports: &[bool]) {
         let bits = ports.iter().rfold(0u32, |bits, &down| bits << 1 | u32::from(down));
         self.ports_down.store(u64::from(!bits) << SWITCHABLE_DEVICES | u64::from(bits), SeqCst);
-        let down = ports.iter().all(|&down| down);
-        let (field, pattern) = ProcessHeader::PORT_DOWN;
-        let change = |word| Some(word & !field | if down { pattern } else { 0 });
+        let pattern = match ports.iter().filter(|&&down| down).count() {
+            0 => 0,
+            count if count < ports.len() => ProcessHeader::SOME_DOWN,
+            _ => ProcessHeader::ALL_DOWN,
+        };
+        let change = |word| Some(word & !ProcessHeader::PORTS | pattern);
         let _ = self.barred.fetch_update(SeqCst, SeqCst, change);
     }
 }

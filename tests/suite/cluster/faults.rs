@@ -48,6 +48,26 @@ fn one_port_goes_down_and_the_other_carries_on() {
 }
 
 #[test]
+fn a_port_that_is_down_carries_nothing_inside_its_node() {
+    let script = r#"
+        for ends in 0:0 0:1 1:0 1:1; do
+            port=70${ends%:*}${ends#*:}
+            line="ib_write_bw -F -p $port -s 4096 -t 1 -u 15 -D 600"
+            $line -d softhca${ends%:*} >/dev/null 2>&1 &
+            await listening node0 $port
+            { $line -d softhca${ends#*:} node0 >/dev/null 2>&1 || touch failed$ends; } &
+        done
+        await sh -c '[ $(softhca status | grep -c " RC .* [1-9][0-9]*$") = 4 ]'
+        softhca port down --device softhca1
+        await ls failed0:1 failed1:0 failed1:1
+        ls failed*"#;
+    for flags in ["", "--wire", "--fault relaxed"] {
+        let flags = format!("--nodes 1 --nics 2 {flags}");
+        check(&flags, script, &["failed0:1", "failed1:0", "failed1:1"]);
+    }
+}
+
+#[test]
 fn a_cut_parts_two_nodes_and_no_others() {
     let script = r#"
         softhca exec node1 python3 -c 'import socket, time

@@ -187,7 +187,7 @@ impl Responder {
     pub fn enter<const FAST: bool>(&mut self) -> Result<Admitted<'_>, Nak> {
         let visit = self.guard::<FAST>()?;
         let QpView { process, context, .. } = &visit.target.view.dest;
-        let is_open = process.is_alive() && process.is_open() && context.is_open();
+        let is_open = process.is_alive() && process.is_wide_open() && context.is_open();
         if !(is_open && context.record.checksum() == visit.target.admitted) {
             require(!FAST, Nak::Busy)?;
             visit.target.admit()?;

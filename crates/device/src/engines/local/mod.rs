@@ -126,6 +126,12 @@ impl Engine {
         self.current.iter().for_each(|current| self.tally.aim(&self.fabric, path.qpn, current));
     }
 
+    /// Whether the port at either end of the current path is down. Every process is told of all.
+    fn is_unplugged(&self) -> bool {
+        let own = &self.fabric.segment.header().process;
+        !own.is_wide_open() && self.tally.devices.iter().any(|&one| own.is_port_down(Some(one)))
+    }
+
     /// The fast path, for a connected QP's usual request. `send` does whatever this gives up on.
     #[inline(always)]
     pub fn send_fast(&mut self, buffers: &mut Buffers, request: WorkRequest) -> Option<()> {
@@ -178,7 +184,7 @@ impl Engine {
         to: Qpn,
     ) -> Result<(), Stop> {
         self.select(path, to);
-        let is_half_done = self.is_half_done();
+        let (is_half_done, is_unplugged) = (self.is_half_done(), self.is_unplugged());
         let Some(responder) = &mut self.current else {
             if !path.kind.is_reliable() && self.told_of_absence.replace(to) != Some(to) {
                 self.fabric
@@ -191,6 +197,7 @@ impl Engine {
         // What has begun goes on here if it can: an atomic must not happen twice.
         let outcome = match responder.peer().needs_packets.load(Relaxed) && !is_half_done {
             true => Err(Stop::NeedsPackets),
+            false if is_unplugged => Err(Nak::Silent.into()),
             false => self.transfer.step(responder, buffers, request),
         };
         let nak = match outcome {

@@ -6,13 +6,14 @@ use softhca_shm::{QpContext, Shared};
 use softhca_types::{Opcode, Qpn, Wqe};
 
 pub struct Tally {
-    device: u32,
+    /// The sender's, and its responder's.
+    pub devices: [u32; 2],
     context: Option<Shared<QpContext>>,
 }
 
 impl Tally {
     pub fn new(device: u32) -> Tally {
-        Tally { device, context: None }
+        Tally { devices: [device; 2], context: None }
     }
 
     /// Call it when QP `own` turns to another responder.
@@ -22,9 +23,11 @@ impl Tally {
         }
         let theirs = || responder.peer().segment().qp_context(responder.number());
         let theirs = (fabric.devices > 1).then(theirs).flatten();
-        let far = theirs.map_or(self.device, |context| context.stats.facts().device.into());
+        let near = self.devices[0];
+        let far = theirs.map_or(near, |context| context.stats.facts().device.into());
+        self.devices[1] = far;
         if let Some(context) = &self.context {
-            context.stats.copies.aim(fabric.segment.header(), self.device, far);
+            context.stats.copies.aim(fabric.segment.header(), near, far);
         }
     }
 

@@ -103,7 +103,7 @@ impl Batch<'_> {
         let mut batch = &mut buffer[..std::mem::take(&mut self.held)];
         let (bytes, packets) =
             (std::mem::take(&mut self.payload), batch.len().div_ceil(self.segment));
-        if self.own.process.is_port_down(self.link.device) {
+        if self.own.process.is_port_down(Some(self.device)) {
             return self.own.count_on(self.device, Counter::Dropped, packets);
         }
         self.own.count_on(self.device, Counter::PacketsSent, packets);

@@ -144,6 +144,9 @@ impl Engine {
         let is_datagram = self.path.kind.is_datagram();
         let port = if is_datagram { Some(self.port.device) } else { self.tx.link.device };
         (arrival.link.device.is_none() || arrival.link.device == port).then_some(())?;
+        // A Unix socket serves all ports, so its packets have come this far.
+        let own = &self.port.fabric.segment.header().process;
+        (!own.is_port_down(Some(self.port.device))).then_some(())?;
         self.port.count_received(arrival.packets.iter().map(|packet| packet.1.len()));
         if is_datagram {
             self.receive_datagrams(arrival);
