@@ -20,7 +20,8 @@ use std::time::Duration;
 use zerocopy::FromZeros;
 
 /// A program that has answered this many messages in a row, each `PROMPTLY`, has its
-/// acknowledgements held back to travel with its answers.
+/// acknowledgements held back to travel with its answers. After twice as many, one late answer is
+/// forgiven, as a tick of the scheduler causes those.
 const STREAK: u32 = 64;
 const PROMPTLY: Duration = Duration::from_micros(50);
 
@@ -219,7 +220,11 @@ impl Engine {
         if answered || held_back {
             let prompt =
                 answered && self.message_at.take().is_some_and(|time| now - time < PROMPTLY);
-            self.prompt_answers = if prompt { self.prompt_answers.saturating_add(1) } else { 0 };
+            self.prompt_answers = match prompt {
+                true => (self.prompt_answers + 1).min(2 * STREAK),
+                false if self.prompt_answers == 2 * STREAK => STREAK,
+                false => 0,
+            };
         }
         let awaits = sending.is_some_and(|(sender, _)| sender.has_unacknowledged());
         // A packet that is too long for the interface will never get through.
