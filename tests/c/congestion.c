@@ -1,4 +1,8 @@
 /* What a peer sees of probes and ECN, and how the device answers a NIC's habits. */
+#include <dirent.h>
+#include <sched.h>
+#include <signal.h>
+
 #include "support/host.h"
 #include "support/mock.h"
 
@@ -57,6 +61,44 @@ TEST(lost_tail_is_probed_for_without_a_retry)
 	for (int copy = 0; copy < 3; copy++)
 		mock_expect(RC_WRITE_ONLY, PSN);
 	acknowledge(ep, PSN);
+	EXPECT_SUCCESS(ep->send_cq, 1);
+}
+
+/* Keeps the device's thread from running before this one, when both can. */
+static void outrun_other_threads(void)
+{
+	DIR *threads = MUST(opendir("/proc/self/task"));
+	cpu_set_t one = { 0 };
+
+	CPU_SET(sched_getcpu(), &one);
+	for (struct dirent *entry; (entry = readdir(threads));) {
+		pid_t thread = atoi(entry->d_name);
+
+		CHECK_OK(sched_setaffinity(thread, sizeof(one), &one));
+		if (thread && thread != getpid())
+			CHECK_OK(sched_setscheduler(thread, SCHED_IDLE, &(struct sched_param){ 0 }));
+	}
+	closedir(threads);
+}
+
+TEST(an_ack_that_came_while_the_sender_was_stopped_counts)
+{
+	struct endpoint *ep = connect_to_mock(OPTIONS(.timeout = 16, .retry_cnt = 0), PSN);
+	pid_t sender = getpid(), helper = fork_bound();
+
+	if (!helper) {
+		mock_expect(RC_WRITE_ONLY, PSN);
+		CHECK_OK(kill(sender, SIGSTOP));
+		usleep(50 * 1000);
+		acknowledge(ep, PSN);
+		usleep(300 * 1000);
+		_exit(kill(sender, SIGCONT));
+	}
+	outrun_other_threads();
+	post_op(ep, IBV_WR_RDMA_WRITE, 1, 0, LENGTH);
+	for (uint64_t end = now_ns() + 300 * 1000 * 1000; now_ns() < end;)
+		;
+	post_op(ep, IBV_WR_RDMA_WRITE, 2, 0, LENGTH);
 	EXPECT_SUCCESS(ep->send_cq, 1);
 }
 
@@ -127,6 +169,22 @@ TEST(cnp_slows_the_sender)
 	int unhindered = first_flight(0);
 
 	CHECK_LE(first_flight(1), unhindered * 3 / 4);
+}
+
+TEST(a_slowed_qp_answers_reads_between_its_own_packets)
+{
+	enum { PACKETS = 1024 };
+	struct endpoint *ep = connect_to_mock(OPTIONS(.timeout = 0, .size = PACKETS * MTU), PSN);
+	const struct packet *packet;
+
+	post_op(ep, IBV_WR_RDMA_WRITE, 1, 0, ep->buffer.size);
+	for (int seen = 0; (packet = mock_receive())->bytes[0] != RC_READ_RESPONSE_ONLY; seen++) {
+		CHECK_LE(seen, PACKETS / 2);
+		acknowledge(ep, get_number(packet, 9, 3));
+		send_cnp(ep);
+		if (seen == PACKETS / 4)
+			mock_send(rdma(ep, RC_READ_REQUEST, PSN, 0, LENGTH, 0));
+	}
 }
 
 static bool asks_for_an_ack(const struct packet *packet)

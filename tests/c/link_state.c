@@ -138,6 +138,20 @@ TEST(request_that_no_longer_fits_fails)
 	CHECK_EQ(qp_state(ep->qp), IBV_QPS_ERR);
 }
 
+TEST(requests_before_one_that_no_longer_fits_succeed)
+{
+	struct endpoint *ep = with_remote(OPTIONS(.mtu = IBV_MTU_4096, .timeout = 0));
+	struct ibv_sge small = buffer_sge(&ep->buffer, 0, 1), large = buffer_sge(&ep->buffer, 0, LENGTH);
+	struct ibv_send_wr first = make_wr(ep, IBV_WR_RDMA_WRITE, 1, &small, 0);
+	struct ibv_send_wr second = make_wr(ep, IBV_WR_RDMA_WRITE, 2, &large, 0);
+
+	set_mtu(ep, 1500, IBV_MTU_1024);
+	first.next = &second;
+	CHECK_OK(post_wr(ep->qp, &first));
+	EXPECT_SUCCESS(ep->send_cq, 1);
+	EXPECT_WC(ep->send_cq, 2, IBV_WC_LOC_QP_OP_ERR);
+}
+
 TEST(response_that_no_longer_fits_fails)
 {
 	struct endpoint *ep = with_remote(OPTIONS(.mtu = IBV_MTU_4096, IMPATIENT));

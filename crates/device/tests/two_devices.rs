@@ -3,7 +3,7 @@
 use rustix::fd::{AsRawFd, OwnedFd};
 use softhca_abi::*;
 use softhca_control::client::Client;
-use softhca_control::command::{LimitMtu, QueryStatus};
+use softhca_control::command::{ALL_DEVICES, LimitMtu, QueryStatus};
 use softhca_core::Backing;
 use softhca_device::*;
 use softhca_os::event_pipe::{self, EventPipe};
@@ -206,7 +206,7 @@ fn a_panic_on_the_progress_thread_fails_that_device_alone() {
     a.send(2);
     a.panics.store(true, Relaxed);
     // A change to the port wakes every progress thread.
-    b.hca.service().call(&LimitMtu { bytes: 4096 }).unwrap();
+    b.hca.service().call(&LimitMtu { device: ALL_DEVICES, bytes: 4096 }).unwrap();
 
     // The kernel's `ib_uverbs_async_event_desc`, whose third word is the event.
     let mut event = [0u32; 4];

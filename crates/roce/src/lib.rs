@@ -84,6 +84,12 @@ pub trait Output {
         Some(Duration::ZERO)
     }
 
+    /// All that had arrived by then has been taken in, so a timer that ran out before is no fault
+    /// of our own. `None` if packets never wait.
+    fn drained_at(&self) -> Option<Duration> {
+        None
+    }
+
     /// Sends a packet whose payload `fill` supplies, unless that fails.
     fn send<E>(
         &mut self,

@@ -1,5 +1,6 @@
 //! Everything that the service knows.
 
+use crate::usage::add_up;
 use crate::{cm, device, interfaces, multicast, nldev, pipes, processes, sysfs, tags, xrc};
 use anyhow::{Context, Result};
 use rustix::fd::OwnedFd;
@@ -60,9 +61,11 @@ impl Fabric {
 
     /// Takes the packets on a device's port that are for no process.
     pub fn receive(&mut self, device: usize) {
-        let mads = self.devices[device].receive_mads(&mut self.processes.counters);
-        let foreign = self.cm.receive(&self.devices, device, &mads);
-        self.processes.counters[Counter::Misaddressed as usize] += foreign;
+        let mut counts = processes::Counters::default();
+        let mads = self.devices[device].receive_mads(&mut counts);
+        counts[Counter::Misaddressed as usize] += self.cm.receive(&self.devices, device, &mads);
+        add_up(&mut self.processes.counters, counts);
+        add_up(&mut self.processes.past_usage[device].counters, counts);
     }
 
     /// Releases all that a process held.

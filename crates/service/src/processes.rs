@@ -62,7 +62,7 @@ pub struct Processes {
     segment_size: u64,
     /// Those of the service itself, and of the processes that have left.
     pub counters: Counters,
-    /// Of the processes that have left, for each device.
+    /// The same for each device.
     pub past_usage: Vec<Usage>,
 }
 

@@ -15,7 +15,7 @@ pub struct Usage {
     pub resources: [u64; Resource::Srq as usize + 1],
 }
 
-fn add_up(sums: &mut [u64], more: impl IntoIterator<Item = u64>) {
+pub fn add_up(sums: &mut [u64], more: impl IntoIterator<Item = u64>) {
     sums.iter_mut().zip(more).for_each(|(sum, more)| *sum = sum.saturating_add(more));
 }
 

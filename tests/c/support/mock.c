@@ -189,7 +189,7 @@ void mock_set_traffic_class(int traffic_class)
 	CHECK_OK(setsockopt(mock_socket, IPPROTO_IP, IP_TOS, &traffic_class, sizeof(int)));
 }
 
-const struct packet *mock_expect(enum opcode opcode, uint32_t psn)
+const struct packet *mock_receive(void)
 {
 	static struct packet packet;
 	struct sockaddr_in from;
@@ -205,12 +205,18 @@ const struct packet *mock_expect(enum opcode opcode, uint32_t psn)
 	packet.size -= ICRC_SIZE;
 	for (uint16_t id = 0; icrc(&packet, &from, &mock, id) != trailer; id++)
 		CHECK_LE(id, MAX_BATCH);
+	CHECK_EQ(get_number(&packet, 5, 3), MOCK_QPN);
+	return &packet;
+}
+
+const struct packet *mock_expect(enum opcode opcode, uint32_t psn)
+{
+	const struct packet *packet = mock_receive();
 
 	/* XRC's answers are RC's, with other top bits. */
-	CHECK_EQ(get_number(&packet, 0, 1), opcode | (is_xrc ? XRC : 0));
-	CHECK_EQ(get_number(&packet, 5, 3), MOCK_QPN);
-	CHECK_EQ(get_number(&packet, 9, 3), psn & PSN_MASK);
-	return &packet;
+	CHECK_EQ(get_number(packet, 0, 1), opcode | (is_xrc ? XRC : 0));
+	CHECK_EQ(get_number(packet, 9, 3), psn & PSN_MASK);
+	return packet;
 }
 
 void mock_expect_answer(enum syndrome syndrome, uint32_t psn)

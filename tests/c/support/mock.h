@@ -89,7 +89,10 @@ void mock_send_batch(const struct packet *packets, size_t count);
 
 void mock_set_traffic_class(int traffic_class);
 
-/* The next packet must be for the mock's QP, with this opcode and PSN and a correct ICRC. */
+/* The next packet, which must be for the mock's QP and have a correct ICRC. */
+const struct packet *mock_receive(void);
+
+/* It must also have this opcode and PSN. */
 const struct packet *mock_expect(enum opcode opcode, uint32_t psn);
 
 /* The same for an ACK or a NAK. */

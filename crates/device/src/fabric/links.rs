@@ -12,8 +12,8 @@ use softhca_os::{descriptor, now, ready_tokens};
 use softhca_shm::Segment;
 use softhca_types::{Qpn, Result};
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
 #[derive(Clone)]
@@ -26,6 +26,9 @@ pub struct Listener {
 pub struct Links {
     /// Relaxed: a hint, and the progress thread looks again within a tick.
     any_in_use: AtomicBool,
+    /// The `timestamp` at which the sockets were last emptied for a timer's sake. Relaxed: the
+    /// scheduler's lock brings it to the QPs that are then woken.
+    pub drained_at: AtomicU64,
     pub inbox: Arc<Link>,
     listeners: Mutex<Arc<[Listener]>>,
     to_processes: Mutex<FxHashMap<u8, Arc<Link>>>,
@@ -37,9 +40,16 @@ impl Links {
     pub fn new(inbox: OwnedFd, diag: &Diagnostics) -> Result<Links> {
         let (inbox, epoll) =
             (Link::inbox(inbox)?, Descriptor::new(epoll::create(epoll::CreateFlags::CLOEXEC)?)?);
-        let (any_in_use, listeners, to_processes) = Default::default();
-        let links =
-            Links { any_in_use, inbox, listeners, to_processes, epoll, tap: Tap::new(diag)? };
+        let (any_in_use, drained_at, listeners, to_processes) = Default::default();
+        let links = Links {
+            any_in_use,
+            drained_at,
+            inbox,
+            listeners,
+            to_processes,
+            epoll,
+            tap: Tap::new(diag)?,
+        };
         if let Some(tap) = &links.tap {
             epoll::add(
                 &links.epoll,

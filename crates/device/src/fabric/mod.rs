@@ -97,6 +97,14 @@ impl Fabric {
         self.segment.header().count(counter, amount);
     }
 
+    /// As `count`, and for the device that `link` belongs to, if any.
+    pub fn count_for(&self, link: &Link, counter: Counter, amount: usize) {
+        match link.device.filter(|_| amount > 0) {
+            Some(device) => self.segment.header().count_on(device, counter, amount),
+            None => self.count(counter, amount),
+        }
+    }
+
     pub fn each_port(&self, visit: impl Fn(&Port)) {
         self.ports.lock().iter().filter_map(Weak::upgrade).for_each(|port| visit(&port));
     }

@@ -110,7 +110,13 @@ impl Port {
         let peer =
             fabric.peer(if is_shared { fabric.responder_of(to) } else { to.process() }).ok()?;
         let asks = |one: &&Arc<Segment>| one.header().process.wire.load(Relaxed) != 0;
-        let port = [peer.segment(), &fabric.segment].iter().any(asks).then(port).flatten();
+        // Linux drops what comes back to another of its interfaces.
+        let is_on_our_device = || {
+            let theirs = peer.segment().qp_context(to);
+            theirs.is_none_or(|it| u32::from(it.stats.facts().device) == self.device)
+        };
+        let by_port = [peer.segment(), &fabric.segment].iter().any(asks) && is_on_our_device();
+        let port = by_port.then(port).flatten();
         port.or_else(|| Some(fabric.links.to_process(peer.segment())))
     }
 

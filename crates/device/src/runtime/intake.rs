@@ -89,6 +89,7 @@ impl Runtime {
                 self.drain(listener, &mut reader, FULL_SOCKET, polled);
             }
         }
+        self.fabric.links.drained_at.fetch_max(time.as_nanos() as u64, Relaxed);
         self.scheduler.expire(time);
     }
 
@@ -172,7 +173,7 @@ impl Runtime {
                     self.dispatch(arrival, listener.member, reader, len, segment);
                     longest = longest.max(Some(len));
                 }
-                Err(Errno::BADMSG) => self.fabric.count(Counter::Malformed, 1),
+                Err(Errno::BADMSG) => self.fabric.count_for(&listener.link, Counter::Malformed, 1),
                 Err(_) => break,
             }
         }
@@ -189,6 +190,7 @@ impl Runtime {
         segment: usize,
     ) {
         let (fabric, batch) = (&self.fabric, &reader.buffer[..len]);
+        let count = |counter, amount| fabric.count_for(arrival.link, counter, amount);
         let mut run = ArrayVec::<(Header, &[u8]), 16>::new();
         let deliver = |run: &mut ArrayVec<(Header, &[u8]), 16>| {
             let Some(named) = run.first().map(|packet| packet.0.qpn) else { return };
@@ -196,20 +198,20 @@ impl Runtime {
                 member.map_or(Some(named), |member| (named == Qpn::MULTICAST).then_some(member));
             let arrival = Arrival { packets: run, ..arrival };
             let taken = qpn.and_then(|qpn| self.object_of(qpn)?.take_packets(qpn, &arrival));
-            fabric.count(Counter::Misaddressed, taken.map_or(run.len(), |()| 0));
+            count(Counter::Misaddressed, taken.map_or(run.len(), |()| 0));
             run.clear();
         };
         if fabric.segment.header().process.is_port_down(arrival.link.device) {
-            return fabric.count(Counter::Dropped, len.div_ceil(segment));
+            return count(Counter::Dropped, len.div_ceil(segment));
         }
         fabric.links.tap.iter().for_each(|tap| tap.note_arrival(arrival.route, batch, segment));
         fabric.count(Counter::PacketsReceived, len.div_ceil(segment).max(1));
-        fabric.count(Counter::Malformed, batch.is_empty().into());
+        count(Counter::Malformed, batch.is_empty().into());
         for (index, packet) in batch.chunks(segment).enumerate() {
             match Header::decode(packet) {
-                None => fabric.count(Counter::Malformed, 1),
+                None => count(Counter::Malformed, 1),
                 Some(_) if !reader.checker.is_valid(arrival.route, index, packet) => {
-                    fabric.count(Counter::BadIcrc, 1)
+                    count(Counter::BadIcrc, 1)
                 }
                 Some((header, payload)) => {
                     if run.is_full() || run.first().is_some_and(|first| first.0.qpn != header.qpn) {

@@ -66,8 +66,11 @@ pub struct Sender {
     /// After an RNR NAK or a time-out, the oldest packet goes alone.
     goes_alone: bool,
     /// Whether the last packet asked for no acknowledgement, and whether a call has ended on one.
+    /// Then the next goes whatever the window says, and asks: nothing else might.
     is_unasked: bool,
     must_ask: bool,
+    /// Whether the last `transmit` sent anything.
+    has_sent: bool,
     splitter: split::Splitter,
     retries: Retries,
     timers: timers::Timers,
@@ -93,6 +96,7 @@ impl Sender {
             goes_alone: false,
             is_unasked: false,
             must_ask: false,
+            has_sent: false,
             splitter: Default::default(),
             timers: Default::default(),
             retries: Retries::default(),
@@ -132,6 +136,7 @@ impl Sender {
         (self.next, self.rewound_to) = (self.acked, Some(self.acked.psn));
         (self.written_off, self.timed, self.timers.in_flight) = (self.acked.psn, None, None);
         self.rd_atomics.clear();
+        self.is_unasked = false;
     }
 
     fn report_loss(&mut self, now: Duration) {
@@ -144,6 +149,18 @@ impl Sender {
 
     pub fn note_cnp(&mut self, now: Duration) {
         self.share.note_congestion(now);
+    }
+
+    /// The interface has refused a packet since `transmit` as too long, and it will never get
+    /// through. The packets go again one by one, so that the WQEs before it can complete.
+    pub fn note_too_long(&mut self) -> Option<Stop> {
+        (self.has_sent && self.has_unacknowledged()).then_some(())?;
+        if self.next.psn == self.acked.psn + 1 {
+            return Some(Stop::Failed(IBV_WC_LOC_QP_OP_ERR));
+        }
+        self.go_back();
+        self.goes_alone = true;
+        Some(Stop::Yield)
     }
 
     /// Takes the oldest WQE's packets before `psn` as acknowledged.
@@ -291,7 +308,7 @@ impl Sender {
         max_window: u64,
         now: Duration,
     ) -> Result<bool, Stop> {
-        if self.timers.is_overdue {
+        if self.timers.is_overdue || self.must_ask {
             return Ok(true);
         }
         if self.allowance < Some(span) {
@@ -325,7 +342,8 @@ impl Sender {
         let at_max_rd_atomic = wqe.opcode.is_answered()
             && self.rd_atomics.len() >= work.path().max_rd_atomic.max(1).into();
         let burst = left.min(BURST - index % BURST).min(window);
-        if fenced || at_max_rd_atomic || in_flight > 0 && in_flight + span.max(burst) > window {
+        let is_full = !self.must_ask && in_flight > 0 && in_flight + span.max(burst) > window;
+        if fenced || at_max_rd_atomic || is_full {
             return Err(Stop::AwaitAck);
         }
         if !output.has_room(reliable) {
@@ -341,7 +359,7 @@ impl Sender {
         let wants_ack = reliable
             && (self.take_room(span, burst, max_window, now)?
                 || wqe.opcode.is_answered()
-                || burst == 1 && (self.must_ask || !is_followed()));
+                || burst == 1 && !is_followed());
         if index == 0 && self.next.psn == self.sent {
             self.splitter.choose(number, wqe);
         }
@@ -353,7 +371,7 @@ impl Sender {
         })?;
 
         self.is_unasked = reliable && !wants_ack;
-        self.must_ask &= !wants_ack;
+        (self.must_ask, self.has_sent) = (false, true);
         if self.next.psn < self.sent {
             output.count(Counter::Retransmits);
         } else if wants_ack {
@@ -388,7 +406,7 @@ impl Sender {
             (self.next, self.started) = (self.acked, work.oldest());
         }
         self.check_timers(&work.path().retry, output, now);
-        (self.allowance, self.must_ask) = (Some(0), self.is_unasked);
+        (self.allowance, self.must_ask, self.has_sent) = (Some(0), self.is_unasked, false);
         let stop = self.send_some(max_window, work, output, now);
         if self.connection.transport.is_reliable() {
             let is_queued = self.allowance.is_none();
@@ -434,7 +452,7 @@ impl Sender {
         if has_ended && self.is_unasked && self.next.number != self.acked.number {
             // The packet that was to ask has not followed after all, so a probe must.
             self.go_back();
-            (self.goes_alone, self.is_unasked) = (true, false);
+            self.goes_alone = true;
             return Stop::Yield;
         }
         match stop {

@@ -102,7 +102,8 @@ impl Sender {
         output: &impl Output,
         now: Duration,
     ) {
-        let has_passed = |time: Option<Duration>| time.is_some_and(|time| time <= now);
+        let heard = output.drained_at().unwrap_or(now);
+        let has_passed = |time: Option<Duration>| time.is_some_and(|time| time <= heard);
         if !has_passed(self.timers.due) {
             return;
         }

@@ -20,6 +20,7 @@ const FAST: Scenario = Scenario {
     delay: 10 * US,
     lost: 0,
     reordered: 0,
+    stalled: 0,
     is_alive: |_, _| true,
 };
 
@@ -98,6 +99,16 @@ fn loss_does_not_wait_for_the_timeout() {
     fills(50, lossy);
     fills(30, Scenario { opcode: Opcode::Read, ..lossy });
     fills(40, Scenario { reordered: 10, ..lossy });
+}
+
+/// With no time-out, nothing would draw an acknowledgement that no packet has asked for.
+#[test]
+fn a_sender_that_is_held_up_still_asks_for_acknowledgements() {
+    let retry = RetryPolicy { timeout: 0, ..RETRY };
+    for (packets, requests, stalled) in [(1, 200, 500), (100, 2, 500), (7, 30, 990), (40, 5, 100)] {
+        let held_up = Scenario { packets, requests, stalled, retry, queue: 100_000, ..SLOW };
+        fills(50, Scenario { qps_each: 20, ..held_up });
+    }
 }
 
 #[test]

@@ -26,6 +26,8 @@ pub struct Scenario {
     /// Of 1,000 packets, how many are lost, and how many are passed by others.
     pub lost: u32,
     pub reordered: u32,
+    /// Of 1,000 times, how often a sender is told to wait.
+    pub stalled: u32,
     /// Whether the responder of a QP answers at a time.
     pub is_alive: fn(usize, u64) -> bool,
 }
@@ -64,7 +66,7 @@ impl Network {
 
 impl Output for Network {
     fn has_room(&mut self, _: bool) -> bool {
-        true
+        !self.strikes(self.scenario.stalled)
     }
 
     fn send<E>(

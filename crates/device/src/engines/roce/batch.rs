@@ -11,6 +11,7 @@ use softhca_types::{Counter, Result, Route, require};
 use softhca_wire::{MAX_BATCH_BYTES, MAX_BATCH_PACKETS};
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 /// More batches than this that the socket has no room for are dropped.
@@ -36,6 +37,7 @@ pub struct Batch<'a> {
     backlog: &'a mut VecDeque<(Vec<u8>, usize)>,
     too_long: &'a mut bool,
     cleared_at: Duration,
+    drained_at: &'a AtomicU64,
     pub ecn: &'a mut Ecn,
     own: &'a SegmentHeader,
     device: u32,
@@ -79,6 +81,7 @@ impl TxQueue {
             backlog,
             too_long,
             cleared_at: *cleared_at,
+            drained_at: &port.fabric.links.drained_at,
             ecn,
             own: port.fabric.segment.header(),
             device: port.device,
@@ -129,6 +132,10 @@ impl Output for Batch<'_> {
 
     fn cleared_at(&self) -> Option<Duration> {
         self.backlog.is_empty().then_some(self.cleared_at)
+    }
+
+    fn drained_at(&self) -> Option<Duration> {
+        Some(Duration::from_nanos(self.drained_at.load(Relaxed)))
     }
 
     fn send<E>(

@@ -47,6 +47,8 @@ pub struct Engine {
     /// When the last message came, unless it has been answered.
     message_at: Option<Duration>,
     prompt_answers: u32,
+    /// Whether its answer has already been counted as late.
+    is_late: bool,
 }
 
 fn route_of(path: &QpPath) -> Route {
@@ -73,6 +75,7 @@ impl Engine {
             destination: Destination::new(port.fabric.clone(), path, home.clone()),
             message_at: None,
             prompt_answers: 0,
+            is_late: false,
         }))
     }
 
@@ -176,7 +179,7 @@ impl Engine {
                 }
                 (Kind::Request(_), ..) => {
                     self.receiver.receive(header, payload, &mut self.destination, &mut batch);
-                    self.message_at = header.last.then_some(now);
+                    (self.message_at, self.is_late) = (header.last.then_some(now), false);
                 }
                 (_, Some((sender, requester))) => {
                     let work = &mut SendQueue::new(requester, fabric);
@@ -217,7 +220,7 @@ impl Engine {
         self.receiver.answer(&mut self.destination, &mut batch);
         drop(batch);
 
-        if answered || held_back {
+        if (answered || held_back) && !std::mem::replace(&mut self.is_late, !answered) {
             let prompt =
                 answered && self.message_at.take().is_some_and(|time| now - time < PROMPTLY);
             self.prompt_answers = match prompt {
@@ -226,10 +229,9 @@ impl Engine {
                 false => 0,
             };
         }
-        let awaits = sending.is_some_and(|(sender, _)| sender.has_unacknowledged());
-        // A packet that is too long for the interface will never get through.
-        let too_long = std::mem::take(&mut self.tx.too_long) && awaits && answered;
-        if too_long { Stop::Failed(IBV_WC_LOC_QP_OP_ERR) } else { stop }
+        let sending = sending.filter(|_| self.tx.too_long);
+        self.tx.too_long = false;
+        sending.and_then(|(sender, _)| sender.note_too_long()).unwrap_or(stop)
     }
 }
 
