@@ -7,6 +7,7 @@
 #include <glob.h>
 #include <limits.h>
 #include <signal.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/statvfs.h>
 #include <sys/xattr.h>
@@ -155,6 +156,24 @@ TEST(folders_list_our_entries_beside_the_machines)
 		}
 		free(list);
 		CHECK_EQ(found, 1);
+	}
+}
+
+TEST(the_last_descriptor_still_lists_a_folder)
+{
+	static const char *folders[] = { "/dev", "/sys/class", DEVICE };
+	int spare = dup(0);
+
+	CHECK_OK(close(spare));
+	CHECK_OK(setrlimit(RLIMIT_NOFILE, &(struct rlimit){ spare + 1, spare + 1 }));
+	FOR_EACH(folder, folders) {
+		DIR *stream = MUST(opendir(*folder));
+		int count = 0;
+
+		while (readdir(stream))
+			count++;
+		CHECK_GE(count, 5);
+		CHECK_OK(closedir(stream));
 	}
 }
 

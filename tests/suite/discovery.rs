@@ -162,6 +162,33 @@ fn another_namespaces_dev_is_listed_as_it_is() {
 }
 
 #[test]
+fn a_copy_of_the_fabric_is_an_ordinary_folder() {
+    let sandbox = Sandbox::new();
+    let script = r#"mkdir copy; cp -a "$SOFTHCA_DIR" copy; cd copy/*/view/sys/class/infiniband
+                    rm softhca0; touch other; ls; /bin/pwd | grep -o /copy/"#;
+    assert_eq!(words(shell(&sandbox, script)), "other /copy/");
+}
+
+#[test]
+fn a_node_leads_to_no_other_file() {
+    let sandbox = Sandbox::new();
+    let script = r#"echo kept >file; ln -s "$PWD/file" "$SOFTHCA_DIR/view/dev/infiniband/umad0"
+                    dd if=/dev/null of=/dev/infiniband/umad0 2>/dev/null || cat file"#;
+    assert_eq!(words(shell(&sandbox, script)), "kept");
+}
+
+/// A file stands for the attribute of a real device, which the tree has only a link to.
+#[test]
+fn what_the_tree_only_links_to_can_be_written() {
+    let sandbox = Sandbox::new();
+    let script = format!(
+        r#"mkdir real; touch real/node_desc; ln -s "$PWD/real" "$SOFTHCA_DIR/view{CLASS}/mlx5_0"
+           echo mine >{CLASS}/mlx5_0/node_desc; cat real/node_desc"#
+    );
+    assert_eq!(words(shell(&sandbox, &script)), "mine");
+}
+
+#[test]
 fn the_tree_follows_the_interface_with_no_service_running() {
     let Some(network) = Network::new() else { return };
     let host = &network.hosts[0];

@@ -53,11 +53,10 @@ unsafe fn search(
         }
         let functions = (&raw mut (*found).functions).cast::<std::mem::MaybeUninit<_>>();
         let theirs = functions.read();
-        if flags & GLOB_ALTDIRFUNC != 0 {
-            if is_old {
-                (*found).functions[LSTAT] = (*found).functions[STAT];
+        if flags & GLOB_ALTDIRFUNC == 0 {
+            if !is_old && !may_concern_us(CStr::from_ptr(pattern)) {
+                return real(pattern, flags, on_error, found);
             }
-        } else if may_concern_us(CStr::from_ptr(pattern)) {
             use {super::listing as dir, crate::stat};
             (*found).functions = [
                 dir::closedir as _,
@@ -66,8 +65,9 @@ unsafe fn search(
                 stat::lstat as _,
                 stat::stat as _,
             ];
-        } else {
-            return real(pattern, flags, on_error, found);
+        }
+        if is_old {
+            (*found).functions[LSTAT] = (*found).functions[STAT];
         }
         let result = real(pattern, flags | GLOB_ALTDIRFUNC, on_error, found);
         functions.write(theirs as std::mem::MaybeUninit<[*const c_void; 5]>);

@@ -6,7 +6,9 @@ use super::{Path, fabric, redirected};
 use crate::next::hooks;
 use crate::{errno, fail};
 use libc::{AT_FDCWD, DIR, c_int, c_long, c_void, dirent64};
-use rustix::fs::{Dir, FileType, Mode, OFlags};
+use rustix::fd::{AsFd, AsRawFd, BorrowedFd};
+use rustix::fs::{CWD, Dir, DirEntry, FileType, Mode, OFlags, fstat, openat, stat};
+use rustix::io::Result;
 use softhca_control::view::{is_own, shared_folders};
 use std::ffi::CStr;
 use std::ptr::null_mut;
@@ -40,46 +42,56 @@ unsafe fn listing_of<'a>(stream: *mut DIR) -> Option<&'a mut Listing> {
     unsafe { slot_of(stream)?.1.load(Relaxed).as_mut() }
 }
 
+/// # Safety
+/// `stream` stays open while the result lives.
+unsafe fn fd_of<'a>(stream: *mut DIR) -> BorrowedFd<'a> {
+    // SAFETY: the caller's promise.
+    unsafe { BorrowedFd::borrow_raw(libc::dirfd(stream)) }
+}
+
 /// Puts softhca9 before softhca10.
 fn sort_key(name: &[u8]) -> (Vec<u8>, usize, Vec<u8>) {
     let digits = name.iter().rev().take_while(|byte| byte.is_ascii_digit()).count();
     (name[..name.len() - digits].to_vec(), digits, name.to_vec())
 }
 
-fn read(folder: &CStr) -> impl Iterator<Item = rustix::fs::DirEntry> + use<> {
-    let opened = rustix::fs::open(folder, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty());
-    opened.and_then(Dir::new).into_iter().flatten().map_while(Result::ok)
+fn read(dir: BorrowedFd, folder: &CStr) -> Result<Vec<DirEntry>> {
+    Dir::new(openat(dir, folder, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?)?.collect()
 }
 
 impl Listing {
-    /// `None` if the folder that is open as `fd` needs none.
-    fn of(fd: c_int) -> Option<Listing> {
-        let real = fabric().and_then(|_| resolve::path_of(fd))?;
+    /// `None` if the open folder needs none, or if that cannot be made.
+    fn of(fd: BorrowedFd) -> Option<Listing> {
+        let real = fabric().and_then(|_| resolve::path_of(fd.as_raw_fd()))?;
         let own = resolve::is_marked(real.as_c_str()).then(|| resolve::shown(&real)).flatten();
         let folder = own.unwrap_or(&real);
-        let is_shared = own.is_none() && shared_folders().any(|it| it.as_bytes() == folder);
+        // Another mount namespace's has the same path.
+        let is_here = || Some(resolve::is_same(&fstat(fd).ok()?, &stat(real.as_c_str()).ok()?));
+        let is_shared = own.is_none()
+            && shared_folders().any(|it| it.as_bytes() == folder)
+            && is_here() == Some(true);
         let folder = (is_shared || is_own(folder)).then(|| Text::of(&[folder]))??;
         softhca_os::heap::check_malloc().ok()?;
         let mut listing = Listing { folder, entries: Vec::new(), next: 0 };
-        listing.rewind();
-        Some(listing)
+        listing.rewind(fd).map(|()| listing)
     }
 
-    fn rewind(&mut self) {
-        let is_ours = |entry: &rustix::fs::DirEntry| {
+    /// If it fails, the old entries stay.
+    fn rewind(&mut self, fd: BorrowedFd) -> Option<()> {
+        self.next = 0;
+        let is_ours = |entry: &DirEntry| {
             Text::of(&[&self.folder, b"/", entry.file_name().to_bytes()])
                 .is_some_and(|it| is_own(&it))
         };
-        let view = resolve::in_view(&self.folder);
-        let mut found: Vec<_> =
-            view.iter().flat_map(|it| read(it.as_c_str())).filter(is_ours).collect();
+        let mut found = read(fd, c".").ok()?;
         if !is_own(&self.folder) {
-            found.extend(read(self.folder.as_c_str()));
+            let view = read(CWD, resolve::in_view(&self.folder)?.as_c_str()).ok()?;
+            found.extend(view.into_iter().filter(is_ours));
         }
         found.sort_by_cached_key(|entry| sort_key(entry.file_name().to_bytes()));
         found.dedup_by(|a, b| a.file_name() == b.file_name());
         let has_nodes = self.folder.starts_with(b"/dev/");
-        let convert = |(at, entry): (usize, &rustix::fs::DirEntry)| {
+        let convert = |(at, entry): (usize, &DirEntry)| {
             let (name, kind) = (entry.file_name().to_bytes(), entry.file_type());
             let kind =
                 if has_nodes && kind.is_symlink() { FileType::CharacterDevice } else { kind };
@@ -95,7 +107,8 @@ impl Listing {
                 d_name: std::array::from_fn(|at| name.get(at).map_or(0, |&byte| byte as _)),
             }
         };
-        (self.entries, self.next) = (found.iter().enumerate().map(convert).collect(), 0);
+        self.entries = found.iter().enumerate().map(convert).collect();
+        Some(())
     }
 
     fn read(&mut self) -> *mut dirent64 {
@@ -111,8 +124,7 @@ impl Listing {
 unsafe fn opened(stream: *mut DIR) -> *mut DIR {
     let saved = *errno();
     // SAFETY: the caller's promise.
-    let listing =
-        (!stream.is_null()).then(|| Listing::of(unsafe { libc::dirfd(stream) })).flatten();
+    let listing = (!stream.is_null()).then(|| Listing::of(unsafe { fd_of(stream) })).flatten();
     // Acquire: pairs with `closing`.
     let claim =
         |at: &usize| OPEN[*at].0.compare_exchange(null_mut(), stream, Acquire, Relaxed).is_ok();
@@ -160,14 +172,13 @@ unsafe fn scan(
     filter: Filter,
     order: Compare,
 ) -> Option<c_int> {
-    use rustix::fd::{AsRawFd, BorrowedFd};
     // SAFETY: the caller's promise. The program frees what it is given, so that comes from malloc.
     unsafe {
         let (mut buffer, flags) = (None, OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC);
         (!path.is_null() && dir != -1 && fabric().is_some()).then_some(())?;
         let path = CStr::from_ptr(redirected(dir, path, &mut buffer));
-        let folder = rustix::fs::openat(BorrowedFd::borrow_raw(dir), path, flags, Mode::empty());
-        let mut entries = Listing::of(folder.ok()?.as_raw_fd())?.entries;
+        let folder = openat(BorrowedFd::borrow_raw(dir), path, flags, Mode::empty());
+        let mut entries = Listing::of(folder.ok()?.as_fd())?.entries;
         entries.retain(|entry| filter.is_none_or(|filter| filter(entry) != 0));
         let array = libc::calloc(entries.len() + 1, size_of::<usize>()).cast::<*mut dirent64>();
         let copy = |(at, entry): (usize, &dirent64)| {
@@ -211,7 +222,7 @@ hooks! {
             result.write(entry.map_or(null_mut(), |entry| libc::memcpy(room.cast(), std::ptr::from_ref(entry).cast(), len(entry)).cast()));
             0
         });
-    [rewinddir] (stream: *mut DIR) -> () = |real| { listing_of(stream).map(Listing::rewind); real(stream) };
+    [rewinddir] (stream: *mut DIR) -> () = |real| { listing_of(stream).and_then(|it| it.rewind(fd_of(stream))); real(stream) };
     [telldir] (stream: *mut DIR) -> c_long =
         |real| listing_of(stream).map_or_else(|| real(stream), |listing| listing.next as c_long);
     [seekdir] (stream: *mut DIR, place: c_long) -> () =

@@ -6,6 +6,7 @@ mod listing;
 mod live;
 mod resolve;
 mod walk;
+mod working_folder;
 
 use crate::next::hooks;
 use crate::{cm, fail, guest};
@@ -54,18 +55,23 @@ fn may_list_devices() -> bool {
     is_guest || !fabric_dir().is_some_and(is_planted)
 }
 
-/// The path that the program means, if that needs our help. One by way of SYSFS_PATH does when it
-/// is a guest's, or a counter's.
+/// `None` for an ordinary path, at the cost of little stack and no system call.
 ///
 /// # Safety
 /// `path` is null or a C string.
-#[inline]
-unsafe fn meant(dir: c_int, path: Path) -> Option<Text> {
+#[inline(never)]
+unsafe fn suspect<'a>(dir: c_int, path: Path) -> Option<&'a CStr> {
     // SAFETY: the caller's promise.
     let path = (!path.is_null()).then(|| unsafe { CStr::from_ptr(path) })?;
     if path == c"/dev/userfaultfd" {
         crate::SEEN.userfaultfd.store(true, std::sync::atomic::Ordering::SeqCst);
     }
+    resolve::may_go_astray(dir, path).then_some(path)
+}
+
+/// The path that the program means, if that needs our help. One by way of SYSFS_PATH does when it
+/// is a guest's, or a counter's.
+fn meant(dir: c_int, path: &CStr) -> Option<Text> {
     let in_fabric =
         || path.to_bytes().strip_prefix(fabric()?).filter(|it| it.starts_with(b"/sys/"));
     match resolve::contains(path, c"/sys/class/").then(in_fabric).flatten() {
@@ -83,10 +89,14 @@ fn keep(file: Option<Text>, buffer: &mut Buffer) -> Option<Path> {
 ///
 /// # Safety
 /// `path` is null or a C string.
-#[inline(never)]
 pub unsafe fn redirected(dir: c_int, path: Path, buffer: &mut Buffer) -> Path {
     // SAFETY: the caller's promise.
-    unsafe { meant(dir, path) }.and_then(|meant| keep(backing(&meant), buffer)).unwrap_or(path)
+    unsafe { suspect(dir, path) }.and_then(|path| redirect(dir, path, buffer)).unwrap_or(path)
+}
+
+#[inline(never)]
+fn redirect(dir: c_int, path: &CStr, buffer: &mut Buffer) -> Option<Path> {
+    keep(backing(&meant(dir, path)?), buffer)
 }
 
 enum Opening {
@@ -99,27 +109,33 @@ enum Opening {
 ///
 /// # Safety
 /// `path` is null or a C string.
-#[inline(never)]
 unsafe fn opening(dir: c_int, path: Path, writes: bool, buffer: &mut Buffer) -> Opening {
     // SAFETY: the caller's promise.
-    let Some(meant) = (unsafe { meant(dir, path) }) else { return Opening::File(path) };
+    let suspect = unsafe { suspect(dir, path) };
+    suspect.and_then(|path| prepare(dir, path, writes, buffer)).unwrap_or(Opening::File(path))
+}
+
+#[inline(never)]
+fn prepare(dir: c_int, path: &CStr, writes: bool, buffer: &mut Buffer) -> Option<Opening> {
+    let meant = meant(dir, path)?;
     if &*meant == cm::DEVICE {
-        return Opening::Channel;
+        return Some(Opening::Channel);
     }
     if is_own(&meant) && meant.starts_with(b"/sys/") {
-        // No attribute can be set, even by root.
-        if writes {
-            return Opening::Refused;
+        // No attribute of ours can be set, even by root. A link may lead to a real one.
+        if writes && resolve::canonical(&meant).is_none_or(|file| is_own(&file)) {
+            return Some(Opening::Refused);
         }
         live::refresh(&meant);
     }
-    Opening::File(keep(backing(&meant), buffer).unwrap_or(path))
+    keep(backing(&meant), buffer).map(Opening::File)
 }
 
 /// # Safety
 /// `path` is null or a C string.
 unsafe fn open_with(dir: c_int, path: Path, flags: c_int, real: impl Fn(Path) -> c_int) -> c_int {
-    let (writes, mut buffer) = (flags & (libc::O_ACCMODE | libc::O_TRUNC) != 0, None);
+    let (writes, mut buffer) =
+        (flags & (libc::O_ACCMODE | libc::O_TRUNC | libc::O_CREAT) != 0, None);
     // SAFETY: the caller's promise.
     match unsafe { opening(dir, path, writes, &mut buffer) } {
         Opening::File(path) => real(path),
@@ -153,7 +169,8 @@ unsafe fn realpath_with(
 ) -> *mut c_char {
     // SAFETY: the caller's promise. `to` has room for PATH_MAX bytes, and a `Text` is shorter.
     unsafe {
-        match meant(AT_FDCWD, path).and_then(|meant| resolve::canonical(&meant)) {
+        let meant = suspect(AT_FDCWD, path).and_then(|path| meant(AT_FDCWD, path));
+        match meant.and_then(|meant| resolve::canonical(&meant)) {
             Some(found) if to.is_null() => libc::strdup(found.as_c_str().as_ptr()),
             Some(found) => libc::strcpy(to, found.as_c_str().as_ptr()),
             None => show(real(redirected(AT_FDCWD, path, &mut None))),
@@ -191,7 +208,6 @@ macro_rules! path_hooks {
 path_hooks! {
     [access, eaccess, euidaccess] (; mode: c_int) from AT_FDCWD -> c_int;
     [faccessat] (dir: c_int; mode: c_int, flags: c_int) from dir -> c_int;
-    [chdir] (;) from AT_FDCWD -> c_int;
     [statx] (dir: c_int; flags: c_int, mask: c_uint, found: Pointer) from dir -> c_int;
     [statfs, statfs64, statvfs, statvfs64] (; found: Pointer) from AT_FDCWD -> c_int;
     [pathconf] (; name: c_int) from AT_FDCWD -> i64;

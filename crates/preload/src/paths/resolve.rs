@@ -2,10 +2,12 @@
 //!
 //! Nothing here calls libc's file functions or sets errno, and only a guest allocates.
 
+use super::working_folder::{self, Place};
 use super::{fabric, fabric_dir};
 use libc::{AT_FDCWD, c_int};
 use rustix::fd::AsRawFd;
-use rustix::fs::{CWD, Mode, OFlags};
+use rustix::fs::{CWD, Mode, OFlags, Stat, stat};
+use rustix::io::Errno;
 use softhca_control::guest;
 use softhca_control::view::{FOLDER, is_own};
 use std::ffi::CStr;
@@ -82,7 +84,16 @@ pub fn shown(real: &[u8]) -> Option<&[u8]> {
     // The fabric's path may have links in it, so only its last name is sure to be there.
     let view = Text::of(&[b"/", fabric_dir()?.file_name()?.as_bytes(), b"/", FOLDER.as_bytes()])?;
     let start = real.windows(view.len()).rposition(|part| part == &*view)?;
-    Some(&real[start + view.len()..]).filter(|rest| rest.starts_with(b"/"))
+    let (folder, rest) = real.split_at(start + view.len());
+    rest.starts_with(b"/").then_some(())?;
+    // A copy has that name too. A guest cannot come by this way.
+    let ours = stat(in_view(b"/")?.as_c_str()).ok()?;
+    let found = stat(Text::of(&[folder])?.as_c_str());
+    found.map_or_else(|error| error == Errno::ACCESS, |it| is_same(&it, &ours)).then_some(rest)
+}
+
+pub fn is_same(one: &Stat, other: &Stat) -> bool {
+    (one.st_dev, one.st_ino) == (other.st_dev, other.st_ino)
 }
 
 pub fn in_view(path: &[u8]) -> Option<Text> {
@@ -105,7 +116,8 @@ pub fn backing(path: &[u8]) -> Option<Text> {
         && let Ok(len) = rustix::fs::readlinkat_raw(CWD, file.as_c_str(), &mut target.bytes[..256])
     {
         target.len = len;
-        return Some(target);
+        // The folder may be one that another user has put in place of ours.
+        return [&b"/dev/null"[..], path].contains(&&*target).then_some(target);
     }
     Some(file)
 }
@@ -119,16 +131,26 @@ pub fn canonical(path: &[u8]) -> Option<Text> {
     Text::of(&[if is_node { path } else { shown(&real).unwrap_or(&real) }])
 }
 
-/// Where `path` leads from `dir`, as the program sees it, if the kernel would go astray.
-#[inline]
-pub fn locate(dir: c_int, path: &CStr) -> Option<Text> {
-    let is_inside = dir == AT_FDCWD || HAS_ENTERED.load(Relaxed);
-    let may_leave = is_inside && !path.to_bytes().starts_with(b"/") && contains(path, c"..");
-    if may_leave || is_marked(path) { walk(dir, path, is_inside) } else { None }
+/// Whether `locate` is worth its system calls and its stack.
+pub fn may_go_astray(dir: c_int, path: &CStr) -> bool {
+    let names_a_top = || contains(path, c"sys/") || contains(path, c"dev/");
+    match path.to_bytes().first() {
+        None => false,
+        Some(b'/') => is_marked(path) && names_a_top(),
+        _ if dir != AT_FDCWD => {
+            is_marked(path) || HAS_ENTERED.load(Relaxed) && contains(path, c"..")
+        }
+        _ => match working_folder::place() {
+            Place::Inside => true,
+            Place::Near => is_marked(path),
+            Place::Far => is_marked(path) && names_a_top(),
+        },
+    }
 }
 
-#[cold]
-fn walk(dir: c_int, path: &CStr, may_be_inside: bool) -> Option<Text> {
+/// Where `path` leads from `dir`, as the program sees it, if the kernel would go astray.
+pub fn locate(dir: c_int, path: &CStr) -> Option<Text> {
+    let may_be_inside = dir == AT_FDCWD || HAS_ENTERED.load(Relaxed);
     fabric()?;
     let (mut here, bytes) = (Text::of(&[])?, path.to_bytes());
     if !bytes.starts_with(b"/") {

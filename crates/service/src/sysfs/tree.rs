@@ -102,7 +102,10 @@ impl Node {
                 if fs::read(path)? == *bytes {
                     return Ok(());
                 }
+                // In place, for programs that keep it open.
+                fs::set_permissions(path, mode(0o644))?;
                 let file = File::options().write(true).open(path)?;
+                file.set_permissions(mode(0o444))?;
                 file.write_all_at(bytes, 0).and_then(|()| file.set_len(bytes.len() as u64))
             }
             _ => {
@@ -110,7 +113,7 @@ impl Node {
                 match self {
                     Node::Link(target) => symlink(target, draft)?,
                     Node::File(bytes) => fs::write(draft, bytes)
-                        .and_then(|()| fs::set_permissions(draft, mode(0o644)))?,
+                        .and_then(|()| fs::set_permissions(draft, mode(0o444)))?,
                 }
                 fs::rename(draft, path)
             }
