@@ -143,6 +143,18 @@ pub fn as_root(sandbox: &Sandbox, program: impl AsRef<OsStr>) -> Cmd<'_> {
 }
 
 #[test]
+fn a_stopped_service_does_not_keep_a_program_from_changing_user() {
+    let Some(sandbox) = sandbox() else { return };
+    let script = format!(
+        "softhca serve --fabric held & until softhca status --fabric held | grep -q active; do sleep 0.05; done
+         softhca run --fabric held -- sh -c 'kill -STOP $0; setpriv --reuid={STRANGER} id -u' $!
+         kill -KILL $!"
+    );
+    let output = as_root(&sandbox, "sh").args(["-c", &script]).succeeds();
+    output.stdout_has(&format!("{STRANGER}\n"));
+}
+
+#[test]
 fn only_roots_own_descendants_are_guests_of_its_fabric() {
     let Some(sandbox) = sandbox() else { return };
     // It outwaits an idle service, which it could not start again.
@@ -161,10 +173,8 @@ fn only_roots_own_descendants_are_guests_of_its_fabric() {
     let variables = as_root(&sandbox, "softhca").arg("env").succeeds().stdout;
     for line in ["ibv_devinfo", "rping -c -a 127.0.0.1", "rdma link", "ls \"$SOFTHCA_DIR\"/view"] {
         let output = as_user(STRANGER, with_variables(&sandbox, &variables, line)).output();
-        assert!(
-            !output.status.success() && output.stderr.contains("Permission denied"),
-            "{output}"
-        );
+        let is_told = [REFUSAL, "Permission denied"].iter().any(|it| output.stderr.contains(it));
+        assert!(!output.status.success() && is_told, "{output}");
     }
 
     as_root(&sandbox, "rping").args("-c -C 1 -V -a 127.0.0.1 -p 7174".split(' ')).succeeds();

@@ -3,10 +3,12 @@
 use libc::{c_int, sigset_t};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fd::{AsFd, BorrowedFd, FromRawFd, OwnedFd};
-use rustix::io::retry_on_intr;
+use rustix::io::{Errno, retry_on_intr};
 use rustix::process::{
-    DumpableBehavior, Signal, set_dumpable_behavior, set_parent_process_death_signal,
+    DumpableBehavior, Signal, getpgrp, set_dumpable_behavior, set_parent_process_death_signal,
+    test_kill_process_group,
 };
+use rustix::termios::{tcgetpgrp, tcsetpgrp};
 use std::io;
 use std::mem::{offset_of, zeroed};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
@@ -141,6 +143,25 @@ pub fn die_with_us(command: &mut Command) {
 pub fn send(id: i32, number: c_int) {
     // SAFETY: it touches no memory.
     unsafe { libc::kill(id, number) };
+}
+
+/// Our terminal, if we are in its foreground.
+pub struct Foreground(OwnedFd);
+
+impl Foreground {
+    pub fn find() -> Option<Foreground> {
+        let terminal: OwnedFd = std::fs::File::open("/dev/tty").ok()?.into();
+        (tcgetpgrp(&terminal) == Ok(getpgrp())).then_some(Foreground(terminal))
+    }
+
+    /// Takes it back from a group that has gone. A shell in another PID namespace cannot name ours.
+    pub fn reclaim(self) {
+        if tcgetpgrp(&self.0).and_then(test_kill_process_group) == Err(Errno::SRCH) {
+            // SAFETY: no handler is involved.
+            unsafe { libc::sigprocmask(libc::SIG_BLOCK, &set_of([libc::SIGTTOU]), null_mut()) };
+            let _ = tcsetpgrp(&self.0, getpgrp());
+        }
+    }
 }
 
 /// Ends as a command did: by the same signal, or with its exit code.

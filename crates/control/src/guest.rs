@@ -18,6 +18,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
+use std::thread::sleep;
+use std::time::Duration;
 
 const DESCRIPTORS: &str = "/proc/thread-self/fd";
 
@@ -76,9 +78,18 @@ pub fn invite(dir: &Path) -> io::Result<()> {
     }
     dir.parent().into_iter().chain([dir]).try_for_each(fabric::check_private)?;
     let view = open(&dir.join(view::FOLDER))?;
-    rustix::io::retry_on_intr(|| flock(&view, FlockOperation::LockShared))?;
+    // The service takes the lock for a moment. Nothing here may wait for ever.
+    for attempt in 1.. {
+        match flock(&view, FlockOperation::NonBlockingLockShared) {
+            Err(Errno::WOULDBLOCK) if attempt < 1000 => sleep(Duration::from_millis(1)),
+            locked => {
+                locked?;
+                break;
+            }
+        }
+    }
     // After the lock, so that the service that answers is one that stays.
-    Client::connect(dir, &fabric::command())?;
+    Client::visit(dir)?.map_or_else(|| Client::connect(dir, &fabric::command()), Ok)?;
     hand_down(view)?;
     let drivers = setting::variable(DRIVERS_VARIABLE).unwrap_or_default();
     let ours = std::env::split_paths(&drivers).filter(|driver| driver.ends_with("libsofthca"));

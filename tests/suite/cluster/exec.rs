@@ -120,6 +120,13 @@ s.accept()[0].send(struct.pack('II', 999, 0))";
 }
 
 #[test]
+fn a_folder_that_others_can_write_to_is_no_cluster() {
+    let Some(sandbox) = sandbox() else { return };
+    let script = "chmod 777 /dev/shm/.softhca-cluster; softhca exec node1 true";
+    shell(&sandbox, "", script).output().exits_with(255).stderr_has("only inside");
+}
+
+#[test]
 fn outside_a_cluster_the_commands_say_so() {
     let sandbox = Sandbox::new();
     for (line, code) in [

@@ -80,6 +80,19 @@ fn its_command_has_the_terminal() {
 }
 
 #[test]
+fn an_interactive_shell_gives_the_terminal_back() {
+    let Some(sandbox) = sandbox() else { return };
+    let caller = "
+import os, pty, subprocess
+pid, terminal = pty.fork()
+if pid == 0:
+    subprocess.run(['softhca', 'cluster', 'bash', '--norc', '-ic', 'true; true'], check=True)
+    os._exit(os.tcgetpgrp(0) != os.getpgrp())
+print(os.waitpid(pid, 0)[1])";
+    assert_eq!(sandbox.command("python3").args(["-c", caller]).succeeds().stdout, "0\n");
+}
+
+#[test]
 fn nothing_is_left_behind() {
     let Some(sandbox) = sandbox() else { return };
     let script = "trap 'exit 0' TERM

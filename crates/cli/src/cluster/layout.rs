@@ -27,8 +27,9 @@ pub fn switch_socket() -> PathBuf {
     path("switch.socket")
 }
 
+/// Outside, any user could make the folder.
 pub fn is_inside() -> bool {
-    switch_socket().exists()
+    softhca_control::fabric::check_private(DIR.as_ref()).is_ok() && switch_socket().exists()
 }
 
 pub fn interface(nic: u8) -> String {

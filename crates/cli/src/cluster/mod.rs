@@ -102,8 +102,10 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
         switch::main(Shape { nodes, nics }, &options, far_end);
     };
     drop(far_end);
+    let foreground = signals::Foreground::find();
     let status = attend(&console, command);
     namespaces::end(switch);
+    foreground.into_iter().for_each(signals::Foreground::reclaim);
     Ok(signals::end_like(status?))
 }
 
