@@ -231,7 +231,8 @@ TEST(churn_leaves_nothing_behind_with_fork_init)
 
 	CHECK_OK(ibv_fork_init());
 	ep = endpoint_open(OPTIONS());
-	CHECK_OK(ibv_dereg_mr(ADOPT(ep, memory + 16, PAGE)));
+	/* Pages at the very edge may merge with the mapping next door instead. */
+	CHECK_OK(ibv_dereg_mr(ADOPT(ep, memory + PAGE + 16, PAGE)));
 	before = segment_bytes();
 	FOR_EACH(mr, regions)
 		*mr = ADOPT(ep, memory + (mr - regions) * 4 * PAGE + PAGE + 16, PAGE);
