@@ -3,6 +3,7 @@
 mod exec;
 mod faults;
 mod lifetime;
+mod mpi;
 mod nodes;
 
 use crate::harness::{Cmd, Output, Sandbox, skip};
