@@ -3,9 +3,10 @@
 //! A thread with a core of its own makes no system call here. Yielding starts when a run of empty
 //! polls has been preempted, and stops when nobody takes the core.
 
+use rustix::time::Timespec;
 use softhca_os::{preemptions, timestamp};
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 
 /// How many empty polls lie between two looks at the clock: with a core of our own, and without.
 const SELDOM: u32 = 1024;
@@ -29,6 +30,8 @@ pub struct Spin {
     empty: AtomicU32,
     /// How many more yields there will be, unless a task takes the core. 0 if it is our own.
     yields: AtomicU32,
+    /// Whether the last round of them was taken up.
+    is_shared: AtomicBool,
     looked_at: AtomicU64,
     /// How long the last `SELDOM` polls took.
     pace: AtomicU64,
@@ -105,6 +108,13 @@ impl Spin {
         };
         self.delay.store(delay, Relaxed);
         self.yield_at.store(now + delay, Relaxed);
-        self.yields.store(if was_taken { ROUND } else { yields }, Relaxed);
+        // Between cgroups or sessions, the kernel ignores yields for a slice at a time. It cannot
+        // ignore a sleep.
+        let naps = yields == 0 && self.is_shared.swap(was_taken, Relaxed) && !was_taken;
+        if naps {
+            let _ = rustix::thread::nanosleep(&Timespec { tv_sec: 0, tv_nsec: 1 });
+            self.look();
+        }
+        self.yields.store(if was_taken || naps { ROUND } else { yields }, Relaxed);
     }
 }
