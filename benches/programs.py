@@ -285,8 +285,9 @@ def numbers_in(output: str) -> list[float]:
 
 
 def free_port() -> int:
+    """One that is free on every address, as the servers listen on all."""
     with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
+        probe.bind(("", 0))
         return int(probe.getsockname()[1])
 
 
