@@ -16,11 +16,7 @@ const ASKED: u32 = 1 << 31;
 const OVERDUE: u32 = 1 << 30;
 
 impl Runtime {
-    /// It also waits for a post that is under way on `qpn`, unless that is 0.
     pub fn catch_up(&self, qpn: Qpn) {
-        if qpn == Qpn(0) && !self.needs_help() {
-            return;
-        }
         let (request, ours) = (&self.catch_up_request, ASKED | Qpn::truncate(qpn.0).0);
         let mut has_asked = false;
         // Release and acquire: each thread sees what the other has done so far.
