@@ -38,11 +38,15 @@ impl<'a> Process<'a> {
             .stdout(File::create(log.with_extension("out")).unwrap())
             .stderr(File::create(log.with_extension("err")).unwrap())
             .process_group(0);
-        // SAFETY: prctl is safe to call between fork and exec.
+        // SAFETY: these are safe to call between fork and exec.
         unsafe {
             command.pre_exec(|| {
                 // Also end the command if the test is interrupted and drops nothing.
                 libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL);
+                // A run under `nohup` or in a script's background would hand these down ignored.
+                for signal in [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT] {
+                    libc::signal(signal, libc::SIG_DFL);
+                }
                 Ok(())
             });
         }
