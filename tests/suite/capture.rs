@@ -1,6 +1,8 @@
 //! `--capture` writes what Wireshark decodes as RoCEv2.
 
 use crate::harness::{IPV4, IPV6, Network, Port, Sandbox, both_succeed, run_pair};
+use serde_json::Value;
+use std::collections::BTreeSet;
 use std::path::Path;
 
 /// What tshark makes of one packet.
@@ -8,6 +10,7 @@ use std::path::Path;
 struct Packet {
     /// Empty for IPv4.
     source: String,
+    psn: String,
     summary: String,
 }
 
@@ -16,15 +19,17 @@ fn decode(sandbox: &Sandbox, file: &Path) -> Vec<Packet> {
     // Wireshark guesses at the protocol above, and would take some payloads for a broken one.
     let line = "-n -o ip.check_checksum:TRUE -o udp.check_checksum:TRUE \
                 --disable-protocol rpcordma -T fields \
-                -e frame.protocols -e _ws.expert -e ipv6.src -e _ws.col.Info -r";
+                -e frame.protocols -e _ws.expert -e ipv6.src -e infiniband.bth.psn \
+                -e _ws.col.Info -r";
     let tshark = sandbox.command("tshark").args(line.split(' ')).arg(file);
     let output = tshark.env("HOME", sandbox.dir()).succeeds();
     let packet = |line: &str| {
-        let [layers, complaint, source, summary] = line.split('\t').collect::<Vec<_>>()[..] else {
+        let [layers, complaint, source, psn, summary] = line.split('\t').collect::<Vec<_>>()[..]
+        else {
             panic!("{line}");
         };
         assert!(layers.contains(":udp:infiniband") && complaint.is_empty(), "{line}");
-        Packet { source: source.into(), summary: summary.into() }
+        Packet { source: source.into(), psn: psn.into(), summary: summary.into() }
     };
     output.stdout.lines().map(packet).collect()
 }
@@ -33,8 +38,14 @@ fn count(packets: &[Packet], text: &str) -> usize {
     packets.iter().filter(|packet| packet.summary.contains(text)).count()
 }
 
-/// Runs three rounds of rping, with `--capture` on the sides that have a file.
-fn rping(hosts: [&Sandbox; 2], files: [Option<&Path>; 2], address: &str) {
+fn retransmits(host: &Sandbox) -> usize {
+    let output = host.run_line("softhca status --json").succeeds();
+    output.stdout.parse::<Value>().unwrap()["counters"]["retransmits"].as_u64().unwrap() as usize
+}
+
+/// Runs three rounds of rping, with `--capture` on the sides that have a file. Returns how many
+/// packets were sent again: a side that waits for a core gets probes.
+fn rping(hosts: [&Sandbox; 2], files: [Option<&Path>; 2], address: &str) -> usize {
     let port = Port::reserve();
     let side = |at: usize, role| {
         let command =
@@ -45,34 +56,39 @@ fn rping(hosts: [&Sandbox; 2], files: [Option<&Path>; 2], address: &str) {
     let server = side(0, "-s");
     server.wait_until("the server listens", |_| hosts[0].has_cm_listener(port.number));
     both_succeed(server, side(1, "-c"));
+    retransmits(hosts[0]) + if std::ptr::eq(hosts[0], hosts[1]) { 0 } else { retransmits(hosts[1]) }
 }
 
-/// Each step of the connection is there once, and in order.
+/// Each step of the connection is there in order, and once for each time that it was sent.
 #[track_caller]
-fn check_rping(packets: &[Packet]) {
+fn check_rping(packets: &[Packet], resent: usize) {
     let steps =
         ["ConnectRequest", "ConnectReply", "ReadyToUse", "Read Request", "DisconnectRequest"];
     let places = steps.map(|step| packets.iter().position(|packet| packet.summary.contains(step)));
     assert!(places[0] == Some(0) && places.is_sorted(), "{packets:#?}");
-    let kinds = ["ConnectRequest", "Send Only", "Read Request", "Read Response", "Write Only"];
-    assert_eq!(kinds.map(|kind| count(packets, kind)), [1, 12, 3, 3, 3], "{packets:#?}");
+    let distinct = BTreeSet::from_iter(packets.iter().map(|packet| (&packet.summary, &packet.psn)));
+    let kinds = ["ConnectRequest", "Send Only", "Read Request", "Write Only", "Read Response"];
+    let found = kinds.map(|kind| distinct.iter().filter(|packet| packet.0.contains(kind)).count());
+    assert_eq!(found, [1, 12, 3, 3, 3], "{packets:#?}");
+    let repeats: usize = (0..4).map(|at| count(packets, kinds[at]) - found[at]).sum();
+    assert!(repeats <= resent, "{resent} were sent again: {packets:#?}");
 }
 
 #[test]
 fn one_fabric_shows_its_connection_set_up() {
     let Some(host) = Sandbox::lone_host(&[]) else { return };
     let file = host.dir().join("rping.pcapng");
-    rping([&host; 2], [Some(&file); 2], IPV4[0]);
-    check_rping(&decode(&host, &file));
+    let resent = rping([&host; 2], [Some(&file); 2], IPV4[0]);
+    check_rping(&decode(&host, &file), resent);
 }
 
 #[test]
 fn one_host_records_both_directions() {
     let Some(Network { hosts }) = &Network::new() else { return };
     let file = hosts[0].dir().join("rping.pcapng");
-    rping(hosts.each_ref(), [Some(&file), None], IPV6[0]);
+    let resent = rping(hosts.each_ref(), [Some(&file), None], IPV6[0]);
     let packets = decode(&hosts[0], &file);
-    check_rping(&packets);
+    check_rping(&packets, resent);
     assert_eq!([&packets[0].source, &packets[1].source], [IPV6[1], IPV6[0]]);
 }
 
@@ -80,8 +96,8 @@ fn one_host_records_both_directions() {
 fn two_hosts_share_a_file_and_repeat_nothing() {
     let Some(Network { hosts }) = &Network::new() else { return };
     let file = hosts[0].dir().join("rping.pcapng");
-    rping(hosts.each_ref(), [Some(&file); 2], IPV4[0]);
-    check_rping(&decode(&hosts[0], &file));
+    let resent = rping(hosts.each_ref(), [Some(&file); 2], IPV4[0]);
+    check_rping(&decode(&hosts[0], &file), resent);
 }
 
 #[test]
