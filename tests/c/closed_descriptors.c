@@ -1,4 +1,5 @@
 /* Programs that close descriptors which they did not open, reuse the numbers, or exec. */
+#include <dirent.h>
 #include <fcntl.h>
 #include <netinet/in.h>
 #include <signal.h>
@@ -21,6 +22,19 @@ struct bait {
 	ino_t inode;
 };
 
+/* A thread that has checked a number and not yet used it cannot know that it has changed hands. */
+static void let_uses_finish(void)
+{
+	DIR *threads = MUST(opendir("/proc/self/task"));
+
+	for (struct dirent *entry; (entry = readdir(threads));) {
+		pid_t thread = atoi(entry->d_name);
+
+		WAIT_UNTIL(!thread || thread == gettid() || is_asleep(thread));
+	}
+	closedir(threads);
+}
+
 static struct bait take_every_number(int kept)
 {
 	struct bait bait = { kept };
@@ -30,6 +44,7 @@ static struct bait take_every_number(int kept)
 	for (int fd = 3; fd < TOP; fd++)
 		if (fd != kept)
 			close(fd);
+	let_uses_finish();
 	CHECK_OK(socketpair(AF_UNIX, SOCK_DGRAM | SOCK_NONBLOCK, 0, ends));
 	CHECK_EQ(write(ends[1], "for the program", 16), 16);
 	bait.far_end = fcntl(ends[1], F_DUPFD, TOP);

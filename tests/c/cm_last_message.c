@@ -7,6 +7,7 @@
 #include <sys/wait.h>
 
 #include "cm.h"
+#include "support/usage.h"
 
 MODES(packets);
 
@@ -43,18 +44,6 @@ static void send_and_hear_of_the_end(struct rdma_cm_id *id, struct ibv_cq *cq, s
 	CHECK(has_event);
 	CHECK_EQ(found, 1);
 	CHECK_EQ(wc.status, IBV_WC_SUCCESS);
-}
-
-static bool is_asleep(pid_t thread)
-{
-	char path[32], state;
-	FILE *file;
-
-	snprintf(path, sizeof(path), "/proc/%d/stat", thread);
-	file = MUST(fopen(path, "r"));
-	CHECK_EQ(fscanf(file, "%*d %*s %c", &state), 1);
-	fclose(file);
-	return state == 'S';
 }
 
 static void stop_thread(pid_t thread)

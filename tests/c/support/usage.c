@@ -40,6 +40,21 @@ long status_field(pid_t pid, const char *name)
 	return atol(text + strlen(name));
 }
 
+bool is_asleep(pid_t thread)
+{
+	char path[32], state;
+	FILE *file;
+
+	snprintf(path, sizeof(path), "/proc/%d/stat", thread);
+	file = fopen(path, "r");
+	if (!file)
+		return true;
+	if (fscanf(file, "%*d (%*[^)]) %c", &state) != 1)
+		state = 'S';
+	fclose(file);
+	return state == 'S';
+}
+
 pid_t service_pid(void)
 {
 	char path[4096];
