@@ -106,15 +106,17 @@ static void use_device_once(struct peer *peer)
 TEST(closing_the_device_releases_everything)
 {
 	struct peer *peer = peer_fork();
-	struct usage unused = usage_of(getpid()), used_once;
+	struct usage unused = usage_of(getpid()), used;
 
-	use_device_once(peer);
-	WAIT_UNTIL(usage_of(getpid()).threads == unused.threads);
-	used_once = usage_of(getpid());
-	CHECK_EQ(used_once.descriptors, unused.descriptors);
+	/* The device's heap is touched bit by bit. */
 	for (int cycle = 0; cycle < 50; cycle++)
 		use_device_once(peer);
-	check_flat(getpid(), used_once);
+	WAIT_UNTIL(usage_of(getpid()).threads == unused.threads);
+	used = usage_of(getpid());
+	CHECK_EQ(used.descriptors, unused.descriptors);
+	for (int cycle = 0; cycle < 200; cycle++)
+		use_device_once(peer);
+	check_flat(getpid(), used);
 }
 
 TEST(signals_are_left_alone)
