@@ -18,9 +18,11 @@ pub(super) struct Splitter {
 }
 
 fn target(wqe: &Wqe) -> Option<((Key, Qpn), Range<u64>)> {
-    let range = wqe.remote_addr..wqe.remote_addr.checked_add(wqe.len)?;
-    // The key of an empty WRITE is not checked.
-    (wqe.opcode == Opcode::Write && wqe.len > 0).then_some(((wqe.rkey, wqe.destination), range))
+    // A SEND's address may be uninitialised, and the key of an empty WRITE is not checked.
+    if wqe.opcode != Opcode::Write || wqe.len == 0 {
+        return None;
+    }
+    Some(((wqe.rkey, wqe.destination), wqe.remote_addr..wqe.remote_addr.checked_add(wqe.len)?))
 }
 
 fn place(number: u32) -> (usize, u32) {
