@@ -114,7 +114,7 @@ TEST_EACH_API(destroyed_peer_exceeds_the_retries)
 /* A death takes a moment to be noticed, and until then work may seem to succeed. */
 static void kill_under_traffic(enum ibv_wr_opcode opcode)
 {
-	struct endpoint *ep = connect_pair(OPTIONS(.timeout = 14, .retry_cnt = 1));
+	struct endpoint *ep = connect_pair(OPTIONS(.timeout = short_timeout(), .retry_cnt = 1));
 	struct ibv_wc wc;
 
 	if (!ep->initiator) {

@@ -8,7 +8,7 @@ MODES(each_mode);
 
 #define DOMAIN_FILE "domain"
 #define LENGTH 5000
-#define XRC_OPTIONS OPTIONS(.type = IBV_QPT_XRC_SEND, .timeout = 14, .retry_cnt = 3)
+#define XRC_OPTIONS OPTIONS(.type = IBV_QPT_XRC_SEND, .timeout = short_timeout(), .retry_cnt = 3)
 
 /* Each process that receives has one of each. */
 static struct ibv_xrcd *xrcd;

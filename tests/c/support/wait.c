@@ -11,6 +11,11 @@
 /* Spinning for longer would starve the peer on a busy machine. */
 #define SPIN_NS 50000
 
+uint8_t short_timeout(void)
+{
+	return getenv("SOFTHCA_TEST_SLOW") ? 18 : 14;
+}
+
 uint64_t now_ns(void)
 {
 	struct timespec now;

@@ -12,6 +12,9 @@
 /* How long to watch for something that must not happen. */
 #define QUIET_MS 20
 
+/* A QP's `timeout` that a test can wait out: 67 ms, or a second under valgrind. */
+uint8_t short_timeout(void);
+
 /* CLOCK_MONOTONIC. */
 uint64_t now_ns(void);
 

@@ -49,6 +49,7 @@ impl Checker {
                     if leaks { "--leak-check=full" } else { "--leak-check=no" },
                 ])
                 .arg(sandbox.compile(program, flags))
+                .env("SOFTHCA_TEST_SLOW", "1")
                 .timeout(5 * TIMEOUT),
             Checker::AddressSanitizer => sandbox
                 .run(sandbox.compile(program, &[flags, &["-fsanitize=address"]].concat()))
