@@ -12,7 +12,8 @@ fn main() {
         _ => "GLIBC_2.17",
     };
     let script = format!("{}/versions.map", variable("OUT_DIR"));
-    let nodes = format!("{first} {{ }};\nGLIBC_2.27 {{ }};\n");
+    // A reference with no version, as a sanitizer leaves, is bound to the first node.
+    let nodes = format!("GLIBC_2.27 {{ }};\n{first} {{ }};\n");
     fs::write(&script, nodes).expect("OUT_DIR is writable");
     println!("cargo::rustc-env=FIRST_GLIBC={first}");
     println!("cargo::rerun-if-changed=build.rs");

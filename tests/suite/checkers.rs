@@ -38,6 +38,14 @@ fn valgrind_sees_no_use_of_fields_that_a_send_lacks() {
     program.arg("a_handler_ends_a_connection_inside_a_poll").succeeds();
 }
 
+/// Linked to the sanitizer's `glob`, a program names no version of it.
+#[test]
+fn address_sanitizer_leaves_a_program_the_newer_glob() {
+    let sandbox = Sandbox::new();
+    let program = Checker::AddressSanitizer.command(&sandbox, "path_hooks", &["-lrdmacm"]);
+    program.arg("glob_serves_programs_built_for_its_first_version").succeeds();
+}
+
 #[test]
 fn address_sanitizer_finds_nothing_in_the_local_engine() {
     runs_clean(Checker::AddressSanitizer, "--adopt=auto");
