@@ -197,13 +197,7 @@ fn they_send_to_each_other_in_packets() {
     exchange("wire", true);
 }
 
-#[test]
-fn a_panic_on_the_progress_thread_fails_that_device_alone() {
-    let fabric = Fabric::start("panic");
-    let [a, b] = fabric.connected_pair(false);
-    a.qp.post_receive(1, &a.list()).unwrap();
-    // This waits for ever for a receive.
-    a.send(2);
+fn panic_until_fatal(a: &End, b: &End) {
     a.panics.store(true, Relaxed);
     // A change to the port wakes every progress thread.
     b.hca.service().call(&LimitMtu { device: ALL_DEVICES, bytes: 4096 }).unwrap();
@@ -214,8 +208,33 @@ fn a_panic_on_the_progress_thread_fails_that_device_alone() {
         rustix::io::read(&a.events, event.as_mut_bytes()).is_ok()
             && event[2] == IBV_EVENT_DEVICE_FATAL
     }));
+}
+
+#[test]
+fn a_panic_on_the_progress_thread_fails_that_device_alone() {
+    let fabric = Fabric::start("panic");
+    let [a, b] = fabric.connected_pair(false);
+    a.qp.post_receive(1, &a.list()).unwrap();
+    // This waits for ever for a receive.
+    a.send(2);
+    panic_until_fatal(&a, &b);
     let mut flushed = [a.completion(), a.completion()];
     flushed.sort();
     assert_eq!(flushed, [(1, IBV_WC_WR_FLUSH_ERR), (2, IBV_WC_WR_FLUSH_ERR)]);
     assert!(a.hca.has_failed() && !b.hca.has_failed());
+}
+
+#[test]
+fn a_failed_device_flushes_receives_once_a_slow_sender_has_left() {
+    let fabric = Fabric::start("slow-sender");
+    let [a, b] = fabric.connected_pair(false);
+    a.qp.post_receive(1, &a.list()).unwrap();
+    let peer = b.cq.context.port.fabric.peer(a.qp.qpn().process()).unwrap();
+    let inside = peer.guard(0).unwrap();
+    panic_until_fatal(&a, &b);
+    // Unlike a poll of the CQ, this does none of the progress thread's work.
+    let is_flushed = || a.cq.queue.poll(1, || None::<fn()>, |_, _| {}) > 0;
+    assert!(!is_flushed());
+    drop(inside);
+    assert!(wait_until(DEADLINE, is_flushed));
 }

@@ -20,7 +20,7 @@ const TURNS: usize = 4;
 const WOKEN_TURNS: usize = 256;
 // How long the progress thread sleeps.
 const SHORTEST_SLEEP: Duration = Duration::from_micros(20);
-const LONGEST_SLEEP: Duration = Duration::from_millis(4);
+pub const LONGEST_SLEEP: Duration = Duration::from_millis(4);
 const WHILE_POLLED: Duration = Duration::from_millis(1);
 /// How often it makes sure that polls have been enough for every waiting QP to have a turn.
 const ROUND: Duration = Duration::from_millis(4);
@@ -214,8 +214,12 @@ impl Scheduler {
         }
     }
 
+    pub fn is_urgent(&self) -> bool {
+        self.urgent.load(Relaxed)
+    }
+
     pub fn serve_urgent(&self) {
-        if self.urgent.load(Relaxed) {
+        if self.is_urgent() {
             self.take_turns(usize::MAX);
         }
     }

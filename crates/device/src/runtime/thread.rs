@@ -3,7 +3,7 @@
 use super::Runtime;
 use super::intake::SocketWatch;
 use super::objects::Object;
-use super::scheduler::Pacing;
+use super::scheduler::{LONGEST_SLEEP, Pacing};
 use crate::fabric::{Fabric, Port};
 use crate::memory::Memory;
 use rustix::event::epoll::{self, EventData, EventFlags};
@@ -148,7 +148,14 @@ impl Runtime {
         }
         // Adoption counts on this thread being one of the process's.
         while !stopping.load(Acquire) {
-            std::thread::park();
+            // A flush may still wait for a sender to leave, while the program sleeps.
+            let mut flush = || self.scheduler.serve_urgent();
+            let served = catch_unwind(AssertUnwindSafe(|| memory.while_awake(&mut flush)));
+            if served.is_ok() && self.scheduler.is_urgent() {
+                std::thread::park_timeout(LONGEST_SLEEP);
+            } else {
+                std::thread::park();
+            }
         }
     }
 
@@ -208,9 +215,10 @@ impl Runtime {
         // A QP that another thread is using interrupts again.
         let mut busy = self.objects.numbers();
         wait_until(Duration::MAX, || {
-            busy.drain(..)
-                .filter_map(|object| self.objects.get(object))
-                .for_each(Object::on_interrupt);
+            for object in busy.drain(..).filter_map(|object| self.objects.get(object)) {
+                // The one that has panicked may do so again.
+                let _ = catch_unwind(AssertUnwindSafe(|| object.on_interrupt()));
+            }
             busy.extend(self.fabric.segment.header().take_interrupts());
             busy.is_empty()
         });
