@@ -27,8 +27,11 @@ impl Buffers {
     }
 
     /// One part of a request's data. Our deregistrations wait for a guard in any process.
+    ///
+    /// # Safety
+    /// `guard` must have been taken through the same `Hca`, as no other's is waited for.
     #[inline(always)]
-    pub fn locate<'a, const FAST: bool>(
+    pub unsafe fn locate<'a, const FAST: bool>(
         &'a mut self,
         guard: &'a AccessGuard,
         request: WorkRequest<'a>,
@@ -60,6 +63,7 @@ impl Buffers {
     pub fn check(&mut self, request: WorkRequest, len: u64) -> Result<(), Stop> {
         let own = self.own.clone();
         let guard = own.guard(0).ok_or(Stop::Wait)?;
-        self.locate::<false>(&guard, request, Part::whole(len)).map(drop)
+        // SAFETY: the guard is our own.
+        unsafe { self.locate::<false>(&guard, request, Part::whole(len)) }.map(drop)
     }
 }

@@ -14,7 +14,7 @@ use std::sync::atomic::AtomicU8;
 ///
 /// # Safety
 /// It must consist of atomics only. `shareable!` checks that.
-pub unsafe trait Shareable: Sync {}
+pub unsafe trait Shareable: Sync + 'static {}
 
 // SAFETY: these are atomics, or are made of what is shareable.
 unsafe impl Shareable for AtomicU32 {}
@@ -77,7 +77,8 @@ impl<T: Shareable> Shared<[T]> {
     }
 }
 
-impl<T: ?Sized> Shared<T> {
+impl<T: ?Sized + 'static> Shared<T> {
+    /// With a shorter-lived `T`, `part` could return a borrow that the result outlives.
     pub fn project<U: ?Sized>(&self, part: impl FnOnce(&T) -> &U) -> Shared<U> {
         Shared { value: part(self).into(), mapping: self.mapping.clone() }
     }
@@ -85,7 +86,7 @@ impl<T: ?Sized> Shared<T> {
 
 impl<T: ?Sized> Clone for Shared<T> {
     fn clone(&self) -> Shared<T> {
-        self.project(|all| all)
+        Shared { value: self.value, mapping: self.mapping.clone() }
     }
 }
 

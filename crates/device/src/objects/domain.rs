@@ -19,7 +19,8 @@ pub struct ThreadDomain(());
 
 impl ThreadDomain {
     /// # Safety
-    /// No two calls may post to a QP of this domain at once: see ibv_alloc_td(3).
+    /// Only one call at a time may post to a QP of this domain, reset it or hold its producer: see
+    /// ibv_alloc_td(3).
     pub unsafe fn new() -> Arc<ThreadDomain> {
         Arc::new(ThreadDomain(()))
     }

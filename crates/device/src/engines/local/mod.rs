@@ -62,7 +62,8 @@ impl Transfer {
         let left = request.wqe.len - self.early - self.done;
         let part = Part { offset: self.done, len: left.min(SHARE), is_last: left <= SHARE };
         visit.execute::<false>(request, part, |guard| {
-            buffers.locate::<false>(guard, request, part)
+            // SAFETY: the responder is this QP's.
+            unsafe { buffers.locate::<false>(guard, request, part) }
         })?;
         (self.done, self.early) = if part.is_last { (0, 0) } else { (part.end(), self.early) };
         require(part.is_last, Stop::Yield)
@@ -143,8 +144,9 @@ impl Engine {
             .execute::<true>(
                 request,
                 part,
+                // SAFETY: the responder is this QP's.
                 #[inline(always)]
-                |guard| buffers.locate::<true>(guard, request, part),
+                |guard| unsafe { buffers.locate::<true>(guard, request, part) },
             )
             .ok()?;
         self.tally.add(request.wqe);

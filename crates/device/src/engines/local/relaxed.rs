@@ -31,7 +31,10 @@ fn place_end_first(
         (responder.enter::<false>().ok()?, &Wqe { opcode: Opcode::Write, ..*wqe });
     let write = WorkRequest { wqe, ..request };
     visit
-        .execute::<false>(write, part, |guard| buffers.locate::<false>(guard, request, part))
+        .execute::<false>(write, part, |guard| {
+            // SAFETY: the responder is this QP's.
+            unsafe { buffers.locate::<false>(guard, request, part) }
+        })
         .ok()?;
     sleep(Duration::from_micros(50));
     Some(Transfer { done: 0, generation: visit.generation(), early: 8 })

@@ -39,9 +39,12 @@ impl<'a> SendQueue<'a> {
         // comes.
         if offset == 0 && len < request.wqe.len && !(request.wqe.opcode.is_rd_atomic() && len == 0)
         {
-            buffers.locate::<false>(guard, request, Part::whole(request.wqe.len))?;
+            // SAFETY: the guard is from this QP's fabric.
+            unsafe { buffers.locate::<false>(guard, request, Part::whole(request.wqe.len)) }?;
         }
-        let ours = buffers.locate::<false>(guard, request, Part { offset, len, is_last: false })?;
+        let part = Part { offset, len, is_last: false };
+        // SAFETY: as above.
+        let ours = unsafe { buffers.locate::<false>(guard, request, part) }?;
         let copied = match payload {
             Payload::In(data) => copy([ours], [IoVec::source(data).in_packet()]),
             Payload::Out([]) => Ok(()),

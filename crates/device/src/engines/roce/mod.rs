@@ -262,7 +262,8 @@ pub fn send_datagram(
     let destination = softhca_wire::group_on_the_wire(address.dgid);
     let mut tx = TxQueue::new(link, Route { source_port, destination, ..address.route() });
     let guard = fabric.own.guard(path.qpn.index().into()).ok_or(Stop::Wait)?;
-    let payload = buffers.locate::<false>(&guard, request, Part::whole(wqe.len))?;
+    // SAFETY: the guard is from this QP's fabric.
+    let payload = unsafe { buffers.locate::<false>(&guard, request, Part::whole(wqe.len)) }?;
     let mut batch = tx.batch(port, wqe.len, now());
     require(batch.has_room(false), Stop::Wait)?;
     let fill = |data: &mut [u8]| copy([IoVec::target(data).in_packet()], [payload]);
