@@ -1,5 +1,7 @@
 /* Programs that call mlockall, as those that care about latency do. */
+#include <linux/capability.h>
 #include <sys/resource.h>
+#include <sys/syscall.h>
 
 #include "support/pages.h"
 #include "support/remote.h"
@@ -31,13 +33,13 @@ static void check_is_locked(void *pages)
 	CHECK_EQ(resident_pages(pages, 4 * PAGE), 4);
 }
 
-static void lock_then_open(void)
+static void lock_then_open(int flags)
 {
 	struct peer *remote = remote_spawn(OPTIONS());
 	struct endpoint *ep;
 	long before, open;
 
-	CHECK_OK(mlockall(MCL_CURRENT | MCL_FUTURE));
+	CHECK_OK(mlockall(flags));
 	before = resident_kib();
 	ep = endpoint_open(OPTIONS());
 	open = resident_kib();
@@ -49,12 +51,6 @@ static void lock_then_open(void)
 	check_is_locked(map_pages(NULL, 4 * PAGE));
 }
 
-TEST(the_device_works_under_the_usual_limit, each_mode)
-{
-	CHECK_OK(setrlimit(RLIMIT_MEMLOCK, &(struct rlimit){ 8 * MIB, 8 * MIB }));
-	lock_then_open();
-}
-
 static void need_leave_to_lock(void)
 {
 	struct rlimit limit;
@@ -64,10 +60,23 @@ static void need_leave_to_lock(void)
 		skip("RLIMIT_MEMLOCK is not unlimited");
 }
 
+/* Where the hard limit is lower and cannot be raised, root checks only what is resident. */
+TEST(the_device_works_under_the_usual_limit, leave_to_lock_in_each_mode)
+{
+	struct __user_cap_header_struct header = { _LINUX_CAPABILITY_VERSION_3, 0 };
+	struct __user_cap_data_struct none[_LINUX_CAPABILITY_U32S_3] = { 0 };
+
+	if (setrlimit(RLIMIT_MEMLOCK, &(struct rlimit){ 8 * MIB, 8 * MIB }))
+		need_leave_to_lock();
+	else
+		CHECK_OK(syscall(SYS_capset, &header, none));
+	lock_then_open(MCL_FUTURE);
+}
+
 TEST(locking_first_costs_little)
 {
 	need_leave_to_lock();
-	lock_then_open();
+	lock_then_open(MCL_CURRENT | MCL_FUTURE);
 }
 
 TEST(locking_last_costs_little)

@@ -112,7 +112,17 @@ pub fn beside_other_hooks(program: &str, case: &str) {
 
 /// Root may lock any amount, which nobody else usually may.
 pub fn leave_to_lock(program: &str, case: &str) {
-    let sandbox = Sandbox::with_flags(&["--adopt=always"]);
+    as_own_user(program, case, &["--adopt=always"]);
+}
+
+pub fn leave_to_lock_in_each_mode(program: &str, case: &str) {
+    for flags in MODES.into_iter().filter_map(|(mode, _)| flags_of(mode)) {
+        as_own_user(program, case, flags);
+    }
+}
+
+fn as_own_user(program: &str, case: &str, flags: &[&str]) {
+    let sandbox = Sandbox::with_flags(flags);
     let command = sandbox.run(sandbox.compile(program, &[])).arg(case).keep_user();
     command.env("SOFTHCA_RUNTIME_DIR", sandbox.dir().join("own")).output().success_or_skip();
 }
