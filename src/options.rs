@@ -6,8 +6,8 @@ use softhca_control::debug::{
     CHECK_VARIABLE, Check, FAULT_VARIABLE, LOG_VARIABLE, LogLevel, capture_path, process_log,
 };
 use softhca_control::fabric::{
-    ADDR_VARIABLE, ADOPT_VARIABLE, FABRIC_VARIABLE, NETDEV_VARIABLE, RUNTIME_DIR_VARIABLE,
-    TAGS_VARIABLE, WIRE_VARIABLE,
+    ADDR_VARIABLE, ADOPT_VARIABLE, EFA_VARIABLE, FABRIC_VARIABLE, NETDEV_VARIABLE,
+    RUNTIME_DIR_VARIABLE, TAGS_VARIABLE, WIRE_VARIABLE,
 };
 use softhca_control::host::Choices;
 use softhca_control::setting::{Adopt, from_variable};
@@ -35,7 +35,9 @@ static SETTINGS: LazyLock<(Check, Faults, Option<String>)> = LazyLock::new(|| {
 fn mention_late_variables() {
     let here = host::name();
     let Some(chosen) = Choices::all().find(|choices| choices.host == here) else { return };
-    for name in [FABRIC_VARIABLE, NETDEV_VARIABLE, ADDR_VARIABLE, RUNTIME_DIR_VARIABLE] {
+    for name in
+        [FABRIC_VARIABLE, NETDEV_VARIABLE, ADDR_VARIABLE, EFA_VARIABLE, RUNTIME_DIR_VARIABLE]
+    {
         if let Some(value) = setting::variable(name)
             && !chosen.include(name.as_ref(), &value)
         {

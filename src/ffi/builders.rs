@@ -25,10 +25,10 @@ use zerocopy::{FromZeros, IntoBytes};
 /// A QP's batch under construction.
 pub struct Builder {
     phase: Phase,
-    wqe: Wqe,
+    pub wqe: Wqe,
     /// The builders cannot return an error, so the first is kept for `ibv_wr_complete`.
     error: Option<Errno>,
-    address: Address,
+    pub address: Address,
     data: [u8; MAX_INLINE as usize],
 }
 
@@ -81,8 +81,14 @@ unsafe fn parts<'a>(qp: *mut ibv_qp_ex) -> (&'a mut Builder, &'a mut SqProducer)
 }
 
 /// Changes the request that is held. A failure, or there being none, fails the batch.
+///
+/// # Safety
+/// C's pointers.
 #[inline(always)]
-unsafe fn amend(qp: *mut ibv_qp_ex, change: impl FnOnce(&mut Builder, &SqProducer) -> Result<()>) {
+pub unsafe fn amend(
+    qp: *mut ibv_qp_ex,
+    change: impl FnOnce(&mut Builder, &SqProducer) -> Result<()>,
+) {
     // SAFETY: C's pointers.
     let (builder, producer) = unsafe { parts(qp) };
     let holds = matches!(builder.phase, Phase::Lone | Phase::Staging { holds: true });
@@ -200,9 +206,9 @@ builders! {
         })
     }
     wr_set_ud_addr(qp, ah: *mut ibv_ah, qpn: u32, qkey: u32) {
-        amend(qp, |Builder { wqe, address, .. }, _| {
+        amend(qp, |Builder { wqe, address, .. }, producer| {
             (wqe.addressing, wqe.destination, wqe.qkey) = (Addressing::Datagram, Qpn::truncate(qpn), qkey);
-            get::<Ah>(ah).map(|ah| *address = ah.address)
+            get::<Ah>(ah).map(|ah| *address = ah.address_for(producer))
         })
     }
     wr_set_xrc_srqn(qp, number: u32) {
@@ -222,6 +228,15 @@ unsafe extern "C" fn complete(qp: *mut ibv_qp_ex) -> c_int {
             WorkRequest { wqe, data: data.get(..wqe.data_len())?, address: None },
         )
     }
+    #[inline(never)]
+    fn post_addressed(
+        qp: &Qp,
+        producer: &mut SqProducer,
+        Builder { wqe, data, address, .. }: &Builder,
+    ) -> Option<()> {
+        let data = data.get(..wqe.data_len()).filter(|_| producer.kind.is_unconnected())?;
+        qp.post_fast(producer, WorkRequest { wqe, data, address: Some(address) })
+    }
     // SAFETY: C's pointers, and `start` has left the producer locked.
     let fast = || unsafe {
         let ((builder, producer), qp) = (parts(qp), peek_queues(qp.cast())?);
@@ -232,15 +247,17 @@ unsafe extern "C" fn complete(qp: *mut ibv_qp_ex) -> c_int {
                 opcode: opcode @ Opcode::Write,
                 sges: sges @ 1,
                 is_inline: is_inline @ false,
+                addressing: addressing @ Addressing::Connection,
                 ..
             } => {
                 let (wqe, data) = (
-                    &Wqe { opcode, sges, is_inline, ..builder.wqe },
+                    &Wqe { opcode, sges, is_inline, addressing, ..builder.wqe },
                     &builder.data[..size_of::<Sge>()],
                 );
                 qp.post_fast(producer, WorkRequest { wqe, data, address: None })?
             }
-            _ => post_any(qp, producer, builder)?,
+            Wqe { addressing: Addressing::Connection, .. } => post_any(qp, producer, builder)?,
+            _ => post_addressed(qp, producer, builder)?,
         }
         qp.producer.force_unlock();
         Some(())

@@ -1,27 +1,48 @@
 //! Completion queues, with both polling APIs.
 
 use super::domain::PdHandle;
-use super::guard;
+use super::efadv::CQ_READERS;
 use super::guard::{input, pointer, status};
 use super::object::await_acks_in;
 use super::object::{ContextHandle, VerbsObject, get};
+use super::{driver, guard};
 use rustix::io::Errno;
 use softhca_abi::*;
 use softhca_control::debug::Verb;
+use softhca_control::efadv::efadv_cq;
 use softhca_core::CqSettings;
 use softhca_device::{Cq, CqAttributes};
 use softhca_os::event_pipe::EventPipe;
 use softhca_os::lock::Lock;
 use softhca_os::{lock, wall_time};
 use softhca_types::reason::only_bits;
-use softhca_types::{Cqe, Key, Result, demand, require};
+use softhca_types::{Cqe, Key, Note, Result, demand, require};
 use std::ffi::c_int;
 use std::sync::Arc;
 
 pub struct CqHandle {
     pub cq: Arc<Cq>,
     /// The entry that the `read_` calls describe. Locked from `start_poll` to `end_poll`.
-    current: Lock<Cqe>,
+    current: Lock<(Cqe, Note)>,
+    pub efadv: efadv_cq,
+}
+
+impl CqHandle {
+    /// # Safety
+    /// `start_poll` must have left an entry current.
+    #[inline]
+    pub unsafe fn current(&self) -> (&Cqe, Option<&Note>) {
+        // SAFETY: the caller's thread then holds the lock.
+        let (cqe, note) = unsafe { &*self.current.data_ptr() };
+        (cqe, cqe.has_note().then_some(note))
+    }
+}
+
+/// What the direct verbs add to a CQ.
+#[derive(Default)]
+pub struct Extras {
+    pub notify: Option<(Arc<Key>, u32)>,
+    pub notes: bool,
 }
 
 impl VerbsObject for CqHandle {
@@ -47,14 +68,28 @@ impl VerbsObject for CqHandle {
     }
 }
 
-/// Makes a CQ, but leaves the `ibv_cq` fields that `verbs_init_cq` fills in.
+/// For a direct verb, which libibverbs takes no part in.
 ///
 /// # Safety
-/// C's pointers.
-pub unsafe fn create(
+/// C's pointers, and the context must be ours.
+pub unsafe fn create_directly(
     context: *mut ibv_context,
     attr: &ibv_cq_init_attr_ex,
-    notify: Option<(Arc<Key>, u32)>,
+    extras: Extras,
+) -> Result<*mut ibv_cq_ex> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let init = driver::library((*context).device).init_cq;
+        create(context, attr, extras)
+            .inspect(|cq| init(cq.cast(), context, attr.channel, attr.cq_context))
+    }
+}
+
+/// Makes a CQ, but leaves the `ibv_cq` fields that `verbs_init_cq` fills in.
+unsafe fn create(
+    context: *mut ibv_context,
+    attr: &ibv_cq_init_attr_ex,
+    Extras { notify, notes }: Extras,
 ) -> Result<*mut ibv_cq_ex> {
     const STAMPS: u64 = (IBV_WC_EX_WITH_COMPLETION_TIMESTAMP
         | IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK) as u64;
@@ -71,12 +106,6 @@ pub unsafe fn create(
         IBV_CREATE_CQ_ATTR_SINGLE_THREADED | IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN,
         Errno::INVAL,
     )?;
-    only_bits(
-        "wc_flags",
-        attr.wc_flags,
-        u64::from(IBV_WC_STANDARD_FLAGS) | STAMPS,
-        Errno::OPNOTSUPP,
-    )?;
     // SAFETY: C's pointers. libibverbs keeps a channel open while a CQ uses it.
     let (device, parent, channel) = unsafe {
         demand!(
@@ -92,6 +121,13 @@ pub unsafe fn create(
             attr.channel.as_ref().map(|channel| EventPipe::open(channel.fd)).transpose()?,
         )
     };
+    let stamps = if device.context.hca.model().is_efa() { 0 } else { STAMPS };
+    only_bits(
+        "wc_flags",
+        attr.wc_flags,
+        u64::from(IBV_WC_STANDARD_FLAGS) | stamps,
+        Errno::OPNOTSUPP,
+    )?;
     demand!(parent.is_none_or(|pd| pd.0.is_parent()), Errno::INVAL, "parent_domain is a plain PD")?;
     let single_threaded = flags & IBV_CREATE_CQ_ATTR_SINGLE_THREADED != 0
         || parent.is_some_and(|pd| pd.0.is_single_threaded());
@@ -103,11 +139,13 @@ pub unsafe fn create(
         ignore_overrun: flags & IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN != 0,
         parent: parent.map(|pd| pd.0.clone()),
         notify,
+        notes,
     };
     let cq = Cq::new(device.context.clone(), settings)?;
     // SAFETY: the program has promised, as ibv_create_cq_ex(3) says.
-    let current = unsafe { lock::unless_single_threaded(single_threaded, Cqe::default()) };
-    let public = device.adopt(extended(attr.cqe), CqHandle { cq: cq.clone(), current });
+    let current = unsafe { lock::unless_single_threaded(single_threaded, Default::default()) };
+    let public =
+        device.adopt(extended(attr.cqe), CqHandle { cq: cq.clone(), current, efadv: CQ_READERS });
     let CqSettings { channel, async_events, .. } = &cq.queue.settings;
     channel.iter().chain([async_events]).for_each(|events| events.name(public));
     Ok(public.cast())
@@ -124,7 +162,7 @@ pub unsafe extern "C" fn create_cq(
         create(
             context,
             &ibv_cq_init_attr_ex { cqe, channel, comp_vector, ..Default::default() },
-            None,
+            Extras::default(),
         )
     })
     .cast()
@@ -135,7 +173,7 @@ pub unsafe extern "C" fn create_cq_ex(
     attr: *const ibv_cq_init_attr_ex,
 ) -> *mut ibv_cq_ex {
     // SAFETY: C's pointers.
-    pointer(Verb::ibv_create_cq, || unsafe { create(context, input(attr)?, None) })
+    pointer(Verb::ibv_create_cq, || unsafe { create(context, input(attr)?, Extras::default()) })
 }
 
 pub unsafe extern "C" fn resize_cq(cq: *mut ibv_cq, cqe: c_int) -> c_int {
@@ -153,12 +191,12 @@ pub unsafe extern "C" fn req_notify_cq(cq: *mut ibv_cq, solicited_only: c_int) -
 }
 
 pub unsafe extern "C" fn poll_cq(cq: *mut ibv_cq, room: c_int, entries: *mut ibv_wc) -> c_int {
-    let store = |at: usize, completion: &Cqe| {
+    let store = |at: usize, completion: &Cqe, _: &Note| {
         let entry = ibv_wc {
             wr_id: completion.wr_id,
             status: completion.status.into(),
             opcode: completion.opcode.into(),
-            vendor_err: 0,
+            vendor_err: completion.vendor_err.into(),
             byte_len: completion.byte_len,
             __bindgen_anon_1: ibv_wc__bindgen_ty_1 { imm_data: completion.imm },
             qp_num: completion.qpn.0,
@@ -167,7 +205,7 @@ pub unsafe extern "C" fn poll_cq(cq: *mut ibv_cq, room: c_int, entries: *mut ibv
             pkey_index: completion.pkey_index.into(),
             slid: completion.slid,
             sl: completion.sl,
-            dlid_path_bits: completion.path_bits,
+            dlid_path_bits: completion.path_bits(),
         };
         // SAFETY: C's pointers, and `at` is below `room`.
         unsafe { entries.add(at).write(entry) };
@@ -181,8 +219,18 @@ pub unsafe extern "C" fn poll_cq(cq: *mut ibv_cq, room: c_int, entries: *mut ibv
 
 /// Makes the next entry current. Finding none is no failure, and leaves errno alone.
 #[inline]
-unsafe fn advance(cq: *mut ibv_cq_ex, handle: &CqHandle, current: &mut Cqe) -> c_int {
-    if handle.cq.poll(1, |_, completion| *current = *completion) == 0 {
+unsafe fn advance(
+    cq: *mut ibv_cq_ex,
+    handle: &CqHandle,
+    (current, note): &mut (Cqe, Note),
+) -> c_int {
+    let keep = |_, completion: &Cqe, its: &Note| {
+        *current = *completion;
+        if completion.has_note() {
+            *note = *its;
+        }
+    };
+    if handle.cq.poll(1, keep) == 0 {
         return libc::ENOENT;
     }
     // SAFETY: C's pointers.
@@ -227,9 +275,7 @@ fn extended(depth: u32) -> ibv_cq_ex {
             unsafe extern "C" fn read(cq: *mut ibv_cq_ex) -> $type {
                 let read: fn(&Cqe) -> $type = $read;
                 // SAFETY: C's pointers, and `start_poll` has left `current` locked.
-                unsafe {
-                    get::<CqHandle>(cq.cast()).map_or(0, |handle| read(&*handle.current.data_ptr()))
-                }
+                unsafe { get::<CqHandle>(cq.cast()).map_or(0, |handle| read(handle.current().0)) }
             }
             Some(read)
         }};
@@ -240,7 +286,7 @@ fn extended(depth: u32) -> ibv_cq_ex {
         next_poll: Some(next_poll),
         end_poll: Some(end_poll),
         read_opcode: reader!(u32, |entry| entry.opcode.into()),
-        read_vendor_err: reader!(u32, |_| 0),
+        read_vendor_err: reader!(u32, |entry| entry.vendor_err.into()),
         read_byte_len: reader!(u32, |entry| entry.byte_len),
         read_imm_data: reader!(u32, |entry| entry.imm),
         read_qp_num: reader!(u32, |entry| entry.qpn.0),
@@ -248,7 +294,7 @@ fn extended(depth: u32) -> ibv_cq_ex {
         read_wc_flags: reader!(u32, Cqe::wc_flags),
         read_slid: reader!(u32, |entry| entry.slid.into()),
         read_sl: reader!(u8, |entry| entry.sl),
-        read_dlid_path_bits: reader!(u8, |entry| entry.path_bits),
+        read_dlid_path_bits: reader!(u8, Cqe::path_bits),
         read_completion_ts: reader!(u64, |entry| entry.stamp),
         read_completion_wallclock_ns: reader!(u64, |entry| wall_time(entry.stamp)),
         ..Default::default()

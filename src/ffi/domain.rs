@@ -158,7 +158,7 @@ pub unsafe extern "C" fn open_xrcd(
 pub unsafe extern "C" fn create_ah(pd: *mut ibv_pd, attr: *const ibv_ah_attr) -> *mut ibv_ah {
     // SAFETY: C's pointers.
     pointer(Verb::ibv_create_ah, || unsafe {
-        let ah = Ah::new(get::<PdHandle>(pd)?.0.clone(), input(attr)?)?;
+        let ah = Ah::new(get::<PdHandle>(pd)?.0.clone(), input(attr)?, None)?;
         Ok(ContextHandle::of((*pd).context)?.adopt(ibv_ah::default(), ah))
     })
 }

@@ -297,8 +297,9 @@ unsafe fn open(device: *mut ibv_device, uverbs: OwnedFd) -> Result<*mut u8> {
         }
         (*tail).public.async_fd = events.into_raw_fd();
         (*tail).public.num_comp_vectors = completion_vectors() as c_int;
+        let ops = ops::table(library.release, context.hca.model());
         (*tail).device = Box::into_raw(ContextHandle::new(context, tail.cast())).into();
-        (library.set_ops)(block, ops::table(library.release).as_ptr());
+        (library.set_ops)(block, ops.as_ptr());
         Ok(block)
     }
 }

@@ -30,6 +30,7 @@ static HOOKS: Hooks = Hooks {
     mremap,
     is_registered,
     marks: &softhca_os::pause::MARKS,
+    efadv: &super::efadv::TABLE,
 };
 
 /// Returns false if another copy of this library has the preload.

@@ -17,7 +17,7 @@ use std::sync::Arc;
 #[repr(C)]
 pub struct VerbsMr {
     public: ibv_mr,
-    is_null: u32,
+    kind: u32,
     access: u32,
 }
 
@@ -47,19 +47,26 @@ impl VerbsObject for Mw {
 
 shared_handle!(DmHandle(DeviceMemory): ibv_dm, "device memory block", ibv_free_dm);
 
+// For `VerbsMr::kind`. libibverbs keeps no account of a null region's pages, and refuses to change it.
+const PLAIN: u32 = 0;
+pub const LIKE_NULL: u32 = 1;
+
 /// Makes a region of `length` bytes with `make`, and hands it to C.
-unsafe fn new_mr(
+///
+/// # Safety
+/// C's pointers.
+pub unsafe fn new_mr(
     verb: Verb,
     pd: *mut ibv_pd,
     length: usize,
-    access: Option<u32>,
+    (kind, access): (u32, u32),
     make: impl FnOnce(Arc<Pd>) -> Result<Mr>,
 ) -> *mut ibv_mr {
     pointer(verb, || {
         // SAFETY: C's pointers.
         let (domain, device) = unsafe { get_with_device::<PdHandle>(pd) }?;
         let region = make(domain.0.clone())?;
-        let (key, is_null) = (region.key().0, access.is_none());
+        let (key, is_null) = (region.key().0, verb == Verb::ibv_alloc_null_mr);
         let rkey = if is_null { 0 } else { key };
         let public = ibv_mr {
             context: device.public,
@@ -70,10 +77,7 @@ unsafe fn new_mr(
             rkey,
             ..Default::default()
         };
-        Ok(device.adopt(
-            VerbsMr { public, is_null: is_null.into(), access: access.unwrap_or(0) },
-            region,
-        ))
+        Ok(device.adopt(VerbsMr { public, kind, access }, region))
     })
 }
 
@@ -86,7 +90,7 @@ pub unsafe extern "C" fn reg_mr(
 ) -> *mut ibv_mr {
     // SAFETY: C's pointers.
     unsafe {
-        new_mr(Verb::ibv_reg_mr, pd, len, Some(access), |pd| {
+        new_mr(Verb::ibv_reg_mr, pd, len, (PLAIN, access), |pd| {
             Mr::new(pd, addr as u64, len as u64, iova, access)
         })
     }
@@ -110,7 +114,7 @@ pub unsafe extern "C" fn reg_mr_ex(pd: *mut ibv_pd, attr: *const ibv_mr_init_att
 
 pub unsafe extern "C" fn alloc_null_mr(pd: *mut ibv_pd) -> *mut ibv_mr {
     // SAFETY: C's pointers.
-    unsafe { new_mr(Verb::ibv_alloc_null_mr, pd, usize::MAX, None, Mr::null) }
+    unsafe { new_mr(Verb::ibv_alloc_null_mr, pd, usize::MAX, (LIKE_NULL, 0), Mr::null) }
 }
 
 pub unsafe extern "C" fn reg_dm_mr(
@@ -122,7 +126,7 @@ pub unsafe extern "C" fn reg_dm_mr(
 ) -> *mut ibv_mr {
     // SAFETY: C's pointers.
     unsafe {
-        new_mr(Verb::ibv_reg_dm_mr, pd, len, Some(access), |pd| {
+        new_mr(Verb::ibv_reg_dm_mr, pd, len, (PLAIN, access), |pd| {
             Mr::on_device(pd, get::<DmHandle>(dm)?.0.clone(), offset, len, access)
         })
     }

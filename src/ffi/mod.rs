@@ -10,6 +10,7 @@ mod device;
 mod domain;
 mod driver;
 mod dv;
+mod efadv;
 mod guard;
 mod hooks;
 mod library;

@@ -6,13 +6,20 @@
 use super::object::destroy;
 use super::{cq, device, domain, driver, memory, post, qp, srq};
 use softhca_device::{Ah, Mw};
+use softhca_types::Model;
+use std::ptr::null;
+
+const NOT_ON_EFA: &str = "advise_mr alloc_dm alloc_mw alloc_null_mr attach_mcast create_srq \
+    create_srq_ex detach_mcast open_qp open_xrcd query_rt_values rereg_mr resize_cq";
 
 /// Lists the slots in order, as `name`, `name @ release that added it`, and `= our function`.
 macro_rules! slots {
     ($($name:ident $(@ $since:literal)? $(= $function:expr)?,)*) => {
-        pub fn table(release: u32) -> Vec<*const ()> {
-            let slots = [$((0 $(+ $since)?, [$($function as *const (),)? std::ptr::null()][0]),)*];
-            slots.into_iter().filter(|slot| slot.0 <= release).map(|slot| slot.1).collect()
+        pub fn table(release: u32, model: Model) -> Vec<*const ()> {
+            let slots = [$((stringify!($name), 0 $(+ $since)?, [$($function as *const (),)? null()][0]),)*];
+            let lacks = |name| model.is_efa() && NOT_ON_EFA.split(' ').any(|lacking| lacking == name);
+            let slots = slots.into_iter().filter(|slot| slot.1 <= release);
+            slots.map(|(name, _, function)| if lacks(name) { null() } else { function }).collect()
         }
     };
 }
@@ -119,7 +126,7 @@ mod tests {
     #[test]
     fn each_layout_has_its_number_of_slots() {
         assert_eq!(
-            [36, 57, 59, 62, 64, 65].map(|release| super::table(release).len()),
+            [36, 57, 59, 62, 64, 65].map(|release| super::table(release, Default::default()).len()),
             [76, 76, 79, 81, 83, 93]
         );
     }

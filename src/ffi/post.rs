@@ -78,6 +78,14 @@ unsafe fn stage(producer: &mut SqProducer, wr: &ibv_send_wr) -> Result<()> {
     let opcode =
         opcode.ok_or_else(|| because!(Errno::INVAL, "opcode {} is not supported", wr.opcode))?;
     producer.admit(opcode)?;
+    if producer.kind.is_unconnected() {
+        let (kind, builders) = (producer.kind, "ibv_wr_post(3)");
+        demand!(
+            kind.is_efa() && opcode.is_send(),
+            Errno::INVAL,
+            "{opcode} on {kind} needs {builders}"
+        )?;
+    }
     let (mut wqe, mut address, bound, mut gathered);
     (wqe, address) = (header(wr, opcode), None);
     // SAFETY: C's pointers. The opcode and the QP's type say which forms of the unions are in use.
@@ -98,7 +106,7 @@ unsafe fn stage(producer: &mut SqProducer, wr: &ibv_send_wr) -> Result<()> {
             } else if wqe.addressing == Addressing::Datagram && opcode.is_send() {
                 (wqe.destination, wqe.qkey) =
                     (Qpn::truncate(wr.wr.ud.remote_qpn), wr.wr.ud.remote_qkey);
-                address = Some(&get::<Ah>(wr.wr.ud.ah)?.address);
+                address = Some(get::<Ah>(wr.wr.ud.ah)?.address_for(producer));
             }
             match sges {
                 _ if !wqe.is_inline || opcode.is_rd_atomic() => sges.as_bytes(),
@@ -115,7 +123,7 @@ unsafe fn stage(producer: &mut SqProducer, wr: &ibv_send_wr) -> Result<()> {
             }
         }
     };
-    producer.stage(WorkRequest { wqe: &wqe, data, address })
+    producer.stage(WorkRequest { wqe: &wqe, data, address: address.as_ref() })
 }
 
 /// Tells the caller which request was the first to be refused.

@@ -13,9 +13,9 @@ use rustix::io::Errno;
 use softhca_abi::*;
 use softhca_control::debug::Verb;
 use softhca_core::{Events, SqProducer};
-use softhca_device::{Qp, QpAttributes, XrcQp};
+use softhca_device::{Qp, QpAttributes, RuAttributes, XrcQp};
 use softhca_types::reason::only_bits;
-use softhca_types::{QpType, Qpn, Result, because, demand, require};
+use softhca_types::{Model, QpType, Qpn, Result, because, demand, require};
 use std::ffi::c_int;
 use std::sync::Arc;
 
@@ -88,8 +88,8 @@ pub unsafe fn peek_queues<'a>(qp: *mut ibv_qp) -> Option<&'a Qp> {
 /// Hands a QP to C. Its zeroed mutex and condition are ready for use.
 fn hand_over(device: &ContextHandle, qp_base: ibv_qp, handle: QpHandle) -> Result<*mut ibv_qp> {
     let (qp_num, builder, producer) = match &handle {
-        QpHandle::Queues(qp, Some(builder)) => (qp.qpn().0, builder.get(), qp.producer.data_ptr()),
-        QpHandle::Queues(qp, None) => (qp.qpn().0, std::ptr::null_mut(), std::ptr::null_mut()),
+        QpHandle::Queues(qp, Some(builder)) => (qp.name.0, builder.get(), qp.producer.data_ptr()),
+        QpHandle::Queues(qp, None) => (qp.name.0, std::ptr::null_mut(), std::ptr::null_mut()),
         QpHandle::XrcRecv(qp) => (qp.qpn.0, std::ptr::null_mut(), std::ptr::null_mut()),
     };
     let comp_mask = if builder.is_null() { 0 } else { VERBS_QP_EX };
@@ -113,30 +113,49 @@ fn hand_over(device: &ContextHandle, qp_base: ibv_qp, handle: QpHandle) -> Resul
     Ok(public)
 }
 
-pub fn qp_type(number: ibv_qp_type) -> Result<QpType> {
-    let exists = matches!(number, IBV_QPT_RAW_PACKET | IBV_QPT_DRIVER);
+/// The type that a standard verb means by `number`.
+pub fn qp_type(model: Model, number: ibv_qp_type) -> Result<QpType> {
+    let kind = number.try_into().ok().and_then(QpType::standard);
+    let exists = kind.is_some() || matches!(number, IBV_QPT_RAW_PACKET | IBV_QPT_DRIVER);
     let errno = if exists { Errno::OPNOTSUPP } else { Errno::INVAL };
-    let kind = number.try_into().ok().and_then(QpType::from_repr);
+    let kind = if model.is_efa() { (number == IBV_QPT_UD).then_some(QpType::EfaUd) } else { kind };
     kind.ok_or_else(|| because!(errno, "there are no QPs of type {number}"))
 }
 
-unsafe fn create(context: *mut ibv_context, attr: &mut ibv_qp_init_attr_ex) -> Result<*mut ibv_qp> {
+/// What the direct verbs add to a QP.
+#[derive(Default)]
+pub struct Extras {
+    pub kind: Option<QpType>,
+    pub writes_inline: bool,
+    pub ru: RuAttributes,
+}
+
+/// # Safety
+/// C's pointers.
+pub unsafe fn create(
+    context: *mut ibv_context,
+    attr: &mut ibv_qp_init_attr_ex,
+    Extras { kind, writes_inline, ru }: Extras,
+) -> Result<*mut ibv_qp> {
     const KNOWN: u32 = IBV_QP_INIT_ATTR_PD
         | IBV_QP_INIT_ATTR_XRCD
         | IBV_QP_INIT_ATTR_CREATE_FLAGS
         | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
     let ibv_qp_init_attr_ex { comp_mask, qp_context, qp_type, pd, send_cq, .. } = *attr;
     let given = |bit| comp_mask & bit != 0;
-    let kind = self::qp_type(qp_type)?;
+    // SAFETY: the caller's promise.
+    let device = unsafe { ContextHandle::of(context) }?;
+    let kind = kind.map_or_else(|| self::qp_type(device.context.hca.model(), qp_type), Ok)?;
+    let qp_type = kind.shown();
     let flags = if given(IBV_QP_INIT_ATTR_CREATE_FLAGS) { attr.create_flags } else { 0 };
     only_bits("comp_mask", comp_mask, KNOWN, Errno::OPNOTSUPP)?;
-    only_bits("create_flags", flags, IBV_QP_CREATE_BLOCK_SELF_MCAST_LB, Errno::OPNOTSUPP)?;
+    let known = if kind.is_unconnected() { 0 } else { IBV_QP_CREATE_BLOCK_SELF_MCAST_LB };
+    only_bits("create_flags", flags, known, Errno::OPNOTSUPP)?;
     // libibverbs' own `set_qp` copies these whatever the type, and librdmacm counts on it.
     let ibv_qp_init_attr_ex { recv_cq, srq, .. } = *attr;
     let base = ibv_qp { qp_context, qp_type, pd, send_cq, recv_cq, srq, ..Default::default() };
     // SAFETY: C's pointers.
     unsafe {
-        let device = ContextHandle::of(context)?;
         if !kind.traits().sends {
             demand!(
                 given(IBV_QP_INIT_ATTR_XRCD) && input(attr.xrcd)?.context == context,
@@ -154,6 +173,8 @@ unsafe fn create(context: *mut ibv_context, attr: &mut ibv_qp_init_attr_ex) -> R
         let receives = kind.traits().receives;
         let srq = if receives { srq } else { std::ptr::null_mut() };
         let builders = given(IBV_QP_INIT_ATTR_SEND_OPS_FLAGS).then_some(attr.send_ops_flags);
+        // An RU QP has no other way to post.
+        let builders = builders.or(kind.has_jobs().then_some(0));
         let qp = Qp::new(QpAttributes {
             kind,
             pd: get::<PdHandle>(pd)?.0.clone(),
@@ -167,6 +188,8 @@ unsafe fn create(context: *mut ibv_context, attr: &mut ibv_qp_init_attr_ex) -> R
             signal_all: attr.sq_sig_all != 0,
             skips_own_multicast: flags != 0,
             builders: builders.unwrap_or(0),
+            writes_inline,
+            ru,
         })?;
         attr.cap = qp.init.cap;
         hand_over(
@@ -179,7 +202,18 @@ unsafe fn create(context: *mut ibv_context, attr: &mut ibv_qp_init_attr_ex) -> R
 
 pub unsafe extern "C" fn create_qp(pd: *mut ibv_pd, attr: *mut ibv_qp_init_attr) -> *mut ibv_qp {
     // SAFETY: C's pointers.
-    pointer(Verb::ibv_create_qp, || unsafe {
+    pointer(Verb::ibv_create_qp, || unsafe { create_in(pd, attr, Extras::default()) })
+}
+
+/// # Safety
+/// C's pointers.
+pub unsafe fn create_in(
+    pd: *mut ibv_pd,
+    attr: *mut ibv_qp_init_attr,
+    extras: Extras,
+) -> Result<*mut ibv_qp> {
+    // SAFETY: the caller's promise.
+    unsafe {
         let attr = output(attr)?;
         let ibv_qp_init_attr { qp_context, send_cq, recv_cq, srq, cap, qp_type, sq_sig_all } =
             *attr;
@@ -194,8 +228,8 @@ pub unsafe extern "C" fn create_qp(pd: *mut ibv_pd, attr: *mut ibv_qp_init_attr)
             sq_sig_all,
             ..rest
         };
-        create(input(pd)?.context, &mut extended).inspect(|_| attr.cap = extended.cap)
-    })
+        create(input(pd)?.context, &mut extended, extras).inspect(|_| attr.cap = extended.cap)
+    }
 }
 
 pub unsafe extern "C" fn create_qp_ex(
@@ -203,7 +237,7 @@ pub unsafe extern "C" fn create_qp_ex(
     attr: *mut ibv_qp_init_attr_ex,
 ) -> *mut ibv_qp {
     // SAFETY: C's pointers.
-    pointer(Verb::ibv_create_qp, || unsafe { create(context, output(attr)?) })
+    pointer(Verb::ibv_create_qp, || unsafe { create(context, output(attr)?, Extras::default()) })
 }
 
 pub unsafe extern "C" fn open_qp(

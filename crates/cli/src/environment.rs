@@ -10,6 +10,7 @@ use softhca_control::fabric::{
     DRIVERS_VARIABLE, FABRIC_VARIABLE, RUNTIME_DIR_VARIABLE, SYSFS_VARIABLE,
 };
 use softhca_control::host::{self, Choices};
+use softhca_control::setting;
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
@@ -19,6 +20,8 @@ use std::{env, fs, io};
 
 const PRELOAD: &str = "libsofthca_preload.so";
 const DRIVER: &str = "libsofthca";
+/// Unless it is 0, libfabric leaves EFA aside for peers on its own host.
+const LIBFABRIC_SHM: &str = "FI_EFA_ENABLE_SHM_TRANSFER";
 const IBV_SYSFS_PATH_MAX: usize = 256;
 
 /// libibverbs adds its ABI number to a driver's name. Numbers that we do not know get a link too,
@@ -138,8 +141,10 @@ pub fn prepare(options: &Options) -> Result<Vec<(&'static str, OsString)>> {
         (DIR_VARIABLE, dir.into()),
         (FABRIC_VARIABLE, options.fabric.clone().into()),
     ];
+    let avoids_shm = options.efa && setting::variable(LIBFABRIC_SHM).is_none();
     Ok(variables
         .into_iter()
+        .chain(avoids_shm.then(|| (LIBFABRIC_SHM, "0".into())))
         .chain(options.device_variables().map(|(name, value)| (name, value.into())))
         .collect())
 }

@@ -1,9 +1,9 @@
 //! The flags that choose a fabric and how programs use it.
 
-use clap::Args;
+use clap::{ArgAction, Args};
 use softhca_control::fabric::{ADDR_VARIABLE, FABRIC_VARIABLE, NETDEV_VARIABLE};
-use softhca_control::fabric::{ADOPT_VARIABLE, WIRE_VARIABLE, wants_wire};
-use softhca_control::setting::Adopt;
+use softhca_control::fabric::{ADOPT_VARIABLE, EFA_LINE, EFA_VARIABLE, WIRE_VARIABLE, wants_wire};
+use softhca_control::setting::{Adopt, switch};
 use softhca_types::Result;
 use std::collections::HashSet;
 use std::net::IpAddr;
@@ -31,6 +31,15 @@ pub struct Options {
     #[arg(long, env = WIRE_VARIABLE, value_name = "WHEN", default_value = "off")]
     #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "on")]
     wire: String,
+
+    /// Make the devices stand for Amazon's EFA, with UD and SRD: on or off
+    #[arg(long, env = EFA_VARIABLE, value_name = "WHEN", default_value = "off", value_parser = on_or_off)]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "on", action = ArgAction::Set)]
+    pub efa: bool,
+}
+
+fn on_or_off(word: &str) -> Result<bool, &'static str> {
+    switch(word).ok_or("use on or off")
 }
 
 fn fabric_name(name: &str) -> Result<String, &'static str> {
@@ -67,8 +76,12 @@ fn distinct(values: &[String]) -> Vec<&str> {
 }
 
 impl Options {
-    /// A line for each networked device, as the service reads them.
+    /// The devices, as the service reads them.
     pub fn devices(&self) -> String {
+        (if self.efa { EFA_LINE } else { "" }).to_string() + &self.networked_devices()
+    }
+
+    pub fn networked_devices(&self) -> String {
         let lines = |kind, values: &[String]| -> String {
             distinct(values).iter().map(|value| format!("{kind} {value}\n")).collect()
         };
@@ -76,12 +89,13 @@ impl Options {
     }
 
     /// The variables that make a nested `softhca` choose the same devices.
-    pub fn device_variables(&self) -> [(&'static str, String); 3] {
+    pub fn device_variables(&self) -> [(&'static str, String); 4] {
         let wire = if wants_wire(&self.wire) { "1" } else { "" };
         [
             (NETDEV_VARIABLE, distinct(&self.netdev).join(",")),
             (ADDR_VARIABLE, distinct(&self.addr).join(",")),
             (WIRE_VARIABLE, wire.into()),
+            (EFA_VARIABLE, if self.efa { "1" } else { "" }.into()),
         ]
     }
 }

@@ -4,7 +4,7 @@
 //! followed, if it is 0, by the reply struct. Both are one message, in native byte order.
 
 use softhca_types::limits::{GID_TABLE_LEN, MAX_MULTICAST_MEMBERS, RECORD_WORDS};
-use softhca_types::{COUNTER_NAMES, Gid, Plain, Qpn, plain};
+use softhca_types::{COUNTER_NAMES, Gid, JobId, Plain, Qpn, plain};
 
 pub trait Command: Plain {
     const NUMBER: u32;
@@ -54,6 +54,8 @@ commands! {
     85: QueryTraffic => Traffic,
     86: WatchCounters => (),
     87: ServeNetlink => (),
+    88: NameQp => (),
+    89: FindQp => FoundQp,
 }
 
 plain! {
@@ -160,6 +162,8 @@ plain! {
         devices: u32,
         /// Nonzero if the devices have UDP ports.
         networked: u32,
+        /// Nonzero if they stand for EFA.
+        efa: u32,
     }
 
     /// May carry the descriptor of the file that names the domain.
@@ -181,6 +185,12 @@ plain! {
 
     /// Carries the writing end of a pipe, which the service keeps open while it has a reader.
     struct HoldPipe {}
+
+    /// Gives one of the caller's RU QPs its name within a job, or takes that away.
+    struct NameQp { device: u32, job: JobId, name: Qpn, qpn: Qpn, is_named: u32 }
+    /// Gives ENOENT if the device that has `gid` has no RU QP that such a request would reach.
+    struct FindQp { gid: Gid, job: JobId, name: Qpn }
+    struct FoundQp { qpn: Qpn }
 
     struct SetMembership { group: Gid, qpn: Qpn, member: u32 }
     struct QueryGroup { group: Gid }

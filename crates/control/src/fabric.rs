@@ -21,6 +21,7 @@ pub const NETDEV_VARIABLE: &str = "SOFTHCA_NETDEV";
 pub const ADDR_VARIABLE: &str = "SOFTHCA_ADDR";
 pub const ADOPT_VARIABLE: &str = "SOFTHCA_ADOPT";
 pub const WIRE_VARIABLE: &str = "SOFTHCA_WIRE";
+pub const EFA_VARIABLE: &str = "SOFTHCA_EFA";
 /// The tags of each `--expect-traffic` that a program runs under, with commas between them.
 pub const TAGS_VARIABLE: &str = "SOFTHCA_TRAFFIC_TAGS";
 /// The sysfs tree, inside the fabric's view. The fabric's folder has a link to it.
@@ -96,8 +97,9 @@ pub fn runtime_dir() -> io::Result<PathBuf> {
     }
 }
 
-/// In the fabric's folder: a line for each networked device.
+/// In the fabric's folder: a line for each networked device, after `EFA_LINE` if they stand for EFA.
 pub const DEVICES_FILE: &str = "devices";
+pub const EFA_LINE: &str = "efa\n";
 
 pub fn short_hash(value: impl Hash) -> u64 {
     let mut hasher = DefaultHasher::new();

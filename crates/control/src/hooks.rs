@@ -29,6 +29,7 @@ pub struct Hooks {
     pub mremap: unsafe extern "C" fn(usize, usize, usize, c_int, usize, Mremap) -> isize,
     pub is_registered: extern "C" fn(start: usize, len: usize) -> bool,
     pub marks: &'static softhca_os::pause::Marks,
+    pub efadv: &'static crate::efadv::Efadv,
 }
 
 #[derive(Clone, Copy, PartialEq)]

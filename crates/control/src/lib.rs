@@ -4,6 +4,7 @@ pub mod client;
 pub mod cm;
 pub mod command;
 pub mod debug;
+pub mod efadv;
 pub mod fabric;
 pub mod guest;
 pub mod hooks;

@@ -5,12 +5,12 @@ use crate::queue::cqe_ring::CqeWriter;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use softhca_os::log::Log;
-use softhca_shm::SenderState;
 use softhca_shm::{AccessGuard, CqInfo, ReaderSlot, Segment, Shared};
+use softhca_shm::{Alias, Aliases, SenderState};
 use softhca_types::Result;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 
 /// There is at most one for each process, which makes us the only writer of our CQE rings.
 pub struct Peer {
@@ -24,6 +24,7 @@ pub struct Peer {
     pub(crate) log: Log,
     /// By the offset of the CQ's shared state, with the CQ's serial.
     writers: Mutex<FxHashMap<u64, (u64, Weak<CqeWriter>)>>,
+    aliases: OnceLock<Aliases>,
 }
 
 impl Peer {
@@ -49,6 +50,7 @@ impl Peer {
             has_reader_slots,
             log,
             writers,
+            aliases: OnceLock::new(),
         })
     }
 
@@ -62,6 +64,12 @@ impl Peer {
     pub fn guard(&self, hint: usize) -> Option<AccessGuard<'_>> {
         // SAFETY: the promise that `new` asks for, and we are among its senders.
         unsafe { self.sender_state.guard(hint) }
+    }
+
+    #[inline]
+    pub fn find_alias(&self, alias: Alias) -> Option<u32> {
+        let open = || Aliases::open(self.segment()).map(|table| self.aliases.get_or_init(|| table));
+        self.aliases.get().or_else(open)?.find(alias)
     }
 
     pub(crate) fn reader_slot(&self) -> Option<ReaderSlot> {

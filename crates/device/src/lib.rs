@@ -17,4 +17,5 @@ mod memory;
 mod objects;
 mod runtime;
 
-pub use {diag::Diagnostics, fabric::Service, memory::*, objects::*, runtime::CATCH_UP_WAIT};
+pub use fabric::{JobFacts, RuAddress, Service};
+pub use {diag::Diagnostics, memory::*, objects::*, runtime::CATCH_UP_WAIT};

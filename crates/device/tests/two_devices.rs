@@ -121,6 +121,8 @@ impl End {
             signal_all: true,
             skips_own_multicast: false,
             builders: 0,
+            writes_inline: false,
+            ru: Default::default(),
         };
         End { hca, panics, events, cq, qp: Qp::new(init).unwrap(), buffer, mr }
     }
@@ -158,7 +160,7 @@ impl End {
     fn completion(&self) -> (u64, ibv_wc_status) {
         let mut found = None;
         wait_until(DEADLINE, || {
-            self.cq.poll(1, |_, cqe| found = Some((cqe.wr_id, cqe.status.into()))) > 0
+            self.cq.poll(1, |_, cqe, _| found = Some((cqe.wr_id, cqe.status.into()))) > 0
         });
         found.expect("a completion")
     }
@@ -233,7 +235,7 @@ fn a_failed_device_flushes_receives_once_a_slow_sender_has_left() {
     let inside = peer.guard(0).unwrap();
     panic_until_fatal(&a, &b);
     // Unlike a poll of the CQ, this does none of the progress thread's work.
-    let is_flushed = || a.cq.queue.poll(1, || None::<fn()>, |_, _| {}) > 0;
+    let is_flushed = || a.cq.queue.poll(1, || None::<fn()>, |_, _, _| {}) > 0;
     assert!(!is_flushed());
     drop(inside);
     assert!(wait_until(DEADLINE, is_flushed));

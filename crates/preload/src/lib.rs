@@ -5,6 +5,7 @@
 //! "C-unwind" and own nothing where they wait, so that thread cancellation can pass through them.
 
 mod cm;
+mod efadv;
 mod fork;
 mod forwarded;
 mod guest;

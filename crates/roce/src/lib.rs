@@ -1,4 +1,5 @@
-//! RoCEv2: its packets, and the two state machines of a connected QP. There is no I/O and no clock.
+//! RoCEv2: its packets, and the state machines of connected and unconnected QPs. There is no I/O
+//! and no clock.
 
 #![forbid(unsafe_code)]
 
@@ -10,6 +11,7 @@ mod receiver;
 mod sender;
 #[cfg(test)]
 mod simulation;
+pub mod unconnected;
 
 pub use {flow::Flow, flow::FlowShare, packet::*, receiver::*, sender::*};
 

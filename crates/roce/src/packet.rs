@@ -1,7 +1,7 @@
 //! InfiniBand transport headers, as RoCEv2 carries them. The opcodes are those of Linux's
 //! ib_pack.h.
 
-use crate::icrc;
+use crate::{icrc, unconnected};
 use softhca_abi::*;
 use softhca_types::{Key, Opcode, Psn, Qpn, Transport, Wqe};
 
@@ -24,6 +24,9 @@ pub enum Kind {
     Ack,
     AtomicAck,
     Cnp,
+    /// The payloads of these two begin with the headers in `unconnected`.
+    Unconnected,
+    Answer,
 }
 
 const MIDDLE: (bool, bool) = (false, false);
@@ -32,7 +35,7 @@ const LAST: (bool, bool) = (false, true);
 const ONLY: (bool, bool) = (true, true);
 
 /// The low five bits of each opcode, what it is, and whether it starts and ends its message.
-const OPCODES: [(u8, Kind, (bool, bool)); 29] = {
+const OPCODES: [(u8, Kind, (bool, bool)); 31] = {
     use Kind::*;
     use Opcode::*;
     [
@@ -66,6 +69,8 @@ const OPCODES: [(u8, Kind, (bool, bool)); 29] = {
         (OURS | 0x06, Request(WriteNotify), FIRST),
         (OURS | 0x09, Request(WriteNotify), LAST),
         (OURS | 0x0b, Request(WriteNotify), ONLY),
+        (Transport::Unconnected as u8, Unconnected, ONLY),
+        (Transport::Unconnected as u8 | 1, Answer, ONLY),
     ]
 };
 
@@ -202,6 +207,9 @@ impl Header {
     /// The headers that follow the BTH.
     fn extensions(&mut self, fields: &mut impl Fields) -> Option<()> {
         use Opcode::*;
+        if self.transport == Transport::Unconnected {
+            return Some(());
+        }
         if self.kind == Kind::Cnp {
             return fields.bytes([0; 16]).map(drop);
         }
@@ -286,6 +294,7 @@ impl Header {
         rest.word(&mut qpn).and(rest.word(&mut psn))?;
         let (transport, code) = match opcode & 0xe0 {
             bits if bits == OURS || opcode == CNP => (Transport::Rc, opcode),
+            bits if bits == Transport::Unconnected as u8 => (Transport::Unconnected, opcode),
             bits => (Transport::from_repr(bits)?, opcode & 0x1f),
         };
         let &(_, kind, (first, last)) = OPCODES.iter().find(|entry| entry.0 == code)?;
@@ -306,7 +315,18 @@ impl Header {
         let mut header =
             Header { first, last, solicited: flags >> 7 != 0, wants_ack: psn >> 31 != 0, ..bare };
         header.extensions(&mut rest).filter(|()| exists && flags & 0xf == 0)?;
-        Some((header, rest.get(..rest.len().checked_sub(usize::from(flags >> 4 & 3))?)?))
+        let payload = rest.get(..rest.len().checked_sub(usize::from(flags >> 4 & 3))?)?;
+        (payload.len() >= header.prefix()).then_some((header, payload))
+    }
+
+    /// How many bytes of the payload are further headers.
+    #[inline]
+    pub fn prefix(&self) -> usize {
+        match self.kind {
+            Kind::Unconnected => size_of::<unconnected::Request>(),
+            Kind::Answer => size_of::<unconnected::Answer>(),
+            _ => 0,
+        }
     }
 }
 

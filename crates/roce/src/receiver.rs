@@ -177,7 +177,7 @@ impl Receiver {
             Nak::InvalidRequest | Nak::ReceiveTooShort | Nak::BadInvalidate => {
                 Syndrome::InvalidRequest
             }
-            Nak::AccessViolation | Nak::ImmediateDenied => Syndrome::Access,
+            Nak::AccessViolation | Nak::ImmediateDenied | Nak::UnknownPeer => Syndrome::Access,
             Nak::ReceiveFault => Syndrome::Operational,
         };
         self.complain(psn, syndrome);

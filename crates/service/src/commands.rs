@@ -5,11 +5,11 @@ use crate::fabric::Fabric;
 use rustix::fd::OwnedFd;
 use rustix::io::{Errno, Result};
 use softhca_control::command::{
-    ALL_DEVICES, AddTag, CloseXrcd, Command, ConfMtu, DeviceReply, FindProcess, FindResponder,
-    GidTable, Group, Hello, HoldPipe, HoldQp, Join, Joined, LimitMtu, MAX_MESSAGE_LEN,
-    NotifyHolders, OpenPort, OpenXrcd, PortReply, PortSocket, QueryDevice, QueryGids, QueryGroup,
-    QueryPort, QuerySharedQp, QueryStatus, QueryTraffic, ReleaseQp, ServeNetlink, SetMembership,
-    SharedQp, Status, SwitchPorts, Traffic, WatchCounters, XrcdId,
+    ALL_DEVICES, AddTag, CloseXrcd, Command, ConfMtu, DeviceReply, FindProcess, FindQp,
+    FindResponder, FoundQp, GidTable, Group, Hello, HoldPipe, HoldQp, Join, Joined, LimitMtu,
+    MAX_MESSAGE_LEN, NameQp, NotifyHolders, OpenPort, OpenXrcd, PortReply, PortSocket, QueryDevice,
+    QueryGids, QueryGroup, QueryPort, QuerySharedQp, QueryStatus, QueryTraffic, ReleaseQp,
+    ServeNetlink, SetMembership, SharedQp, Status, SwitchPorts, Traffic, WatchCounters, XrcdId,
 };
 use softhca_control::socket::Message;
 use softhca_shm::{SWITCHABLE_DEVICES, notice};
@@ -107,6 +107,8 @@ const TABLE: &[(u32, Handler)] = &[
     entry::<QueryTraffic>(),
     entry::<WatchCounters>(),
     entry::<ServeNetlink>(),
+    entry::<NameQp>(),
+    entry::<FindQp>(),
 ];
 
 pub fn dispatch(fabric: &mut Fabric, session: &mut Session, request: Message) -> Result<Reply> {
@@ -247,6 +249,7 @@ impl Handle for Join {
             process: process.into(),
             devices: devices.len() as u32,
             networked: devices.iter().any(Device::is_networked).into(),
+            efa: devices.iter().any(|device| device.model.is_efa()).into(),
         })
     }
 }
@@ -332,6 +335,23 @@ impl Handle for SetMembership {
         call.fabric.groups.set(self.group, self.qpn, self.member != 0)?;
         call.fabric.processes.announce_change(0);
         Ok(())
+    }
+}
+
+impl Handle for NameQp {
+    fn handle(self, call: &mut Call) -> Result<()> {
+        require(self.qpn.process() == call.process()?, Errno::PERM)?;
+        call.fabric.names.set(self)
+    }
+}
+
+impl Handle for FindQp {
+    fn handle(self, call: &mut Call) -> Result<FoundQp> {
+        let Fabric { devices, names, .. } = &call.fabric;
+        let mut owners =
+            devices.iter().enumerate().filter(|(_, device)| device.answers_to(self.gid));
+        let qpn = owners.find_map(|(device, _)| names.find(device, self.job, self.name));
+        Ok(FoundQp { qpn: qpn.ok_or(Errno::NOENT)? })
     }
 }
 

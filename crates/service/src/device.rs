@@ -7,13 +7,10 @@ use anyhow::{Context, Result, bail, ensure};
 use softhca_abi::*;
 use softhca_control::command::History;
 use softhca_control::command::{DeviceConfig, DeviceReply, PortConfig, PortReply};
-use softhca_control::fabric::{DEVICES_FILE, short_hash};
+use softhca_control::fabric::{DEVICES_FILE, EFA_LINE, short_hash};
 use softhca_shm::device_stats::MAX_DEVICES;
-use softhca_types::limits::{
-    ACK_DELAY, GID_TABLE_LEN, LID, MAX_AH, MAX_CQE, MAX_MESSAGE, MAX_MR, MAX_PD, MAX_RD_ATOMIC,
-    MAX_SGE, MAX_WR, PKEYS,
-};
-use softhca_types::{Counter, gid_of, mtu_bytes};
+use softhca_types::limits::{ACK_DELAY, GID_TABLE_LEN, MAX_CQE, MAX_MR, MAX_PD};
+use softhca_types::{Counter, Envelope, Gid, Model, Qpn, gid_of, ip_of, mtu_bytes};
 use softhca_wire::interface::{self, Link};
 use softhca_wire::socket::Place;
 use std::net::{IpAddr, Ipv4Addr};
@@ -41,6 +38,7 @@ const LINK_DISABLED: u8 = 3;
 const HEADER_ROOM: u32 = 96;
 
 pub struct Device {
+    pub model: Model,
     pub guid: [u8; 8],
     pub gids: [Option<GidEntry>; GID_TABLE_LEN],
     /// The default device has none.
@@ -81,6 +79,10 @@ impl Device {
     pub fn all_of(dir: &Path) -> Result<Vec<Device>> {
         let addresses = interfaces::addresses().context("cannot list the network interfaces")?;
         let lines = std::fs::read_to_string(dir.join(DEVICES_FILE)).unwrap_or_default();
+        let (model, lines) = match lines.strip_prefix(EFA_LINE) {
+            Some(rest) => (Model::Efa, rest),
+            None => (Model::Softhca, &*lines),
+        };
         ensure!(lines.lines().count() <= MAX_DEVICES, "a fabric has at most {MAX_DEVICES} devices");
         let open = |line: &str| {
             Port::open(
@@ -93,6 +95,7 @@ impl Device {
         ports.resize_with(ports.len().max(1), || None);
         let new = |(index, port)| {
             let mut device = Device {
+                model,
                 guid: [0; 8],
                 gids: [const { None }; _],
                 port,
@@ -117,6 +120,12 @@ impl Device {
 
     pub fn is_networked(&self) -> bool {
         self.port.is_some()
+    }
+
+    /// Whether an address handle for `gid` leads here.
+    pub fn answers_to(&self, gid: Gid) -> bool {
+        !self.is_networked() && ip_of(gid).is_loopback()
+            || self.gids.iter().flatten().any(|entry| entry.gid == gid)
     }
 
     pub fn is_active(&self) -> bool {
@@ -172,13 +181,13 @@ impl Device {
             },
         };
         link.into_iter().for_each(|link| self.interface.clone_from(&link.name));
-        let before = self.gids.clone();
+        let (before, room) = (self.gids.clone(), self.model.limits().gids);
         for entry in &mut self.gids {
             entry.take_if(|entry| !wanted.contains(entry));
         }
         for entry in wanted.drain(..).map(Some) {
             if !self.gids.contains(&entry)
-                && let Some(vacant) = self.gids.iter_mut().find(|slot| slot.is_none())
+                && let Some(vacant) = self.gids[..room].iter_mut().find(|slot| slot.is_none())
             {
                 *vacant = entry;
             }
@@ -195,9 +204,15 @@ impl Device {
         }
     }
 
-    /// The management datagrams that have arrived. Everything else is counted and dropped.
-    pub fn receive_mads(&mut self, counters: &mut Counters) -> Vec<Mad> {
-        let mut mads = self.port.as_mut().map_or_else(Vec::new, |port| port.receive_mads(counters));
+    /// The management datagrams that have arrived. Everything else is counted and dropped, and
+    /// unconnected senders are told what `find` knows.
+    pub fn receive_mads(
+        &mut self,
+        counters: &mut Counters,
+        find: impl Fn(&Envelope) -> Option<Qpn>,
+    ) -> Vec<Mad> {
+        let (port, find) = (self.port.as_mut(), (!self.is_switched_off).then_some(find));
+        let mut mads = port.map_or_else(Vec::new, |port| port.receive_mads(counters, find));
         if self.is_switched_off {
             counters[Counter::Dropped as usize] += mads.drain(..).count() as u64;
         }
@@ -205,20 +220,21 @@ impl Device {
     }
 
     pub fn describe(&self) -> DeviceReply {
+        let (limits, is_efa) = (self.model.limits(), self.model.is_efa());
         let config = DeviceConfig {
-            device_cap_flags: CAPABILITIES.into(),
+            device_cap_flags: if is_efa { 0 } else { CAPABILITIES.into() },
             max_mr_size: u64::MAX,
             page_size_cap: !(rustix::param::page_size() as u64 - 1),
-            max_qp_wr: MAX_WR,
-            max_send_sge: MAX_SGE,
-            max_recv_sge: MAX_SGE,
-            max_sge_rd: MAX_SGE,
+            max_qp_wr: limits.max_send_wr,
+            max_send_sge: limits.max_send_sge,
+            max_recv_sge: limits.max_recv_sge,
+            max_sge_rd: limits.max_sge_rd,
             max_cqe: MAX_CQE,
             max_mr: MAX_MR,
             max_pd: MAX_PD,
-            max_qp_rd_atom: MAX_RD_ATOMIC,
-            max_qp_init_rd_atom: MAX_RD_ATOMIC,
-            max_ah: MAX_AH,
+            max_qp_rd_atom: limits.max_rd_atomic,
+            max_qp_init_rd_atom: limits.max_rd_atomic,
+            max_ah: limits.max_ah,
             local_ca_ack_delay: ACK_DELAY,
             ..DeviceConfig::new_zeroed()
         };
@@ -228,22 +244,23 @@ impl Device {
     pub fn describe_port(&self, counters: &Counters) -> PortReply {
         let counter =
             |counter: Counter| u32::try_from(counters[counter as usize]).unwrap_or(u32::MAX);
+        let (limits, is_efa) = (self.model.limits(), self.model.is_efa());
         let config = PortConfig {
             state: if self.is_active() { IBV_PORT_ACTIVE } else { IBV_PORT_DOWN },
             max_mtu: IBV_MTU_4096,
             active_mtu: self.active_mtu(),
             phys_mtu: if self.is_networked() { self.mtu } else { 4096 },
-            gid_tbl_len: GID_TABLE_LEN as u32,
-            port_cap_flags: IBV_PORT_CM_SUP | IBV_PORT_IP_BASED_GIDS,
-            max_msg_sz: MAX_MESSAGE,
+            gid_tbl_len: limits.gids as u32,
+            port_cap_flags: if is_efa { 0 } else { IBV_PORT_CM_SUP | IBV_PORT_IP_BASED_GIDS },
+            max_msg_sz: limits.max_message,
             bad_pkey_cntr: counter(Counter::PkeyViolations),
             qkey_viol_cntr: counter(Counter::QkeyViolations),
-            pkey_tbl_len: PKEYS.len() as u16,
+            pkey_tbl_len: limits.pkeys as u16,
             active_speed: SPEED_EDR,
             active_width: WIDTH_4X,
             phys_state: if self.is_active() { LINK_UP } else { LINK_DISABLED },
             reserved: [0; 32],
         };
-        PortReply { config, lid: LID, history: self.history }
+        PortReply { config, lid: limits.lid, history: self.history }
     }
 }

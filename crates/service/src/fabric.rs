@@ -1,11 +1,11 @@
 //! Everything that the service knows.
 
 use crate::usage::add_up;
-use crate::{cm, device, interfaces, multicast, nldev, pipes, processes, sysfs, tags, xrc};
+use crate::{cm, device, interfaces, multicast, names, nldev, pipes, processes, sysfs, tags, xrc};
 use anyhow::{Context, Result};
 use rustix::fd::OwnedFd;
 use softhca_shm::notice;
-use softhca_types::{Counter, Qpn};
+use softhca_types::{Counter, Envelope, Qpn};
 use std::path::{Path, PathBuf};
 
 pub struct Fabric {
@@ -19,6 +19,7 @@ pub struct Fabric {
     pub sysfs: sysfs::Sysfs,
     pub domains: xrc::Domains,
     pub groups: multicast::Groups,
+    pub names: names::Names,
     pub pipes: pipes::Pipes,
     pub tags: tags::Tags,
     pub netlink: nldev::Netlink,
@@ -39,6 +40,7 @@ impl Fabric {
             sysfs: sysfs::Sysfs::new(dir).with_context(cannot_write)?,
             domains: xrc::Domains::default(),
             groups: multicast::Groups::default(),
+            names: names::Names::default(),
             pipes: pipes::Pipes::new()?,
             tags: tags::Tags::default(),
             netlink: nldev::Netlink::new()?,
@@ -62,7 +64,8 @@ impl Fabric {
     /// Takes the packets on a device's port that are for no process.
     pub fn receive(&mut self, device: usize) {
         let mut counts = processes::Counters::default();
-        let mads = self.devices[device].receive_mads(&mut counts);
+        let find = |to: &Envelope| self.names.find(device, to.job, to.to);
+        let mads = self.devices[device].receive_mads(&mut counts, find);
         counts[Counter::Misaddressed as usize] += self.cm.receive(&self.devices, device, &mads);
         add_up(&mut self.processes.counters, counts);
         add_up(&mut self.processes.past_usage[device].counters, counts);
@@ -75,6 +78,7 @@ impl Fabric {
             .iter_mut()
             .flat_map(|device| &mut device.port)
             .for_each(|port| port.release(process));
+        self.names.leave(process);
         let released = self.domains.leave(process);
         if self.groups.leave(process) {
             self.processes.announce_change(0);

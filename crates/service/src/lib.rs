@@ -23,6 +23,7 @@ mod device;
 mod fabric;
 mod interfaces;
 mod multicast;
+mod names;
 mod nldev;
 mod pipes;
 mod port;

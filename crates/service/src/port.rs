@@ -11,8 +11,8 @@ use libc::{
 use rustix::fd::{AsFd, OwnedFd};
 use rustix::io::{Errno, Result};
 use rustix::net::{RecvFlags, recv, sockopt};
-use softhca_roce::icrc;
-use softhca_types::{Counter, Gid, Qpn, ROCE_PORT, Route};
+use softhca_roce::{Header, icrc, unconnected};
+use softhca_types::{Counter, Envelope, Gid, Qpn, ROCE_PORT, Route};
 use softhca_wire::socket::{self, Place};
 use softhca_wire::udp;
 use std::collections::BTreeMap;
@@ -144,7 +144,26 @@ impl Port {
         let _ = udp::send(self.own_socket().as_fd(), &self.place, route, packet, packet.len());
     }
 
-    pub fn receive_mads(&mut self, counters: &mut Counters) -> Vec<Mad> {
+    /// Tells an unconnected sender where its QP is, or that there is none.
+    fn answer_stray(
+        &self,
+        route: &Route,
+        packet: &[u8],
+        find: impl FnOnce(&Envelope) -> Option<Qpn>,
+    ) -> Option<()> {
+        let (header, payload) = Header::decode(packet)?;
+        let (mut answer, route) =
+            (unconnected::answer_stray(&header, payload, find)?, route.back());
+        icrc::seal(&route, 0, &mut answer);
+        udp::send(self.own_socket().as_fd(), &self.place, &route, &answer, answer.len()).ok()
+    }
+
+    /// Without `find`, nothing is answered.
+    pub fn receive_mads(
+        &mut self,
+        counters: &mut Counters,
+        find: Option<impl Fn(&Envelope) -> Option<Qpn>>,
+    ) -> Vec<Mad> {
         let (mut buffer, mut mads) = (vec![0; 1 << 16], Vec::new());
         // A flood must not keep the service from its other work.
         for _ in 0..64 {
@@ -167,7 +186,10 @@ impl Port {
                         mads.push(Mad { route, packet });
                         continue;
                     }
-                    _ => Counter::Misaddressed,
+                    _ => {
+                        find.as_ref().and_then(|find| self.answer_stray(&route, packet, find));
+                        Counter::Misaddressed
+                    }
                 };
                 counters[counter as usize] += 1;
             }

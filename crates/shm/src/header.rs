@@ -120,6 +120,8 @@ shareable! {
         pub name: [AtomicU8; 16],
         /// A bit for each device whose port is down, and above them their inverses, against damage.
         ports_down: AtomicU64,
+        /// Where its table of aliases is, or 0.
+        pub aliases: AtomicU64,
     }
 }
 

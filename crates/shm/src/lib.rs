@@ -3,6 +3,7 @@
 //! Other processes may write any byte of it at any time. So it is only seen as atomics, records are
 //! copied out and checked before use, and every offset read from it is bounds-checked.
 
+mod aliases;
 pub mod device_stats;
 pub mod error_detail;
 mod guard;
@@ -17,5 +18,6 @@ mod shared;
 pub mod stats;
 
 pub use {
-    guard::*, header::*, heap::*, key_context::*, qp_context::*, segment::*, seqlock::*, shared::*,
+    aliases::*, guard::*, header::*, heap::*, key_context::*, qp_context::*, segment::*,
+    seqlock::*, shared::*,
 };

@@ -7,7 +7,7 @@ use crate::stats::QpStats;
 use softhca_abi::*;
 use softhca_os::atomic::AtomicU32;
 use softhca_types::limits::RECORD_WORDS;
-use softhca_types::{Access, Key, Psn, Qpn, plain};
+use softhca_types::{Access, JobId, Key, Psn, Qpn, plain};
 use std::sync::atomic::Ordering::SeqCst;
 use zerocopy::FromZeros;
 
@@ -63,7 +63,13 @@ plain! {
         path_mtu: u8,
         first_psn: Psn,
         pkey: u16,
-        padding: u16,
+        /// Nonzero if the receives of an unconnected QP complete with notes.
+        wants_notes: u8,
+        /// Nonzero if a WRITE with immediate data uses no receive.
+        spares_receives: u8,
+        /// The number by which programs know it.
+        name: Qpn,
+        job: JobId,
         ring: RingInfo,
         cq: CqInfo,
     }

@@ -16,10 +16,11 @@ pub struct Checksum(pub u64);
 impl Checksum {
     pub const EMPTY: Checksum = Checksum(0);
     /// Not a small number, which damage is more likely to leave.
-    const WRITING: Checksum = Checksum(0x6e69_7469_7277_5f5e);
+    pub const WRITING: Checksum = Checksum(0x6e69_7469_7277_5f5e);
     /// Never stored: for a copy that has not been made yet.
     pub const NEVER: Checksum = Checksum(4);
 
+    #[inline]
     pub fn of(words: &[u64]) -> Checksum {
         let mix = |hash: u64, word: &u64| {
             let product = u128::from(hash ^ word) * 0x9e37_79b9_7f4a_7c15;
@@ -61,6 +62,11 @@ impl<const WORDS: usize> SeqLock<WORDS> {
     /// The owner goes on to wait for the guards.
     pub fn clear(&self) {
         self.checksum.store(Checksum::EMPTY.0, SeqCst);
+    }
+
+    /// Has readers wait, until the record has been written anew.
+    pub fn begin_change(&self) {
+        self.checksum.store(Checksum::WRITING.0, SeqCst);
     }
 
     /// Clears the record unless it has been replaced.

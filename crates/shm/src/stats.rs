@@ -30,6 +30,7 @@ plain! {
     struct QpFacts {
         ring: RingFacts,
         peer_gid: [u8; 16],
+        /// For an unconnected QP it is its own name.
         peer: u32,
         send_depth: u32,
         sq_psn: u32,

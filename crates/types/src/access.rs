@@ -28,6 +28,10 @@ bitflags::bitflags! {
         const TYPE_2 = 1 << 18;
         /// A region for the values of WRITEs with notify.
         const NOTIFY = 1 << 19;
+        /// A region that is attached to an RU QP.
+        const ATTACHED = 1 << 20;
+        /// A region that admits only one job.
+        const OF_JOB = 1 << 21;
     }
 }
 

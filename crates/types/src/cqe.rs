@@ -1,7 +1,8 @@
 //! The completion queue entry, behind both polling APIs.
 
 use crate::address::{Address, GRH_LEN};
-use crate::ids::Qpn;
+use crate::envelope::Note;
+use crate::ids::{JobId, Qpn};
 use crate::limits::LID;
 use crate::opcode::Opcode;
 use crate::plain;
@@ -10,6 +11,10 @@ use softhca_abi::*;
 
 /// A bit of `Cqe::flags`, beside the `ibv_wc_flags`.
 const SOLICITED: u8 = 0x80;
+/// Another: a `Note` goes with it.
+const HAS_NOTE: u8 = 0x20;
+/// And another: it has used no receive, and has its `Note` in fields that it does not need.
+const HOLDS_NOTE: u8 = 0x40;
 
 plain! {
     #[derive(Default)]
@@ -34,7 +39,7 @@ plain! {
         sl: u8,
         slid: u16,
         pkey_index: u8,
-        path_bits: u8,
+        vendor_err: u8,
     }
 }
 
@@ -74,7 +79,41 @@ impl Cqe {
     }
 
     pub fn wc_flags(&self) -> u32 {
-        (self.flags & !SOLICITED).into()
+        (self.flags & !(SOLICITED | HAS_NOTE)).into()
+    }
+
+    /// A port has one LID, so this is 0, as `pkey_index` is unless it is poisoned.
+    #[inline]
+    pub fn path_bits(&self) -> u8 {
+        self.pkey_index
+    }
+
+    #[inline]
+    pub fn has_note(&self) -> bool {
+        self.flags & HAS_NOTE != 0
+    }
+
+    #[inline]
+    pub fn with_note(self) -> Cqe {
+        Cqe { flags: self.flags | HAS_NOTE, ..self }
+    }
+
+    /// For a message that has used no receive.
+    pub fn holding(self, Note { imm_high, src_id, job, .. }: Note) -> Cqe {
+        let (wr_id, [sl, pkey_index, slid @ ..]) =
+            (zerocopy::transmute!([imm_high, src_id]), job.0.to_ne_bytes());
+        let (slid, flags) = (u16::from_ne_bytes(slid), self.flags | HAS_NOTE | HOLDS_NOTE);
+        Cqe { wr_id, sl, pkey_index, slid, flags, ..self }
+    }
+
+    /// Undoes `holding`, if that made it.
+    pub fn split(self) -> Option<(Cqe, Note)> {
+        let ([imm_high, src_id], [low, high]) =
+            (zerocopy::transmute!(self.wr_id), self.slid.to_ne_bytes());
+        let job = JobId(u32::from_ne_bytes([self.sl, self.pkey_index, low, high]));
+        let flags = self.flags & !HOLDS_NOTE;
+        let cqe = Cqe { wr_id: 0, sl: 0, pkey_index: 0, slid: 0, flags, ..self };
+        (flags != self.flags).then_some((cqe, Note { imm_high, src_id, job, padding: 0 }))
     }
 
     #[inline]
@@ -88,7 +127,8 @@ impl Cqe {
     pub fn poisoned(&self) -> Cqe {
         let rubbish: Cqe = zerocopy::transmute!([0x5au8; size_of::<Cqe>()]);
         let Cqe { wr_id, status, qpn, opcode, .. } = *self;
-        Cqe { wr_id, status, qpn, opcode: rubbish.opcode | !opcode & IBV_WC_RECV as u8, ..rubbish }
+        let opcode = rubbish.opcode | !opcode & IBV_WC_RECV as u8;
+        Cqe { wr_id, status, qpn, opcode, vendor_err: 0, ..rubbish }
     }
 
     /// Whether it wakes a CQ that is armed for solicited completions only: see
@@ -113,6 +153,7 @@ pub const STATUSES: &[(&str, u8)] = &[
     ("REM_OP_ERR", 11),
     ("RETRY_EXC_ERR", 12),
     ("RNR_RETRY_EXC_ERR", 13),
+    ("REM_INV_RD_REQ_ERR", 15),
     ("REM_ABORT_ERR", 16),
     ("FATAL_ERR", 19),
     ("RESP_TIMEOUT_ERR", 20),

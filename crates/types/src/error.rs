@@ -12,8 +12,9 @@ pub fn require<E>(condition: bool, error: E) -> Result<(), E> {
     if condition { Ok(()) } else { Err(error) }
 }
 
-/// Why a responder did not carry out a request.
-#[derive(Clone, Copy, PartialEq, Eq, Debug)]
+/// Why a responder did not carry out a request. Unconnected QPs send these numbers in packets.
+#[derive(Clone, Copy, PartialEq, Eq, Debug, strum::FromRepr)]
+#[repr(u8)]
 pub enum Nak {
     /// There is no such QP, or it does not listen to this sender. Hardware would not answer.
     Silent,
@@ -31,6 +32,8 @@ pub enum Nak {
     ImmediateDenied,
     /// A SEND names a key that it may not invalidate.
     BadInvalidate,
+    /// On EFA, the target of a READ or a WRITE has no address handle for its sender.
+    UnknownPeer,
 }
 
 impl Nak {
@@ -42,7 +45,16 @@ impl Nak {
             Rnr => IBV_WC_RNR_RETRY_EXC_ERR,
             InvalidRequest | ReceiveTooShort | BadInvalidate => IBV_WC_REM_INV_REQ_ERR,
             AccessViolation | ImmediateDenied => IBV_WC_REM_ACCESS_ERR,
-            ReceiveFault => IBV_WC_REM_OP_ERR,
+            ReceiveFault | UnknownPeer => IBV_WC_REM_OP_ERR,
+        }
+    }
+
+    /// The same for an unconnected requester, as `to_ibv_status` in rdma-core's efa provider.
+    pub fn unconnected_status(self) -> ibv_wc_status {
+        match self {
+            Nak::Silent => IBV_WC_REM_INV_RD_REQ_ERR,
+            Nak::ReceiveFault => IBV_WC_REM_ABORT_ERR,
+            _ => self.status(),
         }
     }
 

@@ -29,6 +29,20 @@ pub struct Qpn(pub u32);
 impl Qpn {
     pub const MULTICAST: Qpn = Qpn(BITS_24);
 
+    /// In the name of an RU QP: it takes requests of any job.
+    const ABSOLUTE: u32 = 1 << 31;
+
+    #[inline]
+    pub fn is_absolute(self) -> bool {
+        self.0 & Qpn::ABSOLUTE != 0
+    }
+
+    /// Whether an RU QP could have it as its name.
+    pub fn is_ru_name(self) -> bool {
+        self.0 & !(Qpn::ABSOLUTE | BITS_24) == 0
+    }
+
+    #[inline]
     pub fn new(process: u8, index: u16) -> Qpn {
         Qpn(u32::from(process) << 16 | u32::from(index))
     }
@@ -53,6 +67,29 @@ impl Qpn {
 impl fmt::Display for Qpn {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(f, "QP {:#08x}", self.0)
+    }
+}
+
+/// The id of an Ultra Ethernet job.
+#[derive(
+    Clone, Copy, PartialEq, Eq, Hash, Debug, Default, FromBytes, IntoBytes, Immutable, KnownLayout,
+)]
+#[repr(transparent)]
+pub struct JobId(pub u32);
+
+impl JobId {
+    pub const MAX: JobId = JobId(BITS_24);
+    pub const NONE: JobId = JobId(u32::MAX);
+
+    /// The job within which a request of this one looks for the QP called `name`.
+    pub fn scope_of(self, name: Qpn) -> JobId {
+        if name.is_absolute() { JobId::NONE } else { self }
+    }
+}
+
+impl fmt::Display for JobId {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        if *self == JobId::NONE { f.write_str("no job") } else { write!(f, "job {}", self.0) }
     }
 }
 

@@ -6,9 +6,12 @@ mod access;
 mod address;
 mod counter;
 mod cqe;
+pub mod efa;
+mod envelope;
 mod error;
 mod ids;
 pub mod limits;
+mod model;
 mod opcode;
 mod path;
 mod qp_state;
@@ -21,12 +24,13 @@ mod scramble;
 mod wqe;
 
 pub use {access::*, address::*, counter::*, cqe::*, error::*, ids::*, qp_state::*, qp_type::*};
+pub use {envelope::*, model::*};
 pub use {opcode::*, path::*, quota::*, retry::*, route::*, scramble::*, wqe::*};
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 /// The version of the control protocol and of shared memory. Raise it when either changes.
-pub const VERSION: u32 = 5;
+pub const VERSION: u32 = 6;
 
 /// A struct that may be copied to and from bytes.
 pub trait Plain: FromBytes + IntoBytes + Immutable + Copy {}

@@ -15,6 +15,12 @@ pub const MAX_INLINE: u32 = 512;
 /// As many as Soft-RoCE has: perftest asks its own device for its peer's limit.
 pub const MAX_RD_ATOMIC: u32 = 128;
 pub const MAX_MESSAGE: u32 = 1 << 31;
+/// Chosen rkeys, or the GIDs that EFA's address handles lead to.
+pub const MAX_ALIASES: u32 = 16_384;
+pub const MAX_JOBS: u32 = 1024;
+pub const MAX_JOB_KEYS: u32 = 65_536;
+/// Of one job.
+pub const MAX_ADDR_ENTRIES: u32 = 1 << 20;
 pub const MAX_DEVICE_MEMORY: u64 = 128 << 10;
 
 /// Per fabric.
@@ -37,4 +43,4 @@ pub const ACK_DELAY: u8 = 15;
 pub const RELEASES: std::ops::RangeInclusive<u32> = 36..=65;
 
 /// The length of a `QpRecord`, which the service writes without knowing what is in it.
-pub const RECORD_WORDS: usize = 13;
+pub const RECORD_WORDS: usize = 14;

@@ -75,8 +75,15 @@ fn table(from: QpState, to: QpState) -> Option<[(u32, u32); 3]> {
 
 /// The required and the optional attributes of a move, if it exists.
 pub fn move_attributes(kind: QpType, from: QpState, to: QpState) -> Option<(u32, u32)> {
+    use QpState::*;
+    if kind.has_jobs() && !matches!(to, Reset | Error) {
+        let settings = PKEY | IBV_QP_PORT | ACCESS | IBV_QP_PATH_MTU;
+        return matches!((from, to), (Reset | Rts, Rts)).then_some((0, settings));
+    }
     let [reliable, connected, datagram] = table(from, to)?;
-    let (required, optional) = match (kind.is_datagram(), kind.is_reliable()) {
+    let (required, optional) = match (kind.has_many_peers(), kind.is_reliable()) {
+        // As `srd_qp_state_table` in Linux's efa_verbs.c.
+        (true, true) if (from, to) == (Rtr, Rts) => (datagram.0, datagram.1 | IBV_QP_RNR_RETRY),
         (true, _) => datagram,
         (false, true) => reliable,
         (false, false) => connected,

@@ -13,6 +13,12 @@ pub enum QpType {
     Ud = IBV_QPT_UD as u8,
     XrcSend = IBV_QPT_XRC_SEND as u8,
     XrcRecv = IBV_QPT_XRC_RECV as u8,
+    /// Ultra Ethernet's reliable unconnected QP.
+    Ru = 11,
+    /// EFA's UD, whose messages may be longer than a packet.
+    #[strum(serialize = "UD")]
+    EfaUd = 0xfe,
+    Srd = IBV_QPT_DRIVER as u8,
 }
 
 /// The top three bits of a packet's opcode, which apart from XRC's are in Linux's ib_pack.h.
@@ -23,6 +29,8 @@ pub enum Transport {
     Uc = 0x20,
     Ud = 0x60,
     Xrc = 0xa0,
+    /// Our own, among the opcodes that are left to manufacturers.
+    Unconnected = 0xe0,
 }
 
 /// How a request names where it goes.
@@ -34,6 +42,8 @@ pub enum Addressing {
     Datagram,
     /// With the number of an SRQ behind the connected QP.
     XrcSrq,
+    /// With a handle that names a QP, or an entry of a job's table.
+    Job,
 }
 
 /// The attributes that only the two ends of a reliable connection have.
@@ -59,7 +69,7 @@ const fn bits(opcodes: &[Opcode]) -> u32 {
 impl Transport {
     #[inline]
     pub fn is_reliable(self) -> bool {
-        matches!(self, Transport::Rc | Transport::Xrc)
+        matches!(self, Transport::Rc | Transport::Xrc | Transport::Unconnected)
     }
 
     /// A bit for each opcode that it carries, from the table in ibv_wr_post(3), with ATOMIC_WRITE
@@ -70,6 +80,7 @@ impl Transport {
         let xrc = uc | bits(&[Read, CompareSwap, FetchAdd, Flush, AtomicWrite]);
         match self {
             Transport::Ud => ud,
+            Transport::Unconnected => ud | bits(&[Write, WriteImm, Read]),
             Transport::Uc => uc,
             Transport::Xrc => xrc,
             Transport::Rc => xrc | WriteNotify.bit(),
@@ -78,6 +89,11 @@ impl Transport {
 }
 
 impl QpType {
+    /// The type that `ibv_create_qp` and the connection manager mean by `number`.
+    pub fn standard(number: u8) -> Option<QpType> {
+        QpType::from_repr(number).filter(|kind| !kind.is_unconnected())
+    }
+
     #[inline]
     pub const fn traits(self) -> QpTraits {
         use Addressing::*;
@@ -87,18 +103,56 @@ impl QpType {
             QpType::Ud => (Transport::Ud, Datagram, self, true, true, 0),
             QpType::XrcSend => (Transport::Xrc, XrcSrq, QpType::XrcRecv, true, false, RESPONDER),
             QpType::XrcRecv => (Transport::Xrc, XrcSrq, self, false, false, REQUESTER),
+            QpType::Srd | QpType::EfaUd => (Transport::Unconnected, Datagram, self, true, true, 0),
+            QpType::Ru => (Transport::Unconnected, Job, self, true, true, 0),
         };
         QpTraits { transport, addressing, responder, sends, receives, ignores }
     }
 
     #[inline]
     pub fn is_reliable(self) -> bool {
-        self.traits().transport.is_reliable()
+        self.traits().transport.is_reliable() && self != QpType::EfaUd
+    }
+
+    /// What `qp_type` reads.
+    pub fn shown(self) -> ibv_qp_type {
+        match self {
+            QpType::EfaUd => IBV_QPT_UD,
+            QpType::Ru => IBV_QPT_DRIVER,
+            _ => self as u32,
+        }
+    }
+
+    /// A bit for each opcode that it can post.
+    pub fn opcodes(self) -> u32 {
+        if self == QpType::EfaUd { Transport::Ud } else { self.traits().transport }.opcodes()
+    }
+
+    /// Whether each request names its own destination, and any QP may send to it.
+    #[inline]
+    pub fn has_many_peers(self) -> bool {
+        matches!(self.traits().addressing, Addressing::Datagram | Addressing::Job)
+    }
+
+    /// Whether its requests end in any order, and fail one by one.
+    #[inline]
+    pub fn is_unconnected(self) -> bool {
+        self.traits().transport == Transport::Unconnected
+    }
+
+    #[inline]
+    pub fn is_efa(self) -> bool {
+        matches!(self, QpType::Srd | QpType::EfaUd)
+    }
+
+    #[inline]
+    pub fn has_jobs(self) -> bool {
+        self.traits().addressing == Addressing::Job
     }
 
     #[inline]
     pub fn is_datagram(self) -> bool {
-        self.traits().addressing == Addressing::Datagram
+        self.traits().transport == Transport::Ud
     }
 
     #[inline]

@@ -13,6 +13,9 @@ pub struct RetryPolicy {
 }
 
 impl RetryPolicy {
+    /// The `rnr_retry` that never gives up.
+    pub const FOR_EVER: u8 = 7;
+
     /// How long one attempt waits for an answer. `None` is for ever.
     pub fn ack_timeout(&self) -> Option<Duration> {
         (self.timeout != 0).then(|| Duration::from_nanos(4096 << self.timeout))
@@ -58,11 +61,11 @@ impl Retries {
         timer: u8,
         time: Duration,
     ) -> Result<(), ibv_wc_status> {
-        const FOR_EVER: u8 = 7;
         let (rnr_naks, not_before) =
             (self.rnr_naks.saturating_add(1), Some(time + rnr_delay(timer)));
         *self = Retries { rnr_naks, not_before, ..Retries::default() };
-        require(policy.rnr_retry == FOR_EVER || rnr_naks <= policy.rnr_retry, Nak::Rnr.status())
+        let goes_on = policy.rnr_retry == RetryPolicy::FOR_EVER || rnr_naks <= policy.rnr_retry;
+        require(goes_on, Nak::Rnr.status())
     }
 }
 

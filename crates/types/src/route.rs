@@ -35,6 +35,12 @@ pub fn ipv4(gid: &Gid) -> Option<Ipv4Addr> {
 }
 
 impl Route {
+    /// The route of an answer.
+    pub fn back(&self) -> Route {
+        let (source, destination) = (self.destination, self.source);
+        Route { source, destination, source_port: ROCE_PORT, traffic_class: 0, hop_limit: 0 }
+    }
+
     pub fn ipv4_ends(&self) -> Option<[Ipv4Addr; 2]> {
         Some([ipv4(&self.source)?, ipv4(&self.destination)?])
     }

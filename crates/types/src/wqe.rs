@@ -20,6 +20,7 @@ pub struct Wqe {
     pub wr_id: u64,
     pub remote_addr: u64,
     /// Compare or add, then swap. For a flush: its length, then whether it covers the whole region.
+    /// For RU: the upper halves of the rkey and of the immediate data.
     pub operands: [u64; 2],
     pub len: u64,
     pub rkey: Key,
@@ -27,6 +28,7 @@ pub struct Wqe {
     pub imm: u32,
     /// A datagram's QP, or an XRC request's SRQ.
     pub destination: Qpn,
+    /// For RU it is the job key, or 0.
     pub qkey: u32,
     pub sges: u16,
     pub opcode: Opcode,
@@ -34,6 +36,8 @@ pub struct Wqe {
     /// `ibv_send_flags`.
     pub flags: u8,
     pub is_inline: bool,
+    /// Whether `destination` is an index in its job's table.
+    pub is_indexed: bool,
     /// The status that `--fault` has it fail with, or 0.
     pub fault: u8,
 }
@@ -56,6 +60,7 @@ impl Wqe {
             addressing: Addressing::Connection,
             flags: flags as u8,
             is_inline: false,
+            is_indexed: false,
             fault: 0,
         }
     }
@@ -91,6 +96,11 @@ impl Wqe {
         )?;
         let most = MAX_MESSAGE.into();
         demand!(self.len <= most, WRONG, "a message can have at most {most} bytes")
+    }
+
+    #[inline]
+    pub fn rkey64(&self) -> u64 {
+        self.operands[0] << 32 | u64::from(self.rkey.0)
     }
 
     #[inline]

@@ -1,16 +1,22 @@
 //! The direct verbs. include/infiniband/softhcadv.h is generated from this folder.
 
+mod jobs;
+mod ru;
+mod ru_types;
+mod semantics;
 mod types;
 
 use super::guard::{fill, input, output, pointer, status};
 use super::object::ContextHandle;
 use super::qp::qp_type;
 use super::{builders, cq, driver};
+use ru_types::SOFTHCADV_QPT_RU;
 use rustix::io::Errno;
 use softhca_abi::*;
 use softhca_control::debug::Verb;
 use softhca_device::{Context, MAX_NOTIFY_REGIONS, MAX_NOTIFY_SIZE};
-use softhca_types::{Key, Notify, Opcode, Result, mtu_bytes, require};
+use softhca_types::limits::{MAX_ADDR_ENTRIES, MAX_JOB_KEYS, MAX_JOBS};
+use softhca_types::{Key, Notify, Opcode, QpType, Result, require};
 use std::ffi::{c_int, c_void};
 use std::sync::Arc;
 use types::softhcadv_context_flags::*;
@@ -18,9 +24,6 @@ use types::softhcadv_context_mask::*;
 use types::softhcadv_cq_create_flags::*;
 use types::softhcadv_cq_init_attr_mask::*;
 use types::softhcadv_cq_notify_mode::*;
-use types::softhcadv_qp_order::*;
-use types::softhcadv_qp_semantics_mask::*;
-use types::softhcadv_qp_usage::*;
 use types::*;
 
 // Without these the link succeeds and nothing is versioned. They must be in the functions' module.
@@ -59,41 +62,29 @@ pub unsafe extern "C" fn softhcadv_query_device(
     attrs: *mut softhcadv_context,
 ) -> c_int {
     status(Verb::softhcadv_query_device, || {
-        // SAFETY: C's pointers.
-        let (context, attrs) = unsafe { (ours(context)?, output(attrs)?) };
-        let adoption =
-            if context.hca.memory.adopts() { SOFTHCADV_CONTEXT_FLAGS_ADOPTION as u64 } else { 0 };
-        attrs.flags = SOFTHCADV_CONTEXT_FLAGS_WRITE_NOTIFY as u64 | adoption;
-        attrs.comp_mask &= SOFTHCADV_CONTEXT_MASK_NOTIFY as u64;
-        if attrs.comp_mask != 0 {
-            (attrs.max_notify_regions, attrs.max_notify_size) =
-                (MAX_NOTIFY_REGIONS, MAX_NOTIFY_SIZE);
+        const NOTIFY: u64 = SOFTHCADV_CONTEXT_MASK_NOTIFY as u64;
+        const RU: u64 = SOFTHCADV_CONTEXT_MASK_RU as u64;
+        // SAFETY: C's pointers. The struct ends after the last field that its mask asks for.
+        unsafe {
+            let (hca, asked) = (&ours(context)?.hca, *input(attrs.cast::<u64>())?);
+            let (adopts, is_efa) = (hca.memory.adopts(), hca.model().is_efa());
+            (*attrs).flags = if adopts { SOFTHCADV_CONTEXT_FLAGS_ADOPTION as u64 } else { 0 }
+                | if is_efa { 0 } else { SOFTHCADV_CONTEXT_FLAGS_WRITE_NOTIFY as u64 };
+            // Whoever asks for everything may have the struct of the first release.
+            let known = if asked & !(NOTIFY | RU) == 0 { NOTIFY | RU } else { NOTIFY };
+            (*attrs).comp_mask = if is_efa { 0 } else { asked & known };
+            if (*attrs).comp_mask & NOTIFY != 0 {
+                (*attrs).max_notify_regions = MAX_NOTIFY_REGIONS;
+                (*attrs).max_notify_size = MAX_NOTIFY_SIZE;
+            }
+            if (*attrs).comp_mask & RU != 0 {
+                (*attrs).ru_caps =
+                    2 * softhcadv_ru_caps::SOFTHCADV_RU_CAP_MR_QP_JOB_RESTRICTED as u32 - 1;
+                ((*attrs).max_job_ids, (*attrs).max_job_keys) = (MAX_JOBS, MAX_JOB_KEYS);
+                (*attrs).max_addr_entries = MAX_ADDR_ENTRIES;
+            }
         }
         Ok(())
-    })
-}
-
-/// What hardware promises, and no more: without a fence, nothing waits for an earlier READ's data.
-fn order_of(kind: ibv_qp_type) -> Result<u32> {
-    const RELIABLE_UNCONNECTED: ibv_qp_type = 11;
-    let placement = SOFTHCADV_QP_ORDER_RDMA_WAW as u32
-        | SOFTHCADV_QP_ORDER_SAS as u32
-        | SOFTHCADV_QP_ORDER_SAW as u32
-        | SOFTHCADV_QP_ORDER_WAS as u32
-        | SOFTHCADV_QP_ORDER_WAW as u32;
-    let fetches = SOFTHCADV_QP_ORDER_ATOMIC_RAR as u32
-        | SOFTHCADV_QP_ORDER_ATOMIC_RAW as u32
-        | SOFTHCADV_QP_ORDER_ATOMIC_WAW as u32
-        | SOFTHCADV_QP_ORDER_RDMA_RAR as u32
-        | SOFTHCADV_QP_ORDER_RDMA_RAW as u32
-        | SOFTHCADV_QP_ORDER_RAS as u32
-        | SOFTHCADV_QP_ORDER_RAR as u32
-        | SOFTHCADV_QP_ORDER_RAW as u32;
-    require(kind != RELIABLE_UNCONNECTED, Errno::OPNOTSUPP)?;
-    Ok(match qp_type(kind)? {
-        kind if kind.is_datagram() => 0,
-        kind if kind.is_reliable() => placement | fetches,
-        _ => placement,
     })
 }
 
@@ -111,22 +102,12 @@ pub unsafe extern "C" fn softhcadv_query_qp_semantics(
         // SAFETY: C's pointers.
         let context = unsafe { ours(context) }?;
         require(len >= size_of::<softhcadv_qp_semantics>() && !semantics.is_null(), Errno::INVAL)?;
-        let (msg_order, port) = (order_of(r#type)?, context.port.query(port_num)?.config);
+        let kind = match r#type {
+            SOFTHCADV_QPT_RU => context.require_ru().map(|()| QpType::Ru),
+            _ => qp_type(context.hca.model(), r#type),
+        };
+        let found = semantics::offered(context, kind?, port_num)?;
         context.port.gid(sgid_index)?;
-        let size = |order: softhcadv_qp_order| {
-            if msg_order & order as u32 != 0 { port.max_msg_sz } else { 0 }
-        };
-        let found = softhcadv_qp_semantics {
-            comp_mask: 2 * SOFTHCADV_QP_SEMANTICS_MASK_USAGE as u32 - 1,
-            msg_order,
-            max_rdma_raw_size: size(SOFTHCADV_QP_ORDER_RDMA_RAW),
-            max_rdma_war_size: size(SOFTHCADV_QP_ORDER_RDMA_WAR),
-            max_rdma_waw_size: size(SOFTHCADV_QP_ORDER_RDMA_WAW),
-            max_pdu: mtu_bytes(port.active_mtu),
-            usage_flags: SOFTHCADV_QP_USAGE_IMM_DATA_RQ as u32,
-            imm_data_size: 32,
-            reserved: [0; 3],
-        };
         // SAFETY: C's pointers.
         unsafe { fill(semantics, len, &found) }
     })
@@ -158,6 +139,16 @@ pub unsafe extern "C" fn softhcadv_dereg_notify(
         let context = unsafe { ours(context) }?;
         context.notify.remove(notify_idx)
     })
+}
+
+fn cq_extras(context: &Context, attr: &softhcadv_cq_init_attr) -> Result<cq::Extras> {
+    const NOTES: u64 = SOFTHCADV_CQ_CREATE_WITH_IMM64 as u64
+        | SOFTHCADV_CQ_CREATE_WITH_JOB_ID as u64
+        | SOFTHCADV_CQ_CREATE_WITH_SRC_ID as u64;
+    let notes = attr.comp_mask != 0 && attr.create_flags & NOTES != 0;
+    let attr = softhcadv_cq_init_attr { create_flags: attr.create_flags & !NOTES, ..*attr };
+    let notify = notify_region(context, &attr)?;
+    notes.then(|| context.require_ru()).transpose().map(|_| cq::Extras { notify, notes })
 }
 
 /// The notify region that a CQ asks for, and the offset bits that its mode keeps.
@@ -198,10 +189,8 @@ pub unsafe extern "C" fn softhcadv_create_cq_ex(
     // SAFETY: C's pointers.
     pointer(Verb::softhcadv_create_cq_ex, || unsafe {
         let (ours, attr) = (ours(context)?, input(attr)?);
-        let library = driver::library((*context).device);
-        let notify = dv_attr.as_ref().map_or(Ok(None), |dv_attr| notify_region(ours, dv_attr))?;
-        cq::create(context, attr, notify)
-            .inspect(|cq| (library.init_cq)(cq.cast(), context, attr.channel, attr.cq_context))
+        let extras = dv_attr.as_ref().map(|dv_attr| cq_extras(ours, dv_attr)).transpose()?;
+        cq::create_directly(context, attr, extras.unwrap_or_default())
     })
 }
 

@@ -5,6 +5,8 @@
 #[repr(C)]
 pub enum softhcadv_context_mask {
     SOFTHCADV_CONTEXT_MASK_NOTIFY = 1 << 0,
+    /// Heeded only in a mask that has no unknown bit.
+    SOFTHCADV_CONTEXT_MASK_RU = 1 << 1,
 }
 
 #[repr(C)]
@@ -12,6 +14,18 @@ pub enum softhcadv_context_flags {
     SOFTHCADV_CONTEXT_FLAGS_WRITE_NOTIFY = 1 << 0,
     /// Registered private memory may be made shareable.
     SOFTHCADV_CONTEXT_FLAGS_ADOPTION = 1 << 1,
+}
+
+#[repr(C)]
+pub enum softhcadv_ru_caps {
+    SOFTHCADV_RU_CAP_RU = 1 << 0,
+    SOFTHCADV_RU_CAP_IMM64 = 1 << 1,
+    SOFTHCADV_RU_CAP_KEY64 = 1 << 2,
+    SOFTHCADV_RU_CAP_USER_RKEY = 1 << 3,
+    SOFTHCADV_RU_CAP_MR_UNRESTRICTED = 1 << 4,
+    SOFTHCADV_RU_CAP_MR_JOB_RESTRICTED = 1 << 5,
+    SOFTHCADV_RU_CAP_MR_QP_RESTRICTED = 1 << 6,
+    SOFTHCADV_RU_CAP_MR_QP_JOB_RESTRICTED = 1 << 7,
 }
 
 #[repr(C)]
@@ -23,6 +37,11 @@ pub struct softhcadv_context {
     /// These two come with SOFTHCADV_CONTEXT_MASK_NOTIFY.
     pub max_notify_regions: u32,
     pub max_notify_size: u32,
+    /// These four come with SOFTHCADV_CONTEXT_MASK_RU. Use enum softhcadv_ru_caps.
+    pub ru_caps: u32,
+    pub max_job_ids: u32,
+    pub max_job_keys: u32,
+    pub max_addr_entries: u32,
 }
 
 #[repr(C)]
@@ -35,6 +54,10 @@ pub enum softhcadv_cq_create_flags {
     /// Needs a hardware scheduler, and is always refused.
     SOFTHCADV_CQ_CREATE_ENABLE_POE_MODE = 1 << 0,
     SOFTHCADV_CQ_CREATE_ENABLE_NOTIFY = 1 << 1,
+    /// Each of these enables one of the softhcadv_wc_read_ calls.
+    SOFTHCADV_CQ_CREATE_WITH_IMM64 = 1 << 8,
+    SOFTHCADV_CQ_CREATE_WITH_JOB_ID = 1 << 9,
+    SOFTHCADV_CQ_CREATE_WITH_SRC_ID = 1 << 10,
 }
 
 /// The 64B modes round a notify's offset down to 64. DDR makes no difference.
@@ -122,6 +145,6 @@ pub struct softhcadv_qp_semantics {
     pub reserved: [u8; 3],
 }
 
-const _: () = assert!(size_of::<softhcadv_context>() == 24);
+const _: () = assert!(size_of::<softhcadv_context>() == 40);
 const _: () = assert!(size_of::<softhcadv_cq_init_attr>() == 24);
 const _: () = assert!(size_of::<softhcadv_qp_semantics>() == 32);

@@ -86,7 +86,7 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
         "{nodes} nodes with {nics} devices each make {ports}, and a cluster has at most {MAX_PORTS}"
     );
     ensure!(
-        options.fabric.devices().is_empty(),
+        options.fabric.networked_devices().is_empty(),
         "a cluster makes its own devices; use --nics in place of --netdev and --addr"
     );
     options.fabric.netdev = (0..nics).map(layout::interface).collect();

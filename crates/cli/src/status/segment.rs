@@ -9,8 +9,8 @@ use softhca_control::fabric::DEVICE_PREFIX;
 use softhca_shm::ProcessHeader;
 use softhca_shm::stats::{POSTED, RegionFacts, RingFacts};
 use softhca_shm::{Checksum, QpContext, XRC_SRQ, namespaces, scan};
-use softhca_types::Qpn;
 use softhca_types::limits::MAX_WR;
+use softhca_types::{QpType, Qpn};
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::Relaxed;
 use zerocopy::FromBytes;
@@ -86,6 +86,9 @@ impl Segment {
             IBV_QPT_RC => ("RC", true, true),
             IBV_QPT_UC => ("UC", true, true),
             IBV_QPT_UD => ("UD", true, false),
+            _ if facts.kind == QpType::EfaUd as u8 => ("UD", true, false),
+            _ if facts.kind == QpType::Srd as u8 => ("SRD", true, false),
+            _ if facts.kind == QpType::Ru as u8 => ("RU", true, false),
             IBV_QPT_XRC_SEND => ("XRC_SEND", true, true),
             // These two end with their record, which the service may be the one to clear.
             _ if context.record.checksum() == Checksum::EMPTY => return None,
@@ -95,7 +98,10 @@ impl Segment {
         };
         let ring = facts.ring;
         Some(Qp {
-            qpn: Qpn::new(self.id, index).0,
+            qpn: match QpType::from_repr(facts.kind) {
+                Some(kind) if kind.is_unconnected() => facts.peer,
+                _ => Qpn::new(self.id, index).0,
+            },
             device: format!("{DEVICE_PREFIX}{}", facts.device),
             kind,
             state: match facts.kind {

@@ -127,7 +127,7 @@ impl Manager {
         let qp_type = match create.port_space {
             SPACE_TCP => QpType::Rc,
             SPACE_UDP | SPACE_IPOIB => QpType::Ud,
-            SPACE_IB => QpType::from_repr(create.qp_type).ok_or(Errno::INVAL)?,
+            SPACE_IB => QpType::standard(create.qp_type).ok_or(Errno::INVAL)?,
             _ => return Err(Errno::INVAL),
         };
         let (space, now) = (create.port_space, self.exchange.now);

@@ -21,7 +21,7 @@ pub fn transport_codes(kind: QpType) -> Option<(u8, u8)> {
         Transport::Rc => Some((0, 0)),
         Transport::Uc => Some((1, 0)),
         Transport::Xrc => Some((3, 1)),
-        Transport::Ud => None,
+        Transport::Ud | Transport::Unconnected => None,
     }
 }
 

@@ -19,6 +19,8 @@ pub struct Faults {
     pub delay: f64,
     pub delay_time: Duration,
     pub relaxed: bool,
+    /// The share of SRD and RU messages that find no receive.
+    pub rnr: f64,
     /// The process's Nth send request, counted from 1, and the `ibv_wc_status` that it ends in.
     pub requests: Vec<(u64, u8)>,
     /// The process's Nth call of a verb, and its errno.
@@ -68,7 +70,7 @@ fn verb(text: &str) -> Result<Verb, String> {
 }
 
 /// Each word, and how it is written.
-const FORMS: [(&str, &str); 9] = [
+const FORMS: [(&str, &str); 10] = [
     ("drop", "drop=SHARE"),
     ("duplicate", "duplicate=SHARE"),
     ("reorder", "reorder=SHARE"),
@@ -77,6 +79,7 @@ const FORMS: [(&str, &str); 9] = [
     ("wr", "wr=N or wr=N:STATUS"),
     ("call", "call=VERB:N or call=VERB:N:ERRNO"),
     ("relaxed", "relaxed"),
+    ("rnr", "rnr=SHARE"),
     ("seed", "seed=NUMBER"),
 ];
 
@@ -107,6 +110,7 @@ impl Faults {
                 self.calls.push((verb(call)?, ordinal(nth)?, errno(name)?))
             }
             ("relaxed", []) => self.relaxed = true,
+            ("rnr", [value]) => self.rnr = share(value)?,
             ("seed", [seed]) => {
                 self.seed = seed.parse().map_err(|_| format!("{seed:?} is not a whole number"))?
             }
@@ -136,7 +140,7 @@ mod tests {
     #[test]
     fn every_word_is_understood() {
         let spec = "drop=0.5, duplicate=25%,reorder=1,corrupt=0,delay=0.5:250us,seed=7,relaxed,\
-                    wr=3:IBV_WC_RETRY_EXC_ERR,wr=4,call=reg_mr:2:eio,call=ibv_alloc_pd:1,";
+                    rnr=10%,wr=3:IBV_WC_RETRY_EXC_ERR,wr=4,call=reg_mr:2:eio,call=ibv_alloc_pd:1,";
         let expected = Faults {
             seed: 7,
             drop: 0.5,
@@ -146,6 +150,7 @@ mod tests {
             delay: 0.5,
             delay_time: Duration::from_micros(250),
             relaxed: true,
+            rnr: 0.1,
             requests: vec![(3, 12), (4, 21)],
             calls: vec![(Verb::ibv_reg_mr, 2, Errno::IO), (Verb::ibv_alloc_pd, 1, Errno::NOMEM)],
         };

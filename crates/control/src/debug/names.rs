@@ -25,6 +25,11 @@ verbs! {
     ibv_start_poll ibv_wr_complete
     softhcadv_alloc softhcadv_create_cq_ex softhcadv_dereg_notify softhcadv_free
     softhcadv_query_device softhcadv_query_qp_semantics softhcadv_reg_notify
+    softhcadv_alloc_job softhcadv_attach_mr softhcadv_create_ah softhcadv_create_jkey
+    softhcadv_create_qp softhcadv_dealloc_job softhcadv_destroy_jkey softhcadv_detach_mr
+    softhcadv_export_job softhcadv_import_job softhcadv_insert_addr softhcadv_query_addr
+    softhcadv_query_job softhcadv_query_mr_keys softhcadv_reg_mr softhcadv_remove_addr
+    efadv_create_cq efadv_create_qp efadv_query_ah efadv_query_device efadv_query_mr
 }
 
 pub(super) const ERRNOS: &[(&str, Errno)] = &[

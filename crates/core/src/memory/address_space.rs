@@ -7,8 +7,8 @@ use super::translation::{Piece, Reached, add_heat};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use softhca_os::maps;
-use softhca_shm::{Checksum, KeyEntry, NO_KEY, SUSPENDED, Segment, Shared};
-use softhca_types::{Access, Key, Qpn, Quota, Result, require};
+use softhca_shm::{Checksum, KeyEntry, Missing, NO_KEY, SUSPENDED, Segment, Shared};
+use softhca_types::{Access, JobId, Key, Qpn, Quota, Result, require};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use zerocopy::FromZeros;
@@ -58,8 +58,14 @@ pub struct KeyUse {
     pub rights: Access,
     pub iova: u64,
     pub len: u64,
-    /// The QP that a remote access comes through.
-    pub through: Option<Qpn>,
+    pub through: Option<Through>,
+}
+
+/// The QP that a remote access comes through, and the job that it belongs to.
+#[derive(Clone, Copy)]
+pub struct Through {
+    pub qpn: Qpn,
+    pub job: JobId,
 }
 
 impl AddressSpace {
@@ -137,10 +143,19 @@ impl AddressSpace {
             own.map_or_else(|| shared(key), |keys| keys.private.element(salt.index(key)))
                 .ok_or(Miss::Refused)
         };
-        let (checksum, record) = trusted(key)?.record.read::<KeyRecord>().or(Err(Miss::Refused))?;
+        let miss = |is_changing| if is_changing { Miss::Busy } else { Miss::Refused };
+        let source = trusted(key)?;
+        let (checksum, record) =
+            source.record.read::<KeyRecord>().map_err(|why| miss(why == Missing::Changing))?;
         let is_inline = matches!(self.reach, Reach::Inline(_));
         let entry = if is_inline { trusted(key)? } else { shared(key).ok_or(Miss::Refused)? };
-        require(record.key == key && entry.record.checksum() == checksum, Miss::Refused)?;
+        require(record.key == key, Miss::Refused)?;
+        let published = entry.record.checksum();
+        if published != checksum {
+            return Err(miss(
+                published == Checksum::WRITING || source.record.checksum() != checksum,
+            ));
+        }
 
         let (home, index) = (trusted(record.region)?, salt.index(record.region));
         let version = home.version.load(SeqCst);
@@ -306,11 +321,16 @@ impl Region {
         self.entry.record.clear_if(self.checksum);
     }
 
-    /// Whether a type 2 window would keep out a request through this QP.
+    /// Whether it is tied to another QP or another job than those of a remote access.
     #[inline(always)]
-    pub(super) fn is_tied_elsewhere(&self, through: Option<Qpn>) -> bool {
-        through
-            .is_some_and(|qpn| self.record.access.contains(Access::TYPE_2) && self.record.qp != qpn)
+    pub(super) fn is_tied_elsewhere(&self, through: Option<Through>) -> bool {
+        const OF_QP: Access = Access::TYPE_2.union(Access::ATTACHED);
+        let KeyRecord { access, qp, job, .. } = &self.record;
+        through.is_some_and(|through| {
+            access.intersects(OF_QP | Access::OF_JOB)
+                && (access.intersects(OF_QP) && *qp != through.qpn
+                    || access.contains(Access::OF_JOB) && *job != through.job)
+        })
     }
 
     #[inline(always)]

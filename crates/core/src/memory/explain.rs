@@ -61,8 +61,15 @@ impl AddressSpace {
             && !record.access.intersects(Access::LOCAL_READ | Access::NOTIFY)
         {
             format!("{name} {key} names {record}, and a window is only for remote access")
-        } else if region.is_tied_elsewhere(through) {
-            format!("{name} {key} names {record}, which was bound through {}", record.qp)
+        } else if let Some(through) = through.filter(|_| region.is_tied_elsewhere(through)) {
+            let tie = if record.access.contains(Access::OF_JOB) && record.job != through.job {
+                format!("admits only {}, and the request is of {}", record.job, through.job)
+            } else if record.access.contains(Access::ATTACHED) {
+                "is attached to another QP".into()
+            } else {
+                format!("was bound through {}", record.qp)
+            };
+            format!("{name} {key} names {record}, which {tie}")
         } else if !missing.is_empty() {
             format!("{record} lacks {missing}")
         } else if let Some(addr) = record.address_of(iova, len) {

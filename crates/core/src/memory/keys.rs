@@ -11,7 +11,7 @@ use softhca_os::mapping::Mapping;
 use softhca_os::random;
 use softhca_shm::stats::RegionFacts;
 use softhca_shm::{Checksum, KeyEntry, Segment, Shared};
-use softhca_types::{Access, Key, Qpn, Result, Scramble, demand, plain};
+use softhca_types::{Access, JobId, Key, Qpn, Result, Scramble, demand, plain};
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
@@ -22,7 +22,7 @@ plain! {
         key: Key,
         pd: u32,
         access: Access,
-        /// With `Access::TYPE_2`.
+        /// With `Access::TYPE_2` or `Access::ATTACHED`.
         qp: Qpn,
         /// The address by which work requests name the first byte.
         iova: u64,
@@ -31,7 +31,8 @@ plain! {
         addr: u64,
         /// The region whose translation applies. For a region it is `key`.
         region: Key,
-        padding: u32,
+        /// With `Access::OF_JOB`.
+        job: JobId,
     }
 }
 
@@ -138,6 +139,20 @@ impl Keys {
         let index = self.salt.index(record.key);
         self.private[index].record.write(record);
         self.segment.keys[index].entry.record.write(record);
+    }
+
+    /// Ties a published region to a QP, or frees it. Our own requests wait meanwhile, and an inline
+    /// payload would fail.
+    ///
+    /// # Safety
+    /// The region must not be withdrawn during the call.
+    pub unsafe fn restrict(&self, key: Key, qp: Option<Qpn>) {
+        let (Some(mut record), index) = (self.find(key), self.salt.index(key)) else { return };
+        record.access.set(Access::ATTACHED, qp.is_some());
+        record.qp = qp.unwrap_or_default();
+        self.segment.keys[index].entry.record.begin_change();
+        // SAFETY: it has the memory and the rights that it had.
+        unsafe { self.publish(&record) };
     }
 
     pub(super) fn clear(&self, index: usize) {

@@ -41,7 +41,7 @@ proptest! {
         let heaps = Heaps::new(segment(1));
         let (binding, context) = (cq(&heaps).bind(0, None), heaps.segment.qps.element(0).unwrap());
         let cap = ibv_qp_cap { max_send_wr: DEPTH, max_inline_data: 8, ..Default::default() };
-        let settings = SqSettings { kind: QpType::Rc, qpn: Qpn(1), cap, signal_all: true, may_notify: false, allocator: None, context };
+        let settings = SqSettings { kind: QpType::Rc, qpn: Qpn(1), pd: 1, cap, signal_all: true, may_notify: false, writes_inline: false, allocator: None, context };
         let (mut producer, mut consumer) = send_queue(settings, &binding).unwrap();
         let (mut queued, mut deferred, mut retired) = (VecDeque::new(), Vec::new(), Vec::new());
         for (id, (step, pick)) in (0u64..).zip(steps) {
@@ -60,12 +60,12 @@ proptest! {
                 3 if !deferred.is_empty() => {
                     let (tag, id) = deferred.swap_remove(pick.index(deferred.len()));
                     prop_assert_eq!(consumer.deferred(tag).unwrap().data, id.to_ne_bytes());
-                    consumer.retire_deferred(tag, IBV_WC_SUCCESS);
+                    consumer.retire_deferred(tag, IBV_WC_SUCCESS, 0);
                     retired.push(id);
                 }
                 _ => {
                     let mut polled = Vec::new();
-                    binding.cq.poll(usize::MAX, || None::<fn()>, |_, cqe| polled.push(cqe.wr_id));
+                    binding.cq.poll(usize::MAX, || None::<fn()>, |_, cqe, _| polled.push(cqe.wr_id));
                     prop_assert_eq!(polled, std::mem::take(&mut retired));
                 }
             }

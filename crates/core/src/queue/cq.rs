@@ -20,7 +20,8 @@ use softhca_shm::{CqInfo, Heaps, Segment, error_detail};
 use softhca_types::Access;
 use softhca_types::limits::MAX_CQE;
 use softhca_types::reason::{counted, in_range};
-use softhca_types::{Cqe, Qpn, Result, demand, status_name};
+use softhca_types::{Cqe, Note, Qpn, Result, demand, status_name};
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32};
@@ -125,6 +126,10 @@ struct Source {
     /// Interrupted when the CQ overruns. `None` once it only waits for its purged entries to go.
     object: Option<u32>,
     observer: Option<PollObserver>,
+    /// Those of its entries that have one, in order.
+    notes: VecDeque<Note>,
+    /// Whether entries may come that have used no receive.
+    spares_receives: bool,
     /// How many of the entries are its own, and how many of those, the oldest, are purged.
     entries: u32,
     purged: u32,
@@ -137,20 +142,25 @@ struct State {
     /// How many of the entries are purged, and wait to be skipped.
     purged: u32,
     scatter: Option<Box<Scatter>>,
+    /// That of the last entry to be taken that had one.
+    note: Note,
 }
 
 impl State {
     /// Takes the oldest entry, which frees places in its queue.
     #[inline]
-    fn pop(&mut self) -> Option<&Cqe> {
+    fn pop(&mut self) -> Option<(&Cqe, &Note)> {
         while self.purged > 0 && self.skip_oldest() {}
         let cqe = self.entries.pop()?;
         if let Some(source) = self.sources.get_mut(cqe.source as usize) {
             source.observer.iter().for_each(|observe| observe(cqe));
             source.entries -= 1;
             source.credits.give(cqe.credits);
+            if cqe.has_note() {
+                self.note = source.notes.pop_front().unwrap_or_default();
+            }
         }
-        Some(cqe)
+        Some((cqe, &self.note))
     }
 
     /// Drops the oldest entry if it is purged.
@@ -214,8 +224,8 @@ impl CompletionQueue {
         let rings =
             CqeRings::new(heaps, settings.depth, settings.channel.is_some(), settings.object)?;
         let info = CqInfo { timestamps: settings.timestamps.into(), ..rings.info };
-        let state =
-            Lock::new(State { entries, rings, sources: Slab::new(), purged: 0, scatter: None });
+        let (sources, purged, scatter, note) = Default::default();
+        let state = Lock::new(State { entries, rings, sources, purged, scatter, note });
         let ((overrun, polls, placed), segment) = (Default::default(), heaps.segment.clone());
         Ok(Arc::new(CompletionQueue {
             state,
@@ -242,8 +252,9 @@ impl CompletionQueue {
         self.add(state, Cqe { stamp, ..*cqe });
     }
 
+    /// Says whether there was room.
     #[inline(always)]
-    fn add(&self, state: &mut State, cqe: Cqe) {
+    fn add(&self, state: &mut State, cqe: Cqe) -> bool {
         let added = !self.has_overrun()
             && (!state.entries.is_full() || self.make_room(state, cqe.qpn))
             && state.entries.push(cqe);
@@ -256,6 +267,27 @@ impl CompletionQueue {
         if added && state.rings.fires(&cqe) {
             self.settings.channel.iter().for_each(Events::raise_completion);
         }
+        added
+    }
+
+    /// Takes in an entry that has a note.
+    #[inline(never)]
+    fn add_with_note(&self, state: &mut State, arrived: Cqe) -> Option<()> {
+        let source = state.sources.get(arrived.source as usize)?;
+        let (queue, ticket) = (&source.receives.as_ref()?.0, Ticket(arrived.wr_id));
+        let (cqe, note) = match arrived.split() {
+            Some((cqe, note)) => {
+                source.spares_receives.then_some((Cqe { credits: 0, ..cqe }, note))?
+            }
+            None => {
+                let note = queue.ring.note(ticket);
+                (Cqe { wr_id: queue.redeem(ticket)?, credits: 1, ..arrived }, note)
+            }
+        };
+        if cqe.has_failed() {
+            self.explain_receive(cqe.qpn, cqe.status, cqe.wr_id);
+        }
+        self.add(state, cqe).then(|| state.sources[cqe.source as usize].notes.push_back(note))
     }
 
     /// Says whether the entry was added after all.
@@ -295,6 +327,10 @@ impl CompletionQueue {
             .rings
             .take(|cqe, payload| self.place(&state.sources, &mut state.scatter, cqe, payload))
         {
+            if arrived.has_note() {
+                self.add_with_note(state, arrived);
+                continue;
+            }
             let source = state.sources.get(arrived.source as usize);
             let receives = source.and_then(|source| source.receives.as_ref());
             if let Some(wr_id) = receives.and_then(|(queue, _)| queue.redeem(Ticket(arrived.wr_id)))
@@ -380,7 +416,7 @@ impl CompletionQueue {
         &self,
         most: usize,
         helper: impl FnOnce() -> Option<F>,
-        mut take: impl FnMut(usize, &Cqe),
+        mut take: impl FnMut(usize, &Cqe, &Note),
     ) -> usize {
         let mut state = self.absorb();
         self.polls.store(self.polls.load(Relaxed).wrapping_add(1), Relaxed);
@@ -391,7 +427,9 @@ impl CompletionQueue {
             help();
             state = self.absorb();
         }
-        (0..most).take_while(|&at| state.pop().map(|cqe| take(at, cqe)).is_some()).count()
+        (0..most)
+            .take_while(|&at| state.pop().map(|(cqe, note)| take(at, cqe, note)).is_some())
+            .count()
     }
 
     /// Asks for an event at the next entry. As ibv_req_notify_cq(3) says, those that are already
@@ -437,9 +475,17 @@ impl CompletionQueue {
         let credits = receives
             .as_ref()
             .map_or_else(|| Credits::new(false), |(queue, _)| queue.credits.clone());
-        let (object, observer) = (Some(object), None);
-        let source =
-            Source { credits: credits.clone(), receives, object, observer, entries: 0, purged: 0 };
+        let (observer, notes, spares_receives, entries, purged) = Default::default();
+        let source = Source {
+            credits: credits.clone(),
+            receives,
+            object: Some(object),
+            observer,
+            notes,
+            spares_receives,
+            entries,
+            purged,
+        };
         CqBinding {
             source: self.state.lock().sources.insert(source) as u32,
             cq: self.clone(),
@@ -465,6 +511,13 @@ impl CqBinding {
         self.cq.state.lock().sources[self.source as usize].observer = Some(observer);
     }
 
+    /// Makes room for the notes of `depth` receives.
+    pub fn expect_notes(&self, depth: u32, spares_receives: bool) {
+        let source = &mut self.cq.state.lock().sources[self.source as usize];
+        source.notes.reserve(depth as usize);
+        source.spares_receives = spares_receives;
+    }
+
     /// Takes in what senders have delivered.
     pub fn catch_up(&self) {
         self.cq.catch_up();
@@ -478,6 +531,7 @@ impl CqBinding {
         let source = &mut state.sources[self.source as usize];
         let fresh = source.entries - std::mem::replace(&mut source.purged, source.entries);
         source.credits.give(if source.receives.is_some() { fresh } else { 0 });
+        source.notes.clear();
         state.purged += fresh;
         if 2 * state.purged > state.entries.len {
             state.compact();

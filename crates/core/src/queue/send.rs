@@ -10,11 +10,11 @@ use slab::Slab;
 use softhca_abi::*;
 use softhca_os::buffer::{Allocator, Buffer, Purpose};
 use softhca_shm::{QpContext, Shared};
+use softhca_types::efa::MAX_RDMA_SGE;
 use softhca_types::limits::MAX_WR;
-use softhca_types::reason::in_range;
+use softhca_types::reason::{in_range, only_bits};
 use softhca_types::{
-    Address, Addressing, Cqe, Opcode, QpTraits, QpType, Qpn, Result, Sge, WorkRequest, Wqe, demand,
-    require,
+    Address, Addressing, Cqe, Opcode, QpType, Qpn, Result, Sge, WorkRequest, Wqe, demand, require,
 };
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
@@ -65,10 +65,14 @@ impl Ring {
 
 pub struct SqSettings<'a> {
     pub kind: QpType,
+    /// The number that its completions show.
     pub qpn: Qpn,
+    pub pd: u32,
     pub cap: ibv_qp_cap,
     pub signal_all: bool,
     pub may_notify: bool,
+    /// Whether an EFA QP takes inline data for WRITEs.
+    pub writes_inline: bool,
     pub allocator: Option<&'a Arc<dyn Allocator>>,
     /// Where the bytes are counted.
     pub context: Shared<QpContext>,
@@ -76,9 +80,20 @@ pub struct SqSettings<'a> {
 
 /// Makes a queue that completes through `cq`.
 pub fn send_queue(settings: SqSettings, cq: &CqBinding) -> Result<(SqProducer, SqConsumer)> {
-    let SqSettings { kind, qpn, cap, signal_all, may_notify, allocator, context } = settings;
+    let SqSettings {
+        kind,
+        qpn,
+        pd,
+        cap,
+        signal_all,
+        may_notify,
+        writes_inline,
+        allocator,
+        context,
+    } = settings;
     in_range("max_send_wr", cap.max_send_wr, 0..=MAX_WR)?;
-    let data_offset = size_of::<Wqe>() + if kind.is_datagram() { size_of::<Address>() } else { 0 };
+    let data_offset =
+        size_of::<Wqe>() + if kind.has_many_peers() { size_of::<Address>() } else { 0 };
     let data = (cap.max_send_sge as usize * size_of::<Sge>())
         .max(cap.max_inline_data.max(MIN_INLINE) as usize);
     let stride = (data_offset + data).next_multiple_of(softhca_os::buffer::ALIGNMENT);
@@ -86,20 +101,24 @@ pub fn send_queue(settings: SqSettings, cq: &CqBinding) -> Result<(SqProducer, S
     let buffer = Buffer::new(stride * entries as usize, allocator, Purpose::SendQueue)?;
     let [head, done, base] = [0; 3].map(AtomicU32::new);
     let ring = Arc::new(Ring { buffer, stride, data_offset, mask: entries - 1, head, done, base });
-    let QpTraits { transport, addressing, .. } = kind.traits();
     let producer = SqProducer {
         ring: ring.clone(),
         credits: cq.credits.clone(),
         kind,
-        addressing,
-        opcodes: transport.opcodes() & if may_notify { !0 } else { !Opcode::WriteNotify.bit() },
+        pd,
+        addressing: kind.traits().addressing,
+        writes_inline,
+        opcodes: kind.opcodes() & if may_notify { !0 } else { !Opcode::WriteNotify.bit() },
         cap,
         flags: if signal_all { IBV_SEND_SIGNALED as u8 } else { 0 },
         posted: 0,
         staged: 0,
     };
     let (hold_at, deferred) = Default::default();
-    let completer = Completer { cq: cq.cq.clone(), source: cq.source, qpn, unreported: 0, context };
+    // rdma-core's efa provider reports a READ as a SEND, and libfabric counts on that.
+    let read_opcode = if kind.is_efa() { IBV_WC_SEND } else { IBV_WC_RDMA_READ } as u8;
+    let (cq, source, (unreported, vendor_err)) = (cq.cq.clone(), cq.source, Default::default());
+    let completer = Completer { cq, source, qpn, unreported, read_opcode, vendor_err, context };
     Ok((producer, SqConsumer { ring, oldest: 0, hold_at, deferred, completer }))
 }
 
@@ -108,7 +127,9 @@ pub struct SqProducer {
     ring: Arc<Ring>,
     credits: Arc<Credits>,
     pub kind: QpType,
+    pub pd: u32,
     addressing: Addressing,
+    writes_inline: bool,
     opcodes: u32,
     cap: ibv_qp_cap,
     /// Added to every request.
@@ -153,7 +174,7 @@ impl SqProducer {
             self.opcodes & opcode.bit() != 0,
             INVAL,
             "{}",
-            match kind.traits().transport.opcodes() & opcode.bit() {
+            match kind.opcodes() & opcode.bit() {
                 0 => format!("a QP of type {kind} cannot post {opcode}"),
                 _ => "write with notify needs IBV_QP_EX_WITH_RDMA_WRITE".into(),
             }
@@ -188,12 +209,29 @@ impl SqProducer {
             INVAL,
             "{}",
             match wqe.addressing {
+                _ if kind.has_jobs() => "an RU request needs softhcadv_wr_set_ru_addr",
                 Addressing::Connection => "a request has no UD address or XRC SRQ number",
                 Addressing::Datagram => "only a UD QP takes an address",
+                Addressing::Job => "only an RU QP takes an RU address",
                 Addressing::XrcSrq => "only an XRC QP takes an SRQ number",
             }
         );
         Ok(())
+    }
+
+    /// The further rules of rdma-core's efa provider, for a request that is complete.
+    #[inline]
+    fn check_for_efa(&self, &Wqe { opcode, flags, sges, is_inline, .. }: &Wqe) -> Result<()> {
+        const KNOWN: u32 = IBV_SEND_SIGNALED | IBV_SEND_INLINE;
+        let is_signalled = u32::from(flags | self.flags) & IBV_SEND_SIGNALED != 0;
+        demand!(is_signalled, Errno::INVAL, "on EFA every request must be signalled")?;
+        only_bits("send_flags", flags, KNOWN, Errno::INVAL)?;
+        let fits = if is_inline { self.writes_inline } else { u32::from(sges) <= MAX_RDMA_SGE };
+        demand!(
+            opcode.is_send() || fits,
+            Errno::INVAL,
+            "on EFA {opcode} takes one element, and inline data only with EFADV_QP_FLAGS_INLINE_WRITE"
+        )
     }
 
     /// The checks that come before anything that a request points to is read.
@@ -208,6 +246,9 @@ impl SqProducer {
     #[inline(always)]
     pub fn stage(&mut self, WorkRequest { wqe, data, address }: WorkRequest) -> Result<()> {
         self.check::<false>(wqe, self.staged)?;
+        if self.kind.is_efa() {
+            self.check_for_efa(wqe)?;
+        }
         let (ring, number) = (&*self.ring, self.ring.head.load(Relaxed).wrapping_add(self.staged));
         // Acquire: as in `begin`.
         require(number.wrapping_sub(ring.done.load(Acquire)) <= ring.mask, Errno::NOMEM)?;
@@ -251,10 +292,12 @@ impl SqProducer {
     pub fn bypass(
         &mut self,
         consumer: &mut SqConsumer,
-        wqe: &Wqe,
+        WorkRequest { wqe, address, .. }: WorkRequest,
         run: impl FnOnce() -> Option<()>,
     ) -> Option<()> {
         (consumer.queued() == 0 && self.check::<true>(wqe, 0).is_ok()).then_some(())?;
+        (address.is_none() || !self.kind.is_efa() || self.check_for_efa(wqe).is_ok())
+            .then_some(())?;
         run()?;
         self.posted = self.posted.wrapping_add(1);
         consumer.completer.complete(&Wqe { flags: wqe.flags | self.flags, ..*wqe }, IBV_WC_SUCCESS);
@@ -276,6 +319,10 @@ struct Completer {
     qpn: Qpn,
     /// How many requests have ended since the last completion, which frees their places too.
     unreported: u32,
+    /// What a READ completes as.
+    read_opcode: u8,
+    /// For the next completion.
+    vendor_err: u8,
     context: Shared<QpContext>,
 }
 
@@ -299,7 +346,12 @@ impl Completer {
             qpn: self.qpn,
             byte_len: len as u32,
             status: status as u8,
-            opcode: opcode.completes_as() as u8,
+            opcode: if opcode == Opcode::Read {
+                self.read_opcode
+            } else {
+                opcode.completes_as() as u8
+            },
+            vendor_err: std::mem::take(&mut self.vendor_err),
             flags: if has_immediate { IBV_WC_WITH_IMM as u8 } else { 0 },
             ..Cqe::default()
         });
@@ -381,8 +433,16 @@ impl SqConsumer {
         Some(WorkRequest { wqe, data, address: address.as_ref() })
     }
 
-    pub fn retire_deferred(&mut self, tag: usize, status: ibv_wc_status) {
+    /// How many requests have been deferred and not retired.
+    #[inline]
+    pub fn deferrals(&self) -> u32 {
+        self.deferred.len() as u32
+    }
+
+    /// A `vendor_err` of 0 stands for the usual one.
+    pub fn retire_deferred(&mut self, tag: usize, status: ibv_wc_status, vendor_err: u8) {
         if let Some((wqe, ..)) = self.deferred.try_remove(tag) {
+            self.completer.vendor_err = vendor_err;
             self.completer.complete(&wqe, status);
         }
     }

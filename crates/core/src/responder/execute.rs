@@ -49,14 +49,29 @@ impl<'g> Admitted<'g> {
     #[inline(always)]
     pub fn execute<'a, const FAST: bool>(
         &'a mut self,
-        WorkRequest { wqe, address, .. }: WorkRequest,
+        request: WorkRequest,
         part: Part,
         local: impl FnOnce(&'a AccessGuard<'g>) -> Result<IoVec<'a>, Stop>,
     ) -> Result<(), Stop> {
-        let (guard, Target { view, regions, notify_region, receives, delegated, .. }) =
-            (&self.guard, &mut *self.target);
-        let mut cqe =
-            Cqe { qpn: view.qp::<FAST>().number, ..Cqe::of_message(wqe, view.origin.qpn) };
+        let view = &self.target.view;
+        let cqe =
+            Cqe { qpn: view.qp::<FAST>().number, ..Cqe::of_message(request.wqe, view.origin.qpn) };
+        self.target.execute::<FAST>(&self.guard, request, part, cqe, local)
+    }
+}
+
+impl Target {
+    /// `cqe` is for the receive, if the request takes one.
+    #[inline(always)]
+    pub(super) fn execute<'a, 'g, const FAST: bool>(
+        &mut self,
+        guard: &'a AccessGuard<'g>,
+        WorkRequest { wqe, address, .. }: WorkRequest,
+        part: Part,
+        mut cqe: Cqe,
+        local: impl FnOnce(&'a AccessGuard<'g>) -> Result<IoVec<'a>, Stop>,
+    ) -> Result<(), Stop> {
+        let Target { view, regions, notify_region, receives, delegated, .. } = self;
         if receives.is_inlining && !matches!(wqe.opcode, Send | SendImm) {
             receives.settle(guard, &view.dest, regions)?;
         }

@@ -2,7 +2,7 @@
 
 use super::View;
 use super::view::QpView;
-use crate::memory::{IoVec, KeyUse, Miss, Region, RegionCache};
+use crate::memory::{IoVec, KeyUse, Miss, Region, RegionCache, Through};
 use softhca_abi::*;
 use softhca_shm::{AccessGuard, CqInfo};
 use softhca_types::{
@@ -40,7 +40,8 @@ impl View {
     /// What a request through QP `qpn` asks of its rkey.
     #[inline(always)]
     fn use_of(&self, qpn: Qpn, rights: Access, wqe: &Wqe) -> KeyUse {
-        let (key, pd, through) = (wqe.rkey, self.dest.record.pd, Some(qpn));
+        let (key, pd, through) =
+            (wqe.rkey, self.dest.record.pd, Some(Through { qpn, job: self.job }));
         KeyUse { key, pd, rights, iova: wqe.remote_addr, len: wqe.len, through }
     }
 

@@ -11,6 +11,7 @@ mod execute;
 mod keys;
 mod nak;
 mod receives;
+mod unconnected;
 mod view;
 
 pub use {delegate::answer_delegated, execute::apply_atomic, nak::Side, view::pkey_clash};
@@ -21,7 +22,7 @@ use delegate::DelegatedAtomic;
 use receives::Receives;
 use softhca_os::wait_until;
 use softhca_shm::{AccessGuard, Checksum, ReaderSlot, XRC_SRQ};
-use softhca_types::{Nak, Opcode, Origin, Qpn, Result, Wqe, because, require};
+use softhca_types::{JobId, Nak, Opcode, Origin, Qpn, Result, Wqe, because, require};
 use std::sync::Arc;
 use std::time::Duration;
 use view::QpView;
@@ -44,6 +45,8 @@ struct View {
     dest: QpView,
     /// For XRC, the QP. It may belong to another process, even one that has exited.
     xrc_qp: Option<QpView>,
+    /// That of the request in hand.
+    job: JobId,
 }
 
 impl View {
@@ -81,7 +84,8 @@ impl Responder {
         xrc_qp: Option<(Arc<Peer>, Qpn)>,
     ) -> Box<Responder> {
         let (peer, xrc_peer) = (dest.0.clone(), xrc_qp.as_ref().map(|qp| qp.0.clone()));
-        let view = View { origin, dest: QpView::new(dest), xrc_qp: xrc_qp.map(QpView::new) };
+        let (dest, xrc_qp) = (QpView::new(dest), xrc_qp.map(QpView::new));
+        let view = View { origin, dest, xrc_qp, job: JobId::NONE };
         let (regions, notify_region, receives, delegated, has_changed_xrc, told_of_drop) =
             Default::default();
         let admitted = Checksum::NEVER;
@@ -256,7 +260,7 @@ impl Target {
         }
         dest.refresh()?;
         if dest.record.generation != generation {
-            self.receives = Receives::of_generation(dest.record.generation);
+            self.receives.renew(dest.record.generation);
         }
         Ok(())
     }

@@ -25,7 +25,7 @@ impl Responder {
             _ if !is_reliable => return self.explain_drop(nak),
             Nak::ImmediateDenied | Nak::BadInvalidate => ResponderState::ReceiveFailed,
             Nak::InvalidRequest => ResponderState::InvalidRequest,
-            Nak::AccessViolation => ResponderState::AccessViolation,
+            Nak::AccessViolation | Nak::UnknownPeer => ResponderState::AccessViolation,
             Nak::Silent | Nak::Busy | Nak::Rnr => return,
         };
         let (why, mut line) = (reason::take(nak), None);

@@ -6,7 +6,7 @@ use crate::queue::cqe_ring::CqeWriter;
 use crate::queue::inline::MAX_INLINE_RECEIVE;
 use crate::queue::receive::{Receive, ReceiveRing};
 use softhca_shm::{AccessGuard, XRC_SRQ};
-use softhca_types::{Access, Cqe, Key, Nak, Part, QpType, Result, because, demand, require};
+use softhca_types::{Access, Cqe, Key, Nak, Note, Part, QpType, Result, because, demand, require};
 use std::sync::Arc;
 
 #[derive(Default)]
@@ -15,6 +15,8 @@ pub(super) struct Receives {
     pub generation: u32,
     /// Mapped when the first message needs them.
     queues: Option<(ReceiveRing, Arc<CqeWriter>)>,
+    /// Kept until then, as the next QP may have the same CQ.
+    last_writer: Option<Arc<CqeWriter>>,
     receive: Receive,
     /// Whether `receive` is taken, for this message or for one that was given up.
     pub is_held: bool,
@@ -27,15 +29,12 @@ pub(super) struct Receives {
 }
 
 impl Receives {
-    pub fn of_generation(generation: u32) -> Receives {
-        Receives { generation, ..Receives::default() }
-    }
-
     #[cold]
     fn open_queues(&mut self, QpView { peer, record, .. }: &QpView) -> Result<(), Nak> {
         require(record.ring.entries != 0, Nak::Rnr)?;
         let ring = ReceiveRing::open(peer.segment(), record.ring);
         self.queues = ring.and_then(|ring| Ok((ring, peer.writer(&record.cq)?))).ok();
+        self.last_writer = None;
         require(self.queues.is_some(), Nak::Silent)
     }
 
@@ -69,6 +68,27 @@ impl Receives {
         require(self.is_held, Nak::Rnr)
     }
 
+    /// Leaves a note for the completion of the receive that is held.
+    #[inline]
+    pub fn annotate(&self, _: &AccessGuard, note: Note) {
+        self.queues.iter().for_each(|(ring, _)| ring.annotate(self.receive.ticket, note));
+    }
+
+    /// Adds a completion that belongs to no receive.
+    pub fn report(&mut self, _: &AccessGuard, dest: &QpView, cqe: Cqe) -> Result<(), Nak> {
+        if self.queues.is_none() {
+            self.open_queues(dest)?;
+        }
+        let cqe = Cqe { source: dest.record.source, ..cqe };
+        require(self.queues.as_ref().is_some_and(|(_, writer)| writer.push(cqe)), Nak::Busy)
+    }
+
+    /// Starts afresh, for another QP or another generation.
+    pub fn renew(&mut self, generation: u32) {
+        let last_writer = self.queues.take().map(|queues| queues.1).or(self.last_writer.take());
+        *self = Receives { generation, last_writer, ..Receives::default() };
+    }
+
     /// Takes a receive, checks that it can hold `len` bytes, and finds one part of them.
     #[inline(always)]
     pub fn locate<'a, const FAST: bool>(
@@ -84,7 +104,7 @@ impl Receives {
         let grant = (dest.record.receive_pd, Access::LOCAL_WRITE);
         if !FAST {
             let room: u64 = list.iter().map(|sge| u64::from(sge.length)).sum();
-            let is_datagram = QpType::from_repr(dest.record.kind).is_some_and(QpType::is_datagram);
+            let is_datagram = [QpType::Ud as u8, QpType::EfaUd as u8].contains(&dest.record.kind);
             let grh = if is_datagram { ", 40 of them for its GRH" } else { "" };
             demand!(
                 len <= room,

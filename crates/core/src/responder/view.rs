@@ -68,7 +68,7 @@ impl QpView {
     /// gets.
     pub fn admit(&self, origin: &Origin) -> Result<bool, Nak> {
         let QpView { record, context, peer, .. } = self;
-        let is_connected = record.dest_qp == origin.qpn || origin.responder.is_datagram();
+        let is_connected = record.dest_qp == origin.qpn || origin.responder.has_many_peers();
         require(
             record.kind == origin.responder as u8
                 && is_connected
@@ -78,7 +78,7 @@ impl QpView {
         if let Some(why) = pkey_clash(origin.pkey, record.pkey) {
             peer.segment().header().count(Counter::PkeyViolations, 1);
             // A reliable sender finds the reason when it times out.
-            return Err(if origin.responder.is_reliable() {
+            return Err(if origin.responder.is_reliable() && !origin.responder.has_many_peers() {
                 Nak::Silent
             } else {
                 because!(Nak::Silent, "{why}")

@@ -7,7 +7,8 @@ pub use {capacity::*, sends::*};
 
 use softhca_control::debug::Check;
 use softhca_control::debug::fault::Faults;
-use softhca_os::log::Log;
+use softhca_os::log::{Level, Log};
+use softhca_types::{Qpn, Wqe, status_name};
 use std::fmt::Display;
 use std::path::PathBuf;
 use std::sync::atomic::Ordering::Relaxed;
@@ -37,6 +38,14 @@ impl Diagnostics {
     pub(crate) fn report_once(&self, reported: &AtomicBool, message: impl Display) {
         if !reported.swap(true, Relaxed) {
             self.report(message);
+        }
+    }
+
+    /// Prints why a request of QP `qpn` has failed.
+    pub(crate) fn explain(&self, qpn: Qpn, wqe: &Wqe, status: u32, why: impl FnOnce() -> String) {
+        if self.log.is_on(Level::Error) {
+            let why = if wqe.fault == 0 { why() } else { "--fault asked for it".into() };
+            self.log.error(format_args!("{qpn}: {wqe} failed with {}: {why}", status_name(status)));
         }
     }
 

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use softhca_abi::*;
 use softhca_core::{Keys, ReceiveQueue};
 use softhca_os::maps::read_own;
-use softhca_types::{Cqe, Key, Qpn, Sge, WorkRequest, Wqe};
+use softhca_types::{Cqe, Key, QpType, Qpn, Sge, WorkRequest, Wqe};
 use std::collections::VecDeque;
 use std::hash::Hasher;
 use std::ops::Range;
@@ -25,6 +25,7 @@ struct Posted {
 
 pub struct Sends {
     qpn: Qpn,
+    kind: QpType,
     capacity: Option<Arc<Capacity>>,
     outstanding: Mutex<VecDeque<Posted>>,
     receives: Option<Arc<ReceiveQueue>>,
@@ -59,12 +60,12 @@ impl Posted {
 impl Sends {
     pub fn new(
         diag: Arc<Diagnostics>,
-        qpn: Qpn,
+        (qpn, kind): (Qpn, QpType),
         capacity: Option<Arc<Capacity>>,
         receives: Option<Arc<ReceiveQueue>>,
     ) -> Arc<Sends> {
         let (outstanding, reported) = Default::default();
-        Arc::new(Sends { qpn, capacity, outstanding, receives, diag, reported })
+        Arc::new(Sends { qpn, kind, capacity, outstanding, receives, diag, reported })
     }
 
     /// Notes a request that is about to be published.
@@ -123,10 +124,34 @@ impl Sends {
         }
         let count = outstanding.len().min(completion.credits as usize);
         self.capacity.iter().for_each(|capacity| capacity.remove_sends(count));
+        if self.kind.is_unconnected() {
+            return self.complete_any(&mut outstanding, completion, count);
+        }
         outstanding
             .drain(..count)
             .filter(|_| succeeded)
             .for_each(|mut posted| self.judge(&mut posted));
+    }
+
+    /// For a QP whose requests end in any order. A completion tells which has ended only if no other
+    /// has its `wr_id`, and never which unsignalled ones have.
+    fn complete_any(&self, outstanding: &mut VecDeque<Posted>, completion: &Cqe, count: usize) {
+        let is_named = |posted: &Posted| posted.wqe.wr_id == completion.wr_id;
+        let named = outstanding.iter().position(is_named).and_then(|at| outstanding.remove(at));
+        let mut namesakes = outstanding.iter_mut().filter(|posted| is_named(posted)).peekable();
+        let is_certain = namesakes.peek().is_none() && !completion.has_failed();
+        namesakes.for_each(|posted| posted.digest = None);
+        let mut left = count.saturating_sub(named.is_some().into());
+        named.filter(|_| is_certain).iter_mut().for_each(|posted| self.judge(posted));
+        if left > 0 {
+            outstanding.retain_mut(|posted| {
+                let is_unsignalled = !posted.wqe.has(IBV_SEND_SIGNALED);
+                posted.digest.take_if(|_| is_unsignalled);
+                let goes = is_unsignalled && left > 0;
+                left -= usize::from(goes);
+                !goes
+            });
+        }
     }
 
     pub fn clear(&self) {

@@ -6,14 +6,15 @@
 mod datagram;
 mod local;
 pub mod roce;
+mod unconnected;
 
-pub use roce::Arrival;
+pub use {roce::Arrival, roce::unconnected::refuse_strays, unconnected::Identity};
 
 use crate::fabric::Port;
 use softhca_abi::*;
 use softhca_core::{Buffers, Requester};
 use softhca_roce::{FlowShare, Sender};
-use softhca_types::{Psn, QpPath, QpType, Result, Stop, WorkRequest};
+use softhca_types::{Psn, QpPath, QpType, Result, Stop, Transport, WorkRequest};
 use std::sync::Arc;
 use std::task::Waker;
 use std::time::Duration;
@@ -34,20 +35,31 @@ enum Engine {
     Local(local::Engine),
     Datagram(datagram::Engine),
     Roce(Box<Sender>),
+    /// It also answers the QP's packets.
+    Unconnected(Box<unconnected::Engine>),
 }
 
 pub struct Engines {
     requests: Engine,
     roce: Option<Box<roce::Engine>>,
     port: Arc<Port>,
+    identity: Option<Arc<Identity>>,
     /// Gives the QP a turn.
     waker: Waker,
 }
 
 impl Engine {
-    fn new(port: &Arc<Port>, kind: QpType) -> Engine {
+    fn new(
+        port: &Arc<Port>,
+        kind: QpType,
+        identity: Option<Arc<Identity>>,
+        waker: &Waker,
+    ) -> Engine {
         let local = local::Engine::new(port.fabric.clone(), port.device);
-        if kind.is_datagram() {
+        if let Some(identity) = identity {
+            let engine = unconnected::Engine::new(port.clone(), identity, waker.clone());
+            Engine::Unconnected(Box::new(engine))
+        } else if kind.is_datagram() {
             Engine::Datagram(datagram::Engine::new(local, port.clone()))
         } else {
             Engine::Local(local)
@@ -80,27 +92,35 @@ fn send_in_order(
 }
 
 impl Engines {
-    pub fn new(port: Arc<Port>, kind: QpType, waker: Waker) -> Engines {
-        Engines { requests: Engine::new(&port, kind), roce: None, port, waker }
+    /// An unconnected QP has an `identity`.
+    pub fn new(
+        port: Arc<Port>,
+        kind: QpType,
+        identity: Option<Arc<Identity>>,
+        waker: Waker,
+    ) -> Engines {
+        let requests = Engine::new(&port, kind, identity.clone(), &waker);
+        Engines { requests, roce: None, port, identity, waker }
     }
 
-    /// Finds a connected QP's destination ahead of its first request.
+    /// Takes a new path. A connected QP finds its destination ahead of its first request.
     pub fn connect(&mut self, path: &QpPath) {
-        if let Engine::Local(local) = &mut self.requests
-            && !path.kind.is_xrc()
-            && !path.is_remote()
-        {
-            local.select(path, path.dest_qp);
+        match &mut self.requests {
+            Engine::Local(local) if !path.kind.is_xrc() && !path.is_remote() => {
+                local.select(path, path.dest_qp)
+            }
+            Engine::Unconnected(engine) => engine.reconsider(),
+            _ => {}
         }
     }
 
     /// Carries out a request that is not queued, if nothing about it is unusual.
     #[inline(always)]
     pub fn send_fast(&mut self, buffers: &mut Buffers, request: WorkRequest) -> Option<()> {
-        if let Engine::Local(local) = &mut self.requests {
-            local.send_fast(buffers, request)
-        } else {
-            None
+        match (&mut self.requests, request.address) {
+            (Engine::Local(local), None) => local.send_fast(buffers, request),
+            (Engine::Unconnected(engine), Some(_)) => engine.send_fast(buffers, request),
+            _ => None,
         }
     }
 
@@ -117,6 +137,7 @@ impl Engines {
                 send_in_order(requester, |all| engine.send_oldest(all))
             }
             (Engine::Roce(sender), Some(roce)) => roce.advance(Some((sender, requester))),
+            (Engine::Unconnected(engine), _) => engine.advance(requester),
             (Engine::Roce(_), None) => Stop::NeedsPackets,
         };
         if stop != Stop::NeedsPackets {
@@ -146,6 +167,10 @@ impl Engines {
 
     /// Takes packets. Says whether their acknowledgement may wait for the QP's next turn.
     pub fn receive(&mut self, arrival: &Arrival, requester: &mut Requester) -> Option<bool> {
+        if let Engine::Unconnected(engine) = &mut self.requests {
+            return engine.receive(arrival, requester).map(|()| false);
+        }
+        (arrival.packets.first()?.0.transport != Transport::Unconnected).then_some(())?;
         let roce = Engines::roce(&mut self.roce, &self.port, &requester.path)?;
         let sender =
             if let Engine::Roce(sender) = &mut self.requests { Some(&mut **sender) } else { None };
@@ -155,6 +180,9 @@ impl Engines {
     /// Says whether more is owed to the other side's packets. With `answer`, sends what can go
     /// first.
     pub fn owed(&mut self, answer: bool) -> Status {
+        if let Engine::Unconnected(engine) = &mut self.requests {
+            return engine.owed();
+        }
         self.roce.as_mut().map_or(Status::Idle, |roce| {
             answer.then(|| roce.advance(None));
             roce.owed()
@@ -170,9 +198,19 @@ impl Engines {
         self.sender().is_some()
     }
 
+    /// The same, and whether an unconnected QP has done so for any peer.
+    pub fn has_sent_packets(&self) -> bool {
+        self.sends_packets()
+            || matches!(&self.requests, Engine::Unconnected(it) if it.has_sent_packets)
+    }
+
     /// When the QP needs a turn, if nothing happens before.
     pub fn due(&self) -> Option<Duration> {
-        self.sender()?.due()
+        if let Engine::Unconnected(engine) = &self.requests {
+            engine.due()
+        } else {
+            self.sender()?.due()
+        }
     }
 
     /// The next sequence numbers to send and to receive, as far as packets have been.
@@ -187,25 +225,31 @@ impl Engines {
                 oldest.wrapping_add(local.has_started().into())
             }
             Engine::Roce(sender) => sender.first_unstarted(oldest),
+            Engine::Unconnected(_) => oldest,
         }
     }
 
     /// Lets go of the segments of processes that have exited.
     pub fn forget_the_dead(&mut self) {
-        if let Engine::Local(local) | Engine::Datagram(datagram::Engine { local, .. }) =
-            &mut self.requests
-        {
-            local.forget_the_dead();
+        match &mut self.requests {
+            Engine::Local(local) | Engine::Datagram(datagram::Engine { local, .. }) => {
+                local.forget_the_dead()
+            }
+            Engine::Unconnected(engine) => engine.forget_the_dead(),
+            Engine::Roce(_) => {}
         }
     }
 
     /// Abandons the requests that are under way. Packets are still answered, along `path`.
     pub fn stop_sending(&mut self, path: &QpPath) {
-        self.requests = Engine::new(&self.port, path.kind);
+        if self.identity.is_none() {
+            self.requests = Engine::new(&self.port, path.kind, None, &self.waker);
+        }
         self.roce.iter_mut().for_each(|roce| roce.follow(path));
     }
 
     pub fn stop(&mut self, kind: QpType) {
-        (self.roce, self.requests) = (None, Engine::new(&self.port, kind));
+        let fresh = Engine::new(&self.port, kind, self.identity.clone(), &self.waker);
+        (self.roce, self.requests) = (None, fresh);
     }
 }

@@ -28,11 +28,16 @@ pub struct FaultInjector {
 }
 
 /// SplitMix64's output function.
-fn mix(value: u64) -> u64 {
+pub fn mix(value: u64) -> u64 {
     let value = value.wrapping_add(0x9e37_79b9_7f4a_7c15);
     let value = (value ^ value >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
     let value = (value ^ value >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
     value ^ value >> 31
+}
+
+/// Whether a fault with this share strikes, given a random number.
+pub fn strikes(number: u64, share: f64) -> bool {
+    (number >> 11) as f64 / ((1u64 << 53) as f64) < share
 }
 
 impl FaultInjector {
@@ -47,7 +52,6 @@ impl FaultInjector {
         let packet = mix(mix(faults.seed) ^ (*count << 1 | u64::from(is_request)));
         let [lost, repeated, passed, damaged, late, bit] =
             std::array::from_fn(|which| mix(packet.wrapping_add(which as u64)));
-        let strikes = |number: u64, share| (number >> 11) as f64 / ((1u64 << 53) as f64) < share;
         let copies = 1 + usize::from(strikes(repeated, faults.duplicate));
         Verdict {
             copies: if strikes(lost, faults.drop) { 0 } else { copies },

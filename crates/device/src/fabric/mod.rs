@@ -1,6 +1,7 @@
 //! A process's place in its fabric, and what it has learnt from the service about the others.
 
-mod faults;
+pub mod faults;
+mod job;
 mod link;
 mod links;
 mod patience;
@@ -9,7 +10,7 @@ mod reach;
 mod service;
 mod tap;
 
-pub use {link::*, links::*, port::*, service::*};
+pub use {job::*, link::*, links::*, port::*, service::*};
 
 use crate::diag::Diagnostics;
 use parking_lot::Mutex;
@@ -22,7 +23,7 @@ use softhca_core::{AddressSpace, Keys, Peer};
 use softhca_os::{descriptor, signals};
 use softhca_shm::{GracePeriod, Segment, enable_reader_slots};
 use softhca_types::limits::{GID_TABLE_LEN, MAX_PROCESSES};
-use softhca_types::{Counter, Gid, Qpn, Quota, Result, require};
+use softhca_types::{Counter, Gid, Model, Qpn, Quota, Result, require};
 use std::sync::atomic::Ordering::Acquire;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -48,6 +49,8 @@ pub struct Fabric {
     pub diag: Arc<Diagnostics>,
     /// Whether the devices have UDP ports.
     pub is_networked: bool,
+    pub model: Model,
+    pub job_keys: JobKeys,
     /// One for each open context.
     pub ports: Mutex<Vec<Weak<Port>>>,
     pub devices: u32,
@@ -85,6 +88,8 @@ impl Fabric {
             patience: Default::default(),
             diag,
             is_networked,
+            model: if joined.efa != 0 { Model::Efa } else { Model::Softhca },
+            job_keys: JobKeys::default(),
             ports,
             devices,
             peers,

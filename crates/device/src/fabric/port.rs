@@ -13,7 +13,7 @@ use softhca_shm::device_stats::Traffic;
 use softhca_types::Counter;
 use softhca_types::limits::{LID, PORT};
 use softhca_types::reason::in_range;
-use softhca_types::{Address, Gid, QpType, Qpn, Result, because, demand, mtu_bytes};
+use softhca_types::{Address, Gid, QpType, Qpn, Result, because, demand, is_multicast, mtu_bytes};
 use std::net::Ipv6Addr;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
@@ -147,6 +147,9 @@ impl Port {
         let ibv_ah_attr { grh, dlid, sl, src_path_bits, static_rate, is_global, port_num } = *attr;
         let ibv_global_route { dgid, flow_label, sgid_index, hop_limit, traffic_class } = grh;
         in_range("the address's port_num", port_num, PORT..=PORT)?;
+        let is_efa = self.fabric.model.is_efa();
+        demand!(is_global != 0 || !is_efa, Errno::INVAL, "EFA needs is_global and grh.dgid")?;
+        demand!(!is_efa || !is_multicast(&dgid.bytes()), Errno::INVAL, "EFA has no multicast")?;
         let (sgid, dgid, is_remote) = if is_global == 0 {
             // RoCE has no such addresses, but many programs use them unless told otherwise.
             let why = format_args!("dlid {dlid} is not the port's LID");

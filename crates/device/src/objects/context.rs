@@ -1,5 +1,6 @@
 //! An open device.
 
+use super::aliases::HeldAlias;
 use super::census::Counted;
 use super::hca::Hca;
 use super::notify::NotifyTable;
@@ -10,10 +11,10 @@ use softhca_abi::*;
 use softhca_control::command::{PortReply, QueryDevice};
 use softhca_core::{Backing, Events};
 use softhca_os::event_pipe::EventPipe;
+use softhca_shm::Alias;
 use softhca_shm::device_stats::Resource;
 use softhca_types::limits::{
-    MAX_CQ, MAX_DEVICE_MEMORY, MAX_MULTICAST_GROUPS, MAX_MULTICAST_MEMBERS, MAX_MW, MAX_QP,
-    MAX_SRQ, PART_ID, PKEYS, VENDOR_ID,
+    MAX_CQ, MAX_DEVICE_MEMORY, MAX_MULTICAST_GROUPS, MAX_MULTICAST_MEMBERS, MAX_MW, MAX_SRQ,
 };
 use softhca_types::{Result, require};
 use std::collections::BTreeMap;
@@ -25,6 +26,8 @@ pub struct Context {
     pub notify: NotifyTable,
     /// From `allocate`, by address.
     allocations: Mutex<BTreeMap<usize, Arc<Backing>>>,
+    /// By which importers of its jobs see that it is open.
+    token: Mutex<Option<(u64, HeldAlias)>>,
     _counted: Counted,
 }
 
@@ -37,17 +40,26 @@ pub fn completion_vectors() -> u32 {
 impl Context {
     /// Opens one of the fabric's devices. `async_pipe` takes its asynchronous events.
     pub fn open(hca: Arc<Hca>, device: u32, async_pipe: EventPipe) -> Result<Arc<Context>> {
-        let (port, (notify, allocations)) =
+        let (port, (notify, allocations, token)) =
             (Port::open(&hca.fabric, device, async_pipe)?, Default::default());
         let _counted = Counted::new(&port, Resource::Context);
-        Ok(Arc::new(Context { hca, port, notify, allocations, _counted }))
+        Ok(Arc::new(Context { hca, port, notify, allocations, token, _counted }))
     }
 
     /// Call it when the context's objects are gone.
     pub fn close(&self) {
         self.notify.clear();
         self.allocations.lock().clear();
+        *self.token.lock() = None;
         self.port.close();
+    }
+
+    pub(super) fn token(&self) -> Result<u64> {
+        let (mut token, new) = (self.token.lock(), softhca_os::random());
+        if token.is_none() {
+            *token = Some((new, self.hca.aliases.hold(Alias::of_context(new), None)?));
+        }
+        Ok(token.as_ref().map_or(new, |token| token.0))
     }
 
     /// The asynchronous events of a new object.
@@ -57,6 +69,7 @@ impl Context {
 
     pub fn describe_port(&self, port: u8) -> Result<ibv_port_attr> {
         let PortReply { config, lid, .. } = self.port.query(port)?;
+        let is_efa = self.hca.model().is_efa();
         Ok(ibv_port_attr {
             state: config.state,
             max_mtu: config.max_mtu,
@@ -72,7 +85,8 @@ impl Context {
             active_width: config.active_width,
             active_speed: config.active_speed as u8,
             phys_state: config.phys_state,
-            link_layer: IBV_LINK_LAYER_ETHERNET as u8,
+            link_layer: if is_efa { IBV_LINK_LAYER_UNSPECIFIED } else { IBV_LINK_LAYER_ETHERNET }
+                as u8,
             ..Default::default()
         })
     }
@@ -81,17 +95,17 @@ impl Context {
         let reply = self.hca.service().call(&QueryDevice { device: self.port.device })?;
         let (config, guid) = (reply.config, u64::from_ne_bytes(reply.node_guid));
         let version = env!("CARGO_PKG_VERSION").as_bytes();
-        let members = MAX_MULTICAST_MEMBERS as i32;
-        let orig_attr = ibv_device_attr {
+        let limits = self.hca.model().limits();
+        let common = ibv_device_attr {
             fw_ver: std::array::from_fn(|at| version.get(at).map_or(0, |&byte| byte as _)),
             node_guid: guid,
             sys_image_guid: guid,
             max_mr_size: config.max_mr_size,
             page_size_cap: config.page_size_cap,
-            vendor_id: VENDOR_ID,
-            vendor_part_id: PART_ID,
+            vendor_id: limits.vendor_id,
+            vendor_part_id: limits.part_id,
             hw_ver: config.hw_ver,
-            max_qp: MAX_QP as i32,
+            max_qp: limits.max_qp as i32,
             max_qp_wr: config.max_qp_wr as i32,
             device_cap_flags: config.device_cap_flags as u32,
             max_sge: config.max_send_sge.min(config.max_recv_sge) as i32,
@@ -101,22 +115,30 @@ impl Context {
             max_mr: config.max_mr as i32,
             max_pd: config.max_pd as i32,
             max_qp_rd_atom: config.max_qp_rd_atom as i32,
-            max_res_rd_atom: (config.max_qp_rd_atom * MAX_QP) as i32,
+            max_res_rd_atom: (config.max_qp_rd_atom * limits.max_qp) as i32,
             max_qp_init_rd_atom: config.max_qp_init_rd_atom as i32,
+            max_ah: config.max_ah as i32,
+            max_pkeys: limits.pkeys as u16,
+            local_ca_ack_delay: config.local_ca_ack_delay,
+            phys_port_cnt: 1,
+            ..Default::default()
+        };
+        if self.hca.model().is_efa() {
+            let (orig_attr, phys_port_cnt_ex) = (common, 1);
+            return Ok(ibv_device_attr_ex { orig_attr, phys_port_cnt_ex, ..Default::default() });
+        }
+        let members = MAX_MULTICAST_MEMBERS as i32;
+        let orig_attr = ibv_device_attr {
             // Atomics are global in fact, but UCX uses them only if they are reported so.
             atomic_cap: IBV_ATOMIC_HCA,
             max_mw: MAX_MW as i32,
             max_mcast_grp: MAX_MULTICAST_GROUPS as i32,
             max_mcast_qp_attach: members,
             max_total_mcast_qp_attach: MAX_MULTICAST_GROUPS as i32 * members,
-            max_ah: config.max_ah as i32,
             max_srq: MAX_SRQ as i32,
             max_srq_wr: config.max_qp_wr as i32,
             max_srq_sge: config.max_recv_sge as i32,
-            max_pkeys: PKEYS.len() as u16,
-            local_ca_ack_delay: config.local_ca_ack_delay,
-            phys_port_cnt: 1,
-            ..Default::default()
+            ..common
         };
         let ud = IBV_ODP_SUPPORT_SEND | IBV_ODP_SUPPORT_RECV | IBV_ODP_SUPPORT_SRQ_RECV;
         let uc = ud | IBV_ODP_SUPPORT_WRITE;

@@ -11,7 +11,7 @@ use softhca_shm::CqInfo;
 use softhca_shm::device_stats::Resource;
 use softhca_types::limits::MAX_CQ;
 use softhca_types::reason::in_range;
-use softhca_types::{Cqe, Key, Result, Share, require_unused};
+use softhca_types::{Cqe, Key, Model, Note, Result, Share, efa, require_unused};
 use std::sync::Arc;
 
 #[derive(Default)]
@@ -21,6 +21,8 @@ pub struct CqAttributes {
     pub channel: Option<EventPipe>,
     pub timestamps: bool,
     pub ignore_overrun: bool,
+    /// Whether the receives of unconnected QPs complete with notes.
+    pub notes: bool,
     pub parent: Option<Arc<Pd>>,
     /// The notify region's key, and the offset bits that its mode keeps.
     pub notify: Option<(Arc<Key>, u32)>,
@@ -32,6 +34,7 @@ pub struct Cq {
     spin: Spin,
     pub context: Arc<Context>,
     pub(super) info: CqInfo,
+    pub(super) notes: bool,
     /// With `--check`, unless it may overrun.
     pub(super) capacity: Option<Arc<Capacity>>,
     object: ObjectId,
@@ -68,6 +71,7 @@ impl Cq {
             spin: Spin::default(),
             context,
             info,
+            notes: attributes.notes,
             capacity,
             object,
             _uses: (attributes, share, counted),
@@ -78,16 +82,25 @@ impl Cq {
 
     /// Hands up to `most` entries to `take`, and counts them.
     #[inline(always)]
-    pub fn poll(&self, most: usize, mut take: impl FnMut(usize, &Cqe)) -> usize {
+    pub fn poll(&self, most: usize, mut take: impl FnMut(usize, &Cqe, &Note)) -> usize {
         let helper = || self.runtime.needs_help().then_some(|| self.runtime.help());
-        let found = self.queue.poll(most, helper, |at, cqe| {
-            match cqe.has_failed() && self.runtime.fabric.diag.is_checking() {
-                true => take(at, &cqe.poisoned()),
-                false => take(at, cqe),
-            }
+        let found = self.queue.poll(most, helper, |at, cqe, note| match cqe.has_failed() {
+            true => take(at, &self.show_failure(cqe), note),
+            false => take(at, cqe, note),
         });
         self.spin.note_poll(found);
         found
+    }
+
+    /// EFA fills in the other fields of a failure too, and libfabric reads them.
+    #[cold]
+    fn show_failure(&self, cqe: &Cqe) -> Cqe {
+        let fabric = &self.runtime.fabric;
+        match (fabric.model, cqe.vendor_err) {
+            (Model::Efa, 0) => Cqe { vendor_err: efa::vendor_err(cqe.status.into()), ..*cqe },
+            (Model::Softhca, _) if fabric.diag.is_checking() => cqe.poisoned(),
+            _ => *cqe,
+        }
     }
 
     pub fn arm(&self, solicited_only: bool) {

@@ -1,15 +1,18 @@
 //! Protection domains, the thread and parent domains that wrap them, and address handles.
 
+use super::aliases::HeldAlias;
 use super::census::Counted;
 use super::context::Context;
 use super::hca::Quotas;
 use crate::diag::Diagnostics;
 use rustix::io::Errno;
 use softhca_abi::*;
+use softhca_core::SqProducer;
 use softhca_os::buffer::Allocator;
+use softhca_shm::Alias;
 use softhca_shm::device_stats::Resource;
-use softhca_types::limits::{MAX_AH, MAX_PD};
-use softhca_types::{Address, Result, Share, demand};
+use softhca_types::limits::MAX_PD;
+use softhca_types::{Address, Qpn, Result, Share, demand};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -76,14 +79,36 @@ pub(super) fn check_grh(address: &Address, diag: &Diagnostics, reported: &Atomic
 
 pub struct Ah {
     pub address: Address,
-    _uses: (Arc<Pd>, Share),
+    /// The RU QP that it names, if any.
+    pub name: Option<Qpn>,
+    /// On EFA, a PD's handles for one GID share it.
+    number: Option<HeldAlias>,
+    pd: Arc<Pd>,
+    _share: Share,
 }
 
 impl Ah {
-    pub fn new(pd: Arc<Pd>, attr: &ibv_ah_attr) -> Result<Ah> {
-        let (share, address) =
-            (pd.context.hca.quotas.ahs.take(MAX_AH)?, pd.context.port.resolve(attr)?);
-        check_grh(&address, pd.context.hca.diagnostics(), &false.into());
-        Ok(Ah { address, _uses: (pd, share) })
+    pub fn new(pd: Arc<Pd>, attr: &ibv_ah_attr, name: Option<Qpn>) -> Result<Ah> {
+        let (context, hca) = (&pd.context, &pd.context.hca);
+        let _share = hca.quotas.ahs.take(hca.model().limits().max_ah)?;
+        let address = match name {
+            Some(name) => context.resolve_ru(attr, name)?.address,
+            None => context.port.resolve(attr)?,
+        };
+        check_grh(&address, hca.diagnostics(), &false.into());
+        let alias = hca.model().is_efa().then(|| Alias::of_address(pd.id, address.dgid));
+        let number = alias.map(|alias| hca.aliases.hold(alias, None)).transpose()?;
+        Ok(Ah { address, name, number, pd, _share })
+    }
+
+    pub fn number(&self) -> Option<u16> {
+        self.number.as_ref().map(|held| held.number as u16)
+    }
+
+    /// As a request of a QP takes it. That of an unconnected one fails if it has no port.
+    #[inline]
+    pub fn address_for(&self, producer: &SqProducer) -> Address {
+        let is_usable = self.pd.id == producer.pd || !producer.kind.is_unconnected();
+        Address { port_num: if is_usable { self.address.port_num } else { 0 }, ..self.address }
     }
 }

@@ -1,13 +1,15 @@
 //! One member of a fabric, which all of its open contexts share.
 
+use super::aliases::AliasTable;
 use crate::diag::Diagnostics;
 use crate::fabric::{Fabric, Service};
 use crate::memory::{Memory, Quiesce};
 use crate::runtime::{ProgressThread, Runtime};
 use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
 use softhca_core::Keys;
 use softhca_shm::Heaps;
-use softhca_types::{Qpn, Quota, Result};
+use softhca_types::{Key, Model, Qpn, Quota, Result};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
@@ -36,6 +38,8 @@ pub(super) struct Quotas {
     pub cqs: Quota,
     pub qps: Quota,
     pub srqs: Quota,
+    pub jobs: Quota,
+    pub job_keys: Quota,
     pub device_memory: Mutex<u64>,
     pub last_pd: AtomicU32,
 }
@@ -46,6 +50,9 @@ pub struct Hca {
     pub memory: Arc<dyn Memory>,
     pub(super) heaps: Heaps,
     pub(super) quotas: Quotas,
+    pub(super) aliases: Arc<AliasTable>,
+    /// The regions that are attached to RU QPs. It is held while one's key changes.
+    pub(super) attachments: Mutex<FxHashMap<Key, Qpn>>,
     thread: Mutex<Option<ProgressThread>>,
 }
 
@@ -64,7 +71,8 @@ impl Hca {
         let memory: Arc<dyn Memory> = Arc::new(memory(&heaps, Arc::new(move || its.quiesce()))?);
         let thread = ProgressThread::start(runtime.clone(), memory.clone(), config.thread_scope)?;
         let (quotas, thread) = (Quotas::default(), Mutex::new(Some(thread)));
-        Ok(Arc::new(Hca { fabric, runtime, memory, heaps, quotas, thread }))
+        let (aliases, attachments) = (AliasTable::new(heaps.clone()), Mutex::default());
+        Ok(Arc::new(Hca { fabric, runtime, memory, heaps, quotas, aliases, attachments, thread }))
     }
 
     /// Ends the progress thread and leaves the fabric, as dropping it does.
@@ -78,6 +86,10 @@ impl Hca {
 
     pub fn service(&self) -> &Service {
         &self.fabric.service
+    }
+
+    pub fn model(&self) -> Model {
+        self.fabric.model
     }
 
     pub fn keys(&self) -> &Keys {

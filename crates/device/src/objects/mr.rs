@@ -1,20 +1,26 @@
-//! Memory regions, memory windows and device memory.
+//! Memory regions.
 
+use super::aliases::HeldAlias;
 use super::census::Counted;
-use super::context::Context;
+use super::device_memory::DeviceMemory;
 use super::domain::Pd;
 use super::hca::Hca;
+use super::job::JobKey;
 use parking_lot::Mutex;
 use rustix::io::Errno;
 use softhca_abi::*;
-use softhca_core::{Backing, KeyRecord, Translation};
+use softhca_core::{KeyRecord, Translation};
 use softhca_os::maps;
 use softhca_os::page_size;
+use softhca_shm::Alias;
 use softhca_shm::device_stats::Resource;
 use softhca_shm::stats::AccessMode;
-use softhca_types::limits::{MAX_DEVICE_MEMORY, MAX_MR, MAX_MW};
-use softhca_types::reason::{in_range, only_bits};
-use softhca_types::{Access, Key, Result, Sge, Share, demand, require};
+use softhca_types::limits::MAX_MR;
+use softhca_types::reason::only_bits;
+use softhca_types::{
+    Access, JobId, Key, Quota, Result, Sge, Share, demand, require, require_unused,
+};
+use std::num::NonZeroU64;
 use std::ops::Range;
 use std::sync::Arc;
 use zerocopy::FromZeros;
@@ -58,7 +64,12 @@ fn check_record(hca: &Hca, record: &mut KeyRecord) -> Result<()> {
 impl Registration {
     pub fn new(hca: Arc<Hca>, mut record: KeyRecord) -> Result<Registration> {
         check_record(&hca, &mut record)?;
-        let key = hca.keys().reserve()?;
+        let mut key = hca.keys().reserve()?;
+        // A chosen rkey would hide it.
+        while hca.aliases.contains(Alias::of_rkey(record.pd, key.0.into())) {
+            hca.keys().release(key);
+            key = hca.keys().reserve()?;
+        }
         let mut registration =
             Registration { record: KeyRecord { key, region: key, ..record }, memory: None, hca };
         registration.publish();
@@ -119,20 +130,102 @@ impl Drop for Registration {
 pub struct Mr {
     state: Mutex<(Arc<Pd>, Registration)>,
     device_memory: Option<Arc<DeviceMemory>>,
+    /// The regions that are derived from it.
+    children: Quota,
+    restricted: Option<Box<Restricted>>,
     _share: (Share, Counted),
 }
 
+/// What Ultra Ethernet adds to a registration.
+pub struct Restrictions<'a> {
+    pub job_key: Option<Arc<JobKey>>,
+    pub rkey: Option<NonZeroU64>,
+    pub parent: Option<&'a Mr>,
+}
+
+struct Restricted {
+    rkey: Option<(NonZeroU64, HeldAlias)>,
+    _uses: (Option<Arc<JobKey>>, Option<Share>),
+}
+
 impl Mr {
-    fn with_record(pd: Arc<Pd>, (addr, len): (u64, u64), iova: u64, access: Access) -> Result<Mr> {
+    fn with_record(pd: Arc<Pd>, range: (u64, u64), iova: u64, access: Access) -> Result<Mr> {
+        Mr::of_job(pd, range, iova, access, None)
+    }
+
+    fn of_job(
+        pd: Arc<Pd>,
+        (addr, len): (u64, u64),
+        iova: u64,
+        mut access: Access,
+        job: Option<JobId>,
+    ) -> Result<Mr> {
+        access.set(Access::OF_JOB, job.is_some());
         let counted = Counted::new(&pd.context.port, Resource::Mr);
         let share = (pd.context.hca.quotas.mrs.take(MAX_MR)?, counted);
-        let record = KeyRecord { pd: pd.id, access, iova, len, addr, ..KeyRecord::new_zeroed() };
+        let (job, blank) = (job.unwrap_or_default(), KeyRecord::new_zeroed());
+        let record = KeyRecord { pd: pd.id, access, iova, len, addr, job, ..blank };
         let registration = Registration::new(pd.context.hca.clone(), record)?;
-        Ok(Mr { state: Mutex::new((pd, registration)), device_memory: None, _share: share })
+        let (state, (device_memory, children, restricted)) =
+            (Mutex::new((pd, registration)), Default::default());
+        Ok(Mr { state, device_memory, children, restricted, _share: share })
     }
 
     /// Address 0 and the greatest length, on demand, stand for the whole address space.
     pub fn new(pd: Arc<Pd>, addr: u64, len: u64, iova: u64, access: u32) -> Result<Mr> {
+        let access = Mr::check(&pd, (addr, len), iova, access)?;
+        Mr::with_record(pd, (addr, len), iova, access)
+    }
+
+    pub fn restricted(
+        pd: Arc<Pd>,
+        range: (u64, u64),
+        iova: u64,
+        access: u32,
+        Restrictions { job_key, rkey, parent }: Restrictions,
+    ) -> Result<Mr> {
+        pd.context.require_ru()?;
+        let (hca, id, access) =
+            (pd.context.hca.clone(), pd.id, Mr::check(&pd, range, iova, access)?);
+        let mut job = job_key.as_ref().map(|key| key.id_in(&pd)).transpose()?;
+        let parent = parent.map(|parent| parent.lend(id, range, access, &mut job)).transpose()?;
+        let region = Mr::of_job(pd, range, iova, access, job)?;
+        let name = |rkey: NonZeroU64| {
+            let same = rkey.get().try_into().ok().and_then(|key| hca.keys().find(Key(key)));
+            let is_free = same.is_none_or(|same| same.pd != id || same.key == region.key());
+            demand!(is_free, Errno::EXIST, "another region of the PD has that rkey")?;
+            Ok((rkey, hca.aliases.hold(Alias::of_rkey(id, rkey.get()), Some(region.key().0))?))
+        };
+        let restricted = Restricted { rkey: rkey.map(name).transpose()?, _uses: (job_key, parent) };
+        Ok(Mr { restricted: Some(Box::new(restricted)), ..region })
+    }
+
+    /// Checks a region that is to be derived from this one, and gives it this one's job.
+    fn lend(
+        &self,
+        pd: u32,
+        (addr, len): (u64, u64),
+        access: Access,
+        job: &mut Option<JobId>,
+    ) -> Result<Share> {
+        let record = self.state.lock().1.record;
+        let is_plain = self.device_memory.is_none() && !record.access.contains(Access::NULL);
+        demand!(
+            is_plain && record.pd == pd,
+            Errno::INVAL,
+            "the parent is no plain region of this PD"
+        )?;
+        let is_inside = KeyRecord { iova: record.addr, ..record }.address_of(addr, len).is_some();
+        demand!(is_inside, Errno::INVAL, "{addr:#x}+{len} does not lie inside the parent")?;
+        let excess = access - record.access - Access::ZERO_BASED;
+        demand!(excess.is_empty(), Errno::INVAL, "the parent lacks {excess}")?;
+        let agree =
+            !record.access.contains(Access::OF_JOB) || *job.get_or_insert(record.job) == record.job;
+        demand!(agree, Errno::INVAL, "the parent admits only {}", record.job)?;
+        self.children.take(u32::MAX)
+    }
+
+    fn check(pd: &Pd, (addr, len): (u64, u64), iova: u64, access: u32) -> Result<Access> {
         demand!(len > 0, Errno::INVAL, "the length is 0")?;
         // Hardware translates whole pages.
         demand!(
@@ -140,7 +233,13 @@ impl Mr {
             Errno::INVAL,
             "iova {iova:#x} and address {addr:#x} lie differently in their pages"
         )?;
-        Mr::with_record(pd, (addr, len), iova, check_access(access)?)
+        let access = check_access(access)?;
+        if pd.context.hca.model().is_efa() {
+            // As `efa_alloc_mr` in Linux's efa_verbs.c.
+            let known = Access::LOCAL_WRITE | Access::REMOTE_READ | Access::REMOTE_WRITE;
+            only_bits("access", (access - Access::LOCAL_READ).0, known.0, Errno::OPNOTSUPP)?;
+        }
+        Ok(access)
     }
 
     /// ConnectX takes its key as an rkey too, and perftest's --use-null-mr depends on that.
@@ -172,6 +271,27 @@ impl Mr {
         self.state.lock().1.record.key
     }
 
+    pub fn rkey64(&self) -> u64 {
+        let chosen = self.restricted.as_ref().and_then(|restricted| restricted.rkey.as_ref());
+        chosen.map_or_else(|| self.key().0.into(), |chosen| chosen.0.get())
+    }
+
+    /// Has `change` look at its record, while nothing else ends or changes the region.
+    pub(super) fn while_registered(
+        &self,
+        change: impl FnOnce(&KeyRecord) -> Result<()>,
+    ) -> Result<()> {
+        let (_, registration) = &*self.state.lock();
+        require(registration.memory.is_some(), Errno::INVAL)?;
+        change(&registration.record)
+    }
+
+    fn require_free(&self, Registration { record, hca, .. }: &Registration) -> Result<()> {
+        require_unused(self.children.taken() as usize, "derived region")?;
+        let is_attached = hca.attachments.lock().contains_key(&record.key);
+        demand!(!is_attached, Errno::BUSY, "the region is attached to a QP")
+    }
+
     /// Changes what is given and keeps the key. On failure the region is as it was.
     pub fn change(
         &self,
@@ -180,7 +300,9 @@ impl Mr {
         access: Option<u32>,
     ) -> Result<()> {
         demand!(self.device_memory.is_none(), Errno::OPNOTSUPP, "the region is of device memory")?;
+        demand!(self.restricted.is_none(), Errno::INVAL, "softhcadv_reg_mr made the region")?;
         let (pd, registration) = &mut *self.state.lock();
+        self.require_free(registration)?;
         let (hca, mut record) = (pd.context.hca.clone(), registration.record);
         demand!(
             new_pd.as_ref().is_none_or(|new| Arc::ptr_eq(&new.context, &pd.context)),
@@ -214,7 +336,8 @@ impl Mr {
     }
 
     pub fn close(&self) -> Result<()> {
-        self.state.lock().1.end()
+        let (_, registration) = &mut *self.state.lock();
+        self.require_free(registration).and_then(|()| registration.end())
     }
 }
 
@@ -239,72 +362,4 @@ pub fn advise(pd: &Pd, advice: u32, flush: bool, list: &[Sge]) -> Result<()> {
         require(!faults || maps::fault_in(range, writing).is_ok() || !flush, Errno::FAULT)?;
     }
     Ok(())
-}
-
-pub struct Mw {
-    /// The first of its keys.
-    pub key: Key,
-    pd: Arc<Pd>,
-    _share: Share,
-}
-
-impl Mw {
-    pub fn new(pd: Arc<Pd>, kind: ibv_mw_type) -> Result<Mw> {
-        in_range("the type", kind, IBV_MW_TYPE_1..=IBV_MW_TYPE_2)?;
-        let hca = &pd.context.hca;
-        let share = hca.quotas.mws.take(MAX_MW)?;
-        Ok(Mw { key: hca.keys().add_window(pd.id, kind == IBV_MW_TYPE_2)?, pd, _share: share })
-    }
-
-    pub fn close(&self) {
-        let hca = &self.pd.context.hca;
-        hca.keys().remove_window(self.key);
-        hca.fabric.grace_period().wait();
-    }
-}
-
-/// Memory that the program reaches only by copying, and through zero-based regions.
-pub struct DeviceMemory {
-    context: Arc<Context>,
-    backing: Arc<Backing>,
-    len: usize,
-}
-
-impl DeviceMemory {
-    pub fn new(context: Arc<Context>, len: usize, log_alignment: u32) -> Result<Arc<DeviceMemory>> {
-        in_range("length", len as u64, 1..=MAX_DEVICE_MEMORY)?;
-        in_range("log_align_req", log_alignment, 0..=page_size().ilog2())?;
-        let mut used = context.hca.quotas.device_memory.lock();
-        demand!(
-            *used + len as u64 <= MAX_DEVICE_MEMORY,
-            Errno::NOMEM,
-            "{used} of the {MAX_DEVICE_MEMORY} bytes are taken"
-        )?;
-        let backing = context.hca.memory.allocate(len)?;
-        *used += len as u64;
-        drop(used);
-        Ok(Arc::new(DeviceMemory { context, backing, len }))
-    }
-
-    /// The address for a copy, which hardware does in whole 32-bit words.
-    pub fn locate_words(&self, offset: u64, len: usize) -> Result<usize> {
-        demand!(
-            (offset | len as u64).is_multiple_of(4),
-            Errno::INVAL,
-            "the offset and length must be multiples of 4"
-        )?;
-        self.locate(offset, len)
-    }
-
-    /// The address of a range that is inside it.
-    fn locate(&self, offset: u64, len: usize) -> Result<usize> {
-        let inside = (offset as usize).checked_add(len).is_some_and(|end| end <= self.len);
-        inside.then(|| self.backing.range.start + offset as usize).ok_or(Errno::FAULT)
-    }
-}
-
-impl Drop for DeviceMemory {
-    fn drop(&mut self) {
-        *self.context.hca.quotas.device_memory.lock() -= self.len as u64;
-    }
 }

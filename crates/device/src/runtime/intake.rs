@@ -6,13 +6,13 @@
 
 use super::Runtime;
 use super::scheduler::pause_while_polled;
-use crate::engines::Arrival;
+use crate::engines::{Arrival, refuse_strays};
 use crate::fabric::Listener;
 use arrayvec::ArrayVec;
 use rustix::io::Errno;
 use softhca_os::lock::Lock;
 use softhca_os::now;
-use softhca_roce::{Header, Kind, icrc};
+use softhca_roce::{Header, Kind, icrc, unconnected};
 use softhca_types::{Counter, Qpn};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
@@ -198,7 +198,10 @@ impl Runtime {
                 member.map_or(Some(named), |member| (named == Qpn::MULTICAST).then_some(member));
             let arrival = Arrival { packets: run, ..arrival };
             let taken = qpn.and_then(|qpn| self.object_of(qpn)?.take_packets(qpn, &arrival));
-            count(Counter::Misaddressed, taken.map_or(run.len(), |()| 0));
+            if taken.is_none() {
+                count(Counter::Misaddressed, run.len());
+                refuse_strays(fabric, &arrival);
+            }
             run.clear();
         };
         if fabric.segment.header().process.is_port_down(arrival.link.device) {
@@ -220,6 +223,7 @@ impl Runtime {
                     // A request that completes nothing here gives the program no reason to poll.
                     if header.last
                         && matches!(header.kind, Kind::Request(opcode) if !opcode.takes_a_receive())
+                        || unconnected::is_rdma(&header, payload)
                     {
                         self.need_thread();
                     }

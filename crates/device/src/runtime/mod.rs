@@ -33,7 +33,7 @@ impl Runtime {
     pub fn new(fabric: &Arc<Fabric>) -> Arc<Runtime> {
         let objects = Arc::<Objects>::default();
         let scheduler = Scheduler::new(fabric.segment.clone(), objects.clone());
-        let qpns = Qpns::new(fabric.segment.clone(), fabric.is_networked);
+        let qpns = Qpns::new(fabric.segment.clone(), fabric.is_networked, fabric.model);
         let (inline, intake, catch_up_request) = Default::default();
         Arc::new(Runtime {
             scheduler,

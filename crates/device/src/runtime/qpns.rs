@@ -4,7 +4,7 @@ use parking_lot::Mutex;
 use rustix::io::Errno;
 use softhca_os::random;
 use softhca_shm::{Checksum, QpContext, Segment, Shared};
-use softhca_types::{Qpn, Result, Scramble};
+use softhca_types::{Model, Qpn, Result, Scramble};
 use std::collections::VecDeque;
 use std::sync::Arc;
 
@@ -17,6 +17,8 @@ pub struct Qpns {
     start: usize,
     /// On a network, numbers must be hard to guess. That costs a page for each context.
     scramble: Option<Scramble<8>>,
+    /// How many indexes there are.
+    len: usize,
     /// How many have ever been used, and which are free again.
     state: Mutex<(usize, VecDeque<u16>)>,
 }
@@ -29,19 +31,21 @@ pub struct OwnedQpn {
 }
 
 impl Qpns {
-    pub fn new(segment: Arc<Segment>, is_networked: bool) -> Arc<Qpns> {
-        let scramble = (is_networked && segment.qps.len() == 1 << 16).then(|| Scramble(random()));
+    pub fn new(segment: Arc<Segment>, is_networked: bool, model: Model) -> Arc<Qpns> {
+        let len = if model.is_efa() { model.limits().max_qp as usize } else { segment.qps.len() };
+        let scramble = (is_networked && len == 1 << 16).then(|| Scramble(random()));
         Arc::new(Qpns {
             segment,
             start: random() as u16 as usize,
             scramble,
+            len,
             state: Mutex::default(),
         })
     }
 
     /// The index that is handed out `nth`, from 1.
     fn index(&self, nth: usize) -> u16 {
-        let next = ((self.start + nth) % self.segment.qps.len()) as u32;
+        let next = ((self.start + nth) % self.len) as u32;
         self.scramble.map_or(next, |scramble| scramble.apply(next)) as u16
     }
 
@@ -56,10 +60,10 @@ impl Qpns {
         // A freed context is still taken while other processes hold its XRC QP.
         let vacant = |index: &u16| all[usize::from(*index)].record.checksum() == Checksum::EMPTY;
         let rested =
-            (*used == all.len() || freed.len() > RESTING).then(|| freed.iter().position(vacant));
+            (*used == self.len || freed.len() > RESTING).then(|| freed.iter().position(vacant));
         let index = match rested.flatten().and_then(|at| freed.remove(at)) {
             Some(index) => index,
-            None if *used == all.len() => return Err(Errno::NOMEM),
+            None if *used == self.len => return Err(Errno::NOMEM),
             None => {
                 *used += 1;
                 self.index(*used)

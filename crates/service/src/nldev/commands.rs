@@ -13,7 +13,7 @@ use softhca_control::fabric::DEVICE_PREFIX;
 use softhca_shm::device_stats::Resource;
 use softhca_shm::{QpContext, QpRecord, XRC_SRQ};
 use softhca_types::limits::PORT;
-use softhca_types::{Qpn, require};
+use softhca_types::{QpType, Qpn, require};
 use std::net::SocketAddr;
 use std::sync::atomic::Ordering::Relaxed;
 use zerocopy::IntoBytes;
@@ -84,14 +84,14 @@ impl Subject<'_> {
     }
 
     fn describe(&self) -> Vec<Attributes> {
-        let guid = u64::from_be_bytes(self.device.guid);
+        let (guid, is_efa) = (u64::from_be_bytes(self.device.guid), self.device.model.is_efa());
         let described = (self.with_port())
             .put(CAP_FLAGS, self.device.describe().config.device_cap_flags)
             .text(FW_VERSION, env!("CARGO_PKG_VERSION"))
             .put(NODE_GUID, guid)
             .put(SYS_IMAGE_GUID, guid)
-            .put(DEV_NODE_TYPE, IBV_NODE_CA as u8);
-        vec![described.text(DEV_PROTOCOL, "roce")]
+            .put(DEV_NODE_TYPE, if is_efa { IBV_NODE_UNSPECIFIED } else { IBV_NODE_CA } as u8);
+        vec![if is_efa { described } else { described.text(DEV_PROTOCOL, "roce") }]
     }
 
     fn describe_port(&self) -> Vec<Attributes> {
@@ -153,7 +153,9 @@ impl Subject<'_> {
         let state = if context.state().has_failed() { IBV_QPS_ERR as u8 } else { facts.state };
         let (record, pid): (QpRecord, _) =
             (context.record.last_written(), &process.header.process.pid);
-        let mut entry = Attributes::default().put(RES_LQPN, qpn.0).put(RES_PID, pid.load(Relaxed));
+        let unconnected = QpType::from_repr(facts.kind).filter(|kind| kind.is_unconnected());
+        let (name, shown) = unconnected.map_or((qpn.0, kind), |kind| (facts.peer, kind.shown()));
+        let mut entry = Attributes::default().put(RES_LQPN, name).put(RES_PID, pid.load(Relaxed));
         // A QP gets its port on the way to INIT, but `rdma` lists only those that have one.
         entry = entry.put(PORT_INDEX, u32::from(PORT));
         if let IBV_QPT_RC | IBV_QPT_UC = kind {
@@ -162,7 +164,7 @@ impl Subject<'_> {
         if kind != IBV_QPT_XRC_RECV {
             entry = entry.put(RES_PDN, record.pd);
         }
-        Some(entry.put(RES_SQ_PSN, facts.sq_psn).put(RES_TYPE, facts.kind).put(RES_STATE, state))
+        Some(entry.put(RES_SQ_PSN, facts.sq_psn).put(RES_TYPE, shown as u8).put(RES_STATE, state))
     }
 
     fn cm_ids(&self) -> impl Iterator<Item = Attributes> {

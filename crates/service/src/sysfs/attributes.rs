@@ -21,7 +21,10 @@ pub fn port_folder(device: &Path) -> PathBuf {
 }
 
 pub fn add(tree: &mut Tree, dir: &Path, device: &Device) {
-    tree.line(dir.join("node_type"), "1: CA");
+    tree.line(
+        dir.join("node_type"),
+        if device.model.is_efa() { "7: unspecified" } else { "1: CA" },
+    );
     tree.line(dir.join("node_guid"), hex_groups(&device.guid));
     tree.line(dir.join("sys_image_guid"), hex_groups(&device.guid));
     tree.line(dir.join("node_desc"), "softhca");
@@ -47,17 +50,23 @@ fn add_port(tree: &mut Tree, dir: &Path, device: &Device) {
     tree.line(dir.join("sm_lid"), "0x0");
     tree.line(dir.join("sm_sl"), 0);
     tree.line(dir.join("cap_mask"), format_args!("{:#010x}", { config.port_cap_flags }));
-    tree.line(dir.join("link_layer"), "Ethernet");
-    for (index, pkey) in PKEYS.iter().enumerate() {
+    let (limits, is_efa) = (device.model.limits(), device.model.is_efa());
+    tree.line(dir.join("link_layer"), if is_efa { "Unknown" } else { "Ethernet" });
+    for (index, pkey) in PKEYS[..limits.pkeys].iter().enumerate() {
         tree.line(dir.join(format!("pkeys/{index}")), format_args!("{pkey:#06x}"));
     }
-    for (index, entry) in device.gids.iter().enumerate() {
+    for (index, entry) in device.gids[..limits.gids].iter().enumerate() {
         let [gid, kind, ndev] = ["gids", "gid_attrs/types", "gid_attrs/ndevs"]
             .map(|table| dir.join(format!("{table}/{index}")));
         // In an order that never shows a GID without its attributes.
         if let Some(entry) = entry {
-            tree.line(kind, "RoCE v2");
-            tree.line(ndev, &entry.interface);
+            if is_efa {
+                tree.line(kind, "IB/RoCE v1");
+                tree.link_out(ndev, UNREADABLE);
+            } else {
+                tree.line(kind, "RoCE v2");
+                tree.line(ndev, &entry.interface);
+            }
             tree.line(gid, hex_groups(&entry.gid));
         } else {
             tree.line(gid, hex_groups(&[0; 16]));

@@ -94,7 +94,7 @@ impl Sysfs {
                 continue;
             }
             let (dir, name) = (device_folder(index), format!("{DEVICE_PREFIX}{index}"));
-            pci::add(&mut tree, index, &device.interface);
+            pci::add(&mut tree, index, device.model, &device.interface);
             attributes::add(&mut tree, &dir, device);
             self.counters.add(&mut tree, &self.view, &attributes::port_folder(&dir), &usage, false);
             tree.line(dir.join("uevent"), format_args!("NAME={name}"));

@@ -2,18 +2,16 @@
 
 use super::tree::Tree;
 use softhca_control::view::PCI_DOMAIN;
-use softhca_types::limits::{PART_ID, VENDOR_ID};
+use softhca_types::Model;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-const VENDOR: u16 = VENDOR_ID as u16;
-const DEVICE: u16 = PART_ID as u16;
 const ETHERNET_CONTROLLER: u32 = 0x02_0000;
 /// Sixteen lanes of PCIe 4.0, which is nominal and does not limit the port's rate.
 const GENERATION: u16 = 4;
 const SPEED: &str = "16.0 GT/s PCIe";
 const LANES: u16 = 16;
-const DRIVER: &str = "/sys/bus/pci/drivers/softhca";
+const DRIVERS: &str = "/sys/bus/pci/drivers";
 
 /// The bus of device `index`, and its function there. NCCL takes functions that share a bus for
 /// parts of one NIC.
@@ -28,17 +26,17 @@ pub fn folder(index: usize) -> PathBuf {
 }
 
 /// A type 0 header with one capability, PCI Express.
-fn config_space() -> [u8; 256] {
+fn config_space(vendor: u16, device: u16) -> [u8; 256] {
     const EXPRESS: usize = 0x40;
     let link = GENERATION | LANES << 4;
     let words = [
-        (0x00, VENDOR),
-        (0x02, DEVICE),
+        (0x00, vendor),
+        (0x02, device),
         (0x04, 0x0004), // a bus master
         (0x06, 0x0010), // with capabilities
         (0x0a, (ETHERNET_CONTROLLER >> 8) as u16),
-        (0x2c, VENDOR),
-        (0x2e, DEVICE),
+        (0x2c, vendor),
+        (0x2e, device),
         (0x34, EXPRESS as u16),
         (EXPRESS, 0x0010),
         (EXPRESS + 0x02, 0x0002), // version 2, an endpoint
@@ -78,9 +76,11 @@ fn add_locality(tree: &mut Tree, dir: &Path, bus: &Path) {
     tree.line(bus.join("cpuaffinity"), &mask);
 }
 
-pub fn add(tree: &mut Tree, index: usize, interface: &str) {
+pub fn add(tree: &mut Tree, index: usize, model: Model, interface: &str) {
+    let (vendor, device) = (model.limits().vendor_id as u16, model.limits().part_id as u16);
+    let driver = if model.is_efa() { "efa" } else { "softhca" };
     let ((bus, function), dir) = (address(index), folder(index));
-    for (name, id) in [("vendor", VENDOR), ("device", DEVICE)] {
+    for (name, id) in [("vendor", vendor), ("device", device)] {
         tree.line(dir.join(name), format_args!("{id:#06x}"));
         tree.line(dir.join(format!("subsystem_{name}")), format_args!("{id:#06x}"));
     }
@@ -88,7 +88,7 @@ pub fn add(tree: &mut Tree, index: usize, interface: &str) {
     tree.line(dir.join("revision"), "0x00");
     tree.line(dir.join("irq"), 0);
     tree.line(dir.join("enable"), 1);
-    tree.bytes(dir.join("config"), config_space());
+    tree.bytes(dir.join("config"), config_space(vendor, device));
     tree.bytes(dir.join("resource"), format!("{0:#018x} {0:#018x} {0:#018x}\n", 0).repeat(7));
     for when in ["current", "max"] {
         tree.line(dir.join(format!("{when}_link_speed")), SPEED);
@@ -96,12 +96,12 @@ pub fn add(tree: &mut Tree, index: usize, interface: &str) {
     }
     let [_, class, subclass, programming] = ETHERNET_CONTROLLER.to_be_bytes();
     let alias = format!(
-        "pci:v{VENDOR:08X}d{DEVICE:08X}sv{VENDOR:08X}sd{DEVICE:08X}\
+        "pci:v{vendor:08X}d{device:08X}sv{vendor:08X}sd{device:08X}\
          bc{class:02X}sc{subclass:02X}i{programming:02X}"
     );
-    let ids = format!("{VENDOR:04X}:{DEVICE:04X}");
+    let ids = format!("{vendor:04X}:{device:04X}");
     let uevent = format!(
-        "DRIVER=softhca\nPCI_CLASS={ETHERNET_CONTROLLER:X}\nPCI_ID={ids}\nPCI_SUBSYS_ID={ids}\n\
+        "DRIVER={driver}\nPCI_CLASS={ETHERNET_CONTROLLER:X}\nPCI_ID={ids}\nPCI_SUBSYS_ID={ids}\n\
          PCI_SLOT_NAME={function}\nMODALIAS={alias}"
     );
     tree.line(dir.join("modalias"), alias);
@@ -119,8 +119,8 @@ pub fn add(tree: &mut Tree, index: usize, interface: &str) {
     tree.folder(&bus_dir);
     tree.link(Path::new("/sys/class/pci_bus").join(bus), bus_dir);
     tree.link(dir.join("subsystem"), "/sys/bus/pci");
-    tree.link(dir.join("driver"), DRIVER);
-    tree.link(Path::new(DRIVER).join(&function), &dir);
+    tree.link(dir.join("driver"), Path::new(DRIVERS).join(driver));
+    tree.link(Path::new(DRIVERS).join(driver).join(&function), &dir);
     tree.link(Path::new("/sys/bus/pci/devices").join(function), dir);
 }
 

@@ -16,7 +16,7 @@ use softhca_os::prefetch;
 use softhca_shm::stats::POSTED;
 use softhca_shm::{RingInfo, Segment, Shared};
 use softhca_types::limits::MAX_SGE;
-use softhca_types::{Key, Result, Sge, require};
+use softhca_types::{Key, Note, Result, Sge, require};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
 const LINE: usize = 8;
@@ -88,7 +88,8 @@ pub struct Receive {
 }
 
 /// Entries are: the state, then the place and the count of elements, then two words for each.
-/// After them a shared ring has a word for each place, in which its receive can be given back.
+/// After them a shared ring has a word for each place, in which its receive can be given back,
+/// and then a `Note` for each.
 pub struct ReceiveRing {
     words: Shared<[AtomicU64]>,
     /// Whole cache lines, so that the owner and a sender work in different ones.
@@ -102,7 +103,8 @@ impl ReceiveRing {
     }
 
     fn words(info: &RingInfo) -> usize {
-        LINE + info.entries as usize * (ReceiveRing::stride(info) + usize::from(info.shared != 0))
+        LINE + info.entries as usize
+            * (ReceiveRing::stride(info) + 3 * usize::from(info.shared != 0))
     }
 
     pub fn open(segment: &Segment, info: RingInfo) -> Result<ReceiveRing> {
@@ -210,8 +212,34 @@ impl ReceiveRing {
         }
     }
 
+    /// The words for returns, and those for notes.
+    #[inline]
+    fn tail(&self) -> (&[AtomicU64], &[AtomicU64]) {
+        let entries = self.info.entries as usize;
+        self.words[LINE + entries * self.stride..].split_at_checked(entries).unwrap_or_default()
+    }
+
     fn returns(&self) -> &[AtomicU64] {
-        &self.words[LINE + self.info.entries as usize * self.stride..]
+        self.tail().0
+    }
+
+    #[inline]
+    fn note_words(&self, ticket: Ticket) -> Option<&[AtomicU64; 2]> {
+        self.tail().1.as_chunks().0.get(ticket.place())
+    }
+
+    /// Relaxed: the completion follows.
+    #[inline]
+    pub fn annotate(&self, ticket: Ticket, note: Note) {
+        let words: [u64; 2] = zerocopy::transmute!(note);
+        let shared = self.note_words(ticket).into_iter().flatten();
+        shared.zip(words).for_each(|(shared, word)| shared.store(word, Relaxed));
+    }
+
+    /// Call it before the ticket is redeemed.
+    pub fn note(&self, ticket: Ticket) -> Note {
+        let read = |words: &[AtomicU64; 2]| words.each_ref().map(|word| word.load(Relaxed));
+        zerocopy::transmute!(self.note_words(ticket).map(read).unwrap_or_default())
     }
 
     /// Leaves a receive of a shared ring for its owner to post again.

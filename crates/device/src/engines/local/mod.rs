@@ -2,6 +2,7 @@
 //!
 //! Requests run one at a time and to the end, which gives every order that a QP promises.
 
+pub mod pool;
 mod relaxed;
 mod tally;
 
@@ -20,7 +21,7 @@ pub const SHARE: u64 = 1 << 20;
 /// How many destinations a UD or XRC QP remembers.
 const MAX_DESTINATIONS: usize = 4096;
 /// How long an unreliable message waits for a busy receiver before it is dropped.
-const BUSY_WAIT: Duration = Duration::from_secs(1);
+pub const BUSY_WAIT: Duration = Duration::from_secs(1);
 
 pub struct Engine {
     fabric: Arc<Fabric>,
@@ -127,12 +128,6 @@ impl Engine {
         self.current.iter().for_each(|current| self.tally.aim(&self.fabric, path.qpn, current));
     }
 
-    /// Whether the port at either end of the current path is down. Every process is told of all.
-    fn is_unplugged(&self) -> bool {
-        let own = &self.fabric.segment.header().process;
-        !own.is_wide_open() && self.tally.devices.iter().any(|&one| own.is_port_down(Some(one)))
-    }
-
     /// The fast path, for a connected QP's usual request. `send` does whatever this gives up on.
     #[inline(always)]
     pub fn send_fast(&mut self, buffers: &mut Buffers, request: WorkRequest) -> Option<()> {
@@ -186,7 +181,8 @@ impl Engine {
         to: Qpn,
     ) -> Result<(), Stop> {
         self.select(path, to);
-        let (is_half_done, is_unplugged) = (self.is_half_done(), self.is_unplugged());
+        let (is_half_done, is_unplugged) =
+            (self.is_half_done(), self.tally.is_unplugged(&self.fabric));
         let Some(responder) = &mut self.current else {
             if !path.kind.is_reliable() && self.told_of_absence.replace(to) != Some(to) {
                 self.fabric

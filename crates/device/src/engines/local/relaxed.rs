@@ -45,7 +45,7 @@ impl Engine {
     pub fn reachable(&mut self, path: &QpPath, wqe: &Wqe) -> Option<&mut Responder> {
         wqe.check().ok()?;
         self.select(path, path.destination(wqe));
-        let is_unplugged = self.is_unplugged();
+        let is_unplugged = self.tally.is_unplugged(&self.fabric);
         let responder = self.current.as_deref_mut().filter(|_| !is_unplugged)?;
         let is_ready =
             !responder.peer().needs_packets.load(Relaxed) && responder.enter::<false>().is_ok();

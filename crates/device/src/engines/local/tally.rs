@@ -7,7 +7,7 @@ use softhca_types::{Opcode, Qpn, Wqe};
 
 pub struct Tally {
     /// The sender's, and its responder's.
-    pub devices: [u32; 2],
+    devices: [u32; 2],
     context: Option<Shared<QpContext>>,
 }
 
@@ -29,6 +29,12 @@ impl Tally {
         if let Some(context) = &self.context {
             context.stats.copies.aim(fabric.segment.header(), near, far);
         }
+    }
+
+    /// Whether the port at either end is down. Every process is told of all.
+    pub fn is_unplugged(&self, fabric: &Fabric) -> bool {
+        let own = &fabric.segment.header().process;
+        !own.is_wide_open() && self.devices.iter().any(|&one| own.is_port_down(Some(one)))
     }
 
     #[inline(always)]

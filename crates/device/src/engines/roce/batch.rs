@@ -164,6 +164,7 @@ impl Output for Batch<'_> {
             self.segment = len;
         }
         self.held += len;
+        let payload = payload - header.prefix();
         self.payload += payload as u64;
         if payload > 0 {
             self.ecn.note_packet(self.now);

@@ -2,7 +2,7 @@
 
 use crate::fabric::Fabric;
 use softhca_abi::*;
-use softhca_core::{IoVec, Peer, Requester, Responder, Side, copy};
+use softhca_core::{Admitted, IoVec, Peer, Requester, Responder, Side, SqConsumer, copy};
 use softhca_os::wait_until;
 use softhca_roce::{Header, Payload, Work};
 use softhca_shm::AccessGuard;
@@ -28,13 +28,36 @@ impl<'a> SendQueue<'a> {
         SendQueue { requester, fabric, guard: None }
     }
 
-    fn copy(&mut self, number: u32, offset: u64, payload: &mut Payload) -> Result<(), Stop> {
+    /// Moves a packet's bytes to or from the request that `find` gives.
+    pub fn exchange(
+        &mut self,
+        find: impl Fn(&SqConsumer) -> Option<WorkRequest>,
+        offset: u64,
+        mut payload: Payload,
+    ) -> Result<(), Stop> {
+        // What is yet to be sent can wait in its queue.
+        let (mut outcome, has_arrived) = (Ok(()), matches!(payload, Payload::In(_)));
+        self.fabric.patience.wait(|| {
+            outcome = self.copy(&find, offset, &mut payload);
+            let is_busy = outcome == Err(Stop::Wait);
+            self.guard.take_if(|_| is_busy);
+            !(is_busy && has_arrived)
+        });
+        outcome
+    }
+
+    fn copy(
+        &mut self,
+        find: impl Fn(&SqConsumer) -> Option<WorkRequest>,
+        offset: u64,
+        payload: &mut Payload,
+    ) -> Result<(), Stop> {
         let Requester { queue, buffers, path } = &mut *self.requester;
         if self.guard.is_none() {
             self.guard = self.fabric.own.guard(path.qpn.index().into());
         }
         let guard = self.guard.as_ref().ok_or(Stop::Wait)?;
-        let (request, len) = (queue.get(number).ok_or(IBV_WC_FATAL_ERR)?, payload.size());
+        let (request, len) = (find(queue).ok_or(IBV_WC_FATAL_ERR)?, payload.size());
         // A bad list moves no byte. That of a READ or an atomic is not looked at until the answer
         // comes.
         if offset == 0 && len < request.wqe.len && !(request.wqe.opcode.is_rd_atomic() && len == 0)
@@ -67,21 +90,46 @@ impl Work for SendQueue<'_> {
         self.requester.queue.startable(number).map(|request| *request.wqe)
     }
 
-    fn transfer(&mut self, number: u32, offset: u64, mut payload: Payload) -> Result<(), Stop> {
-        // What is yet to be sent can wait in its queue.
-        let (mut outcome, has_arrived) = (Ok(()), matches!(payload, Payload::In(_)));
-        self.fabric.patience.wait(|| {
-            outcome = self.copy(number, offset, &mut payload);
-            let is_busy = outcome == Err(Stop::Wait);
-            self.guard.take_if(|_| is_busy);
-            !(is_busy && has_arrived)
-        });
-        outcome
+    fn transfer(&mut self, number: u32, offset: u64, payload: Payload) -> Result<(), Stop> {
+        self.exchange(|queue| queue.get(number), offset, payload)
     }
 
     fn retire(&mut self) {
         self.requester.queue.retire(IBV_WC_SUCCESS);
     }
+}
+
+/// Has `execute` carry out one packet of `wqe`, and waits for what passes quickly.
+#[inline]
+pub fn run_packet(
+    fabric: &Fabric,
+    responder: &mut Responder,
+    wqe: &Wqe,
+    mut payload: Payload,
+    execute: impl for<'a> Fn(&'a mut Admitted, IoVec<'a>) -> Result<(), Stop>,
+) -> Result<(), Nak> {
+    let mut outcome = Ok(());
+    fabric.patience.wait(|| {
+        wait_until(DELEGATION_WAIT, || {
+            let data = match &mut payload {
+                Payload::In(data) => IoVec::source(data),
+                Payload::Out(data) => IoVec::target(data),
+            };
+            outcome = match responder.enter::<false>() {
+                Ok(mut visit) => execute(&mut visit, data.in_packet()),
+                Err(nak) => Err(nak.into()),
+            };
+            outcome != Err(Stop::Wait)
+        });
+        // A full CQ waits for the program, which may be this very thread.
+        outcome != Err(Nak::Busy.into()) || wqe.opcode.takes_a_receive() && responder.lacks_room()
+    });
+    outcome.map_err(|stop| match stop {
+        Stop::Nak(nak) => nak,
+        Stop::Wait => Nak::Busy,
+        // The process of an XRC SRQ has begun to deny copies.
+        _ => Nak::AccessViolation,
+    })
 }
 
 /// One of our own QPs, as the destination of packets.
@@ -120,31 +168,9 @@ impl Destination {
         }
     }
 
-    fn run(&mut self, request: WorkRequest, part: Part, mut payload: Payload) -> Result<(), Nak> {
-        let (mut outcome, responder) = (Ok(()), &mut self.responder);
-        self.fabric.patience.wait(|| {
-            wait_until(DELEGATION_WAIT, || {
-                let data = match &mut payload {
-                    Payload::In(data) => IoVec::source(data),
-                    Payload::Out(data) => IoVec::target(data),
-                };
-                outcome = match responder.enter::<false>() {
-                    Ok(mut visit) => {
-                        visit.execute::<false>(request, part, |_| Ok(data.in_packet()))
-                    }
-                    Err(nak) => Err(nak.into()),
-                };
-                outcome != Err(Stop::Wait)
-            });
-            // A full CQ waits for the program, which may be this very thread.
-            outcome != Err(Nak::Busy.into())
-                || request.wqe.opcode.takes_a_receive() && responder.lacks_room()
-        });
-        outcome.map_err(|stop| match stop {
-            Stop::Nak(nak) => nak,
-            Stop::Wait => Nak::Busy,
-            // The process of an XRC SRQ has begun to deny copies.
-            _ => Nak::AccessViolation,
+    fn run(&mut self, request: WorkRequest, part: Part, payload: Payload) -> Result<(), Nak> {
+        run_packet(&self.fabric, &mut self.responder, request.wqe, payload, |visit, data| {
+            visit.execute::<false>(request, part, |_| Ok(data))
         })
     }
 

@@ -2,6 +2,7 @@
 
 mod batch;
 mod memory;
+pub mod unconnected;
 
 use super::Status;
 use crate::fabric::{Link, Port};
@@ -51,8 +52,20 @@ pub struct Engine {
     is_late: bool,
 }
 
-fn route_of(path: &QpPath) -> Route {
-    let route = path.address.route();
+impl Arrival<'_> {
+    /// Counts the packets, unless they have come by another port than that of `device`, or `port` is
+    /// down.
+    fn reaches(&self, device: Option<u32>, port: &Port) -> Option<()> {
+        (self.link.device.is_none() || self.link.device == device).then_some(())?;
+        // A Unix socket serves all ports, so its packets have come this far.
+        (!port.fabric.segment.header().process.is_port_down(Some(port.device))).then_some(())?;
+        port.count_received(self.packets.iter().map(|packet| packet.1.len() - packet.0.prefix()));
+        Some(())
+    }
+}
+
+fn route_of(address: &Address) -> Route {
+    let route = address.route();
     Route { traffic_class: ecn::unmarked(route.traffic_class), ..route }
 }
 
@@ -69,7 +82,7 @@ impl Engine {
             port: port.clone(),
             path: *path,
             connection,
-            tx: TxQueue::new(link, route_of(path)),
+            tx: TxQueue::new(link, route_of(&path.address)),
             linked_at,
             receiver: Receiver::new(connection, path.rq_psn),
             destination: Destination::new(port.fabric.clone(), path, home.clone()),
@@ -83,7 +96,7 @@ impl Engine {
     pub fn follow(&mut self, path: &QpPath) {
         (self.path, self.linked_at) = (*path, self.port.fabric.changes());
         (self.connection.pkey, self.receiver.connection.pkey) = (path.pkey, path.pkey);
-        self.tx.route = route_of(path);
+        self.tx.route = route_of(&path.address);
         let link = (!path.kind.is_datagram())
             .then(|| self.port.link_to(path.kind, &path.address, path.dest_qp));
         link.flatten().into_iter().for_each(|link| self.tx.link = link);
@@ -117,14 +130,8 @@ impl Engine {
             }
             let is_unicast = header.qpn != Qpn::MULTICAST && link.device.is_some();
             if is_unicast && ecn::is_marked(traffic_class) && self.tx.ecn.notifies(now()) {
-                let back = Route {
-                    source: dgid,
-                    destination: sgid,
-                    source_port: ROCE_PORT,
-                    ..Route::new_zeroed()
-                };
                 let connection = Connection { dest_qp: header.other, ..self.connection };
-                let mut tx = TxQueue::new(Arc::clone(link), back);
+                let mut tx = TxQueue::new(Arc::clone(link), route.back());
                 tx.batch(&self.port, 0, now()).send_cnp(&connection);
             }
             let fits = header.transport == self.connection.transport
@@ -147,11 +154,7 @@ impl Engine {
     ) -> Option<bool> {
         let is_datagram = self.path.kind.is_datagram();
         let port = if is_datagram { Some(self.port.device) } else { self.tx.link.device };
-        (arrival.link.device.is_none() || arrival.link.device == port).then_some(())?;
-        // A Unix socket serves all ports, so its packets have come this far.
-        let own = &self.port.fabric.segment.header().process;
-        (!own.is_port_down(Some(self.port.device))).then_some(())?;
-        self.port.count_received(arrival.packets.iter().map(|packet| packet.1.len()));
+        arrival.reaches(port, &self.port)?;
         if is_datagram {
             self.receive_datagrams(arrival);
             return Some(false);

@@ -120,10 +120,17 @@ impl Attributes {
         )?;
         match to {
             QpState::Reset => *self = Attributes::new_zeroed(),
+            _ if from == QpState::Reset && kind.is_unconnected() => {
+                // Only a region's rights count, unless an RU QP is given others.
+                self.qp_access_flags = (Access::REMOTE_READ | Access::REMOTE_WRITE).0;
+                (self.rnr_retry, self.max_dest_rd_atomic) = (RetryPolicy::FOR_EVER, 1);
+                self.port_num = PORT;
+            }
             _ if from != to => self.en_sqd_async_notify = 0,
             _ => {}
         }
         self.set_plain(attr, mask)?;
+        in_range("pkey_index", self.pkey_index, 0..=port.fabric.model.limits().pkeys as u16 - 1)?;
         // `_ib_modify_qp` in Linux drops the excess bits too.
         (self.rq_psn, self.sq_psn) = (Psn::new(self.rq_psn).get(), Psn::new(self.sq_psn).get());
         if mask & IBV_QP_AV != 0 {
@@ -131,7 +138,7 @@ impl Attributes {
             let is_unicast = !is_multicast(&{ self.address }.dgid);
             demand!(is_unicast, Errno::INVAL, "a connection cannot have a multicast address")?;
         }
-        if to == QpState::Rtr {
+        if starts_listening(from, to) || mask & IBV_QP_PATH_MTU != 0 {
             let active = port.query(PORT)?.config.active_mtu;
             let [wanted, most] = [self.path_mtu, active].map(mtu_bytes);
             demand!(
@@ -139,11 +146,16 @@ impl Attributes {
                 Errno::INVAL,
                 "path_mtu is {wanted}, and the port's active MTU is {most}"
             )?;
-            // A QP that sends datagrams has no path, and takes the port's MTU.
-            self.path_mtu = if kind.is_datagram() { active } else { self.path_mtu };
+            // A QP with no path takes the port's MTU.
+            self.path_mtu = if self.path_mtu == 0 { active } else { self.path_mtu };
         }
         Ok(())
     }
+}
+
+/// An RU QP goes straight to RTS.
+fn starts_listening(from: QpState, to: QpState) -> bool {
+    to == QpState::Rtr || (from, to) == (QpState::Reset, QpState::Rts)
 }
 
 /// A valid call of `ibv_modify_qp`, with the attributes and the record that it leads to.
@@ -173,7 +185,7 @@ impl Transition {
             to.ok_or_else(|| because!(Errno::INVAL, "qp_state {} does not exist", attr.qp_state))?;
         attributes.modify(&context.port, kind, (from, to), attr, mask)?;
         let QpPath { dest_qp, pkey, qkey, rq_psn, .. } = attributes.path(kind, Qpn(0), false);
-        if to == QpState::Rtr {
+        if starts_listening(from, to) {
             (record.generation, record.first_psn) = (random() as u32, rq_psn);
         }
         let Attributes { min_rnr_timer, max_dest_rd_atomic, qp_access_flags, path_mtu, .. } =
@@ -195,16 +207,16 @@ impl Transition {
     /// Lets senders in or keeps them out, once the record has been published.
     pub fn admit_senders(&self, kind: QpType, context: &QpContext) {
         match self.to {
-            QpState::Rtr => {
+            _ if starts_listening(self.from, self.to) => {
                 context.sequence.store(self.record.first_psn.get(), SeqCst);
-                context.set_state(if kind.is_datagram() {
+                context.set_state(if kind.has_many_peers() {
                     ResponderState::Open
                 } else {
                     ResponderState::Listening
                 });
             }
             QpState::Rts => _ = context.move_state(ResponderState::Listening, ResponderState::Open),
-            QpState::Sqd | QpState::Sqe => {}
+            QpState::Rtr | QpState::Sqd | QpState::Sqe => {}
             QpState::Reset | QpState::Init | QpState::Error => {
                 context.set_state(ResponderState::Closed)
             }

@@ -24,7 +24,7 @@ impl Checks {
     /// `None` unless an option asks for it.
     pub(super) fn new(
         qpn: Qpn,
-        send_cq: &Cq,
+        QpAttributes { kind, send_cq, .. }: &QpAttributes,
         sending: &CqBinding,
         receiving: Option<&Receiving>,
     ) -> Option<Box<Checks>> {
@@ -32,7 +32,7 @@ impl Checks {
             (send_cq.context.hca.diagnostics(), receiving.map(|one| one.queue.clone()));
         let sends = diag
             .is_checking()
-            .then(|| Sends::new(diag.clone(), qpn, send_cq.capacity.clone(), receives));
+            .then(|| Sends::new(diag.clone(), (qpn, *kind), send_cq.capacity.clone(), receives));
         for binding in receiving.map(|one| &one.binding).into_iter().chain([sending]) {
             sends
                 .clone()
@@ -50,7 +50,7 @@ impl Qp {
     pub(super) fn check_queues(&self) {
         let QpAttributes { send_cq, receive_cq, srq, cap, .. } = &self.init;
         let admit = |cq: &Arc<Cq>, name, size| {
-            cq.capacity.iter().for_each(|all| all.admit(self.qpn(), name, size))
+            cq.capacity.iter().for_each(|all| all.admit(self.name, name, size))
         };
         admit(send_cq, "max_send_wr", cap.max_send_wr);
         receive_cq.iter().for_each(|cq| admit(cq, "max_recv_wr", cap.max_recv_wr));
@@ -124,6 +124,6 @@ impl Qp {
             receiving.binding.catch_up();
             receiving.queue.user_of(key).map(|wr_id| format!("a receive (wr_id {wr_id:#x})"))
         };
-        send.or_else(receive).map(|work| format!("{work} of {}", self.qpn()))
+        send.or_else(receive).map(|work| format!("{work} of {}", self.name))
     }
 }

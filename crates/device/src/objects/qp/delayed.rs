@@ -30,7 +30,7 @@ impl DelayedDoorbell {
             self.released = queue.oldest();
         }
         let waiting = || (0..).map_while(|ahead| queue.get(self.released.wrapping_add(ahead)));
-        let can_be_overtaken = requester.path.kind.is_datagram()
+        let can_be_overtaken = requester.path.kind.has_many_peers()
             || waiting().any(|request| request.wqe.opcode == Opcode::Read);
         let (hold, count) =
             (if can_be_overtaken { LONG_HOLD } else { HOLD }, waiting().count() as u32);

@@ -3,11 +3,10 @@
 use super::{Core, Qp};
 use softhca_abi::*;
 use softhca_core::{Peer, Requester, pkey_clash};
-use softhca_os::log::Level;
 use softhca_roce::MIN_ACK_TIMEOUT;
 use softhca_shm::{QpRecord, ResponderState, error_detail};
 use softhca_types::reason::counted;
-use softhca_types::{Psn, QpPath, QpState, WorkRequest, reason, status_name};
+use softhca_types::{Psn, QpPath, QpState, WorkRequest, reason};
 use std::net::Ipv6Addr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -122,28 +121,20 @@ impl Qp {
 
     /// Call it just before the oldest request fails with `status`.
     pub(super) fn explain_request(&self, core: &mut Core, status: ibv_wc_status) {
-        let (given, log) = (reason::take(status), &self.hca.diagnostics().log);
+        let (given, diag) = (reason::take(status), self.hca.diagnostics());
         let is_first = !std::mem::replace(&mut core.failure.told, true);
         let (Requester { queue, path, .. }, qpn) = (&core.requester, self.qpn());
-        let Some(WorkRequest { wqe, .. }) =
-            queue.current().filter(|_| is_first && log.is_on(Level::Error))
-        else {
-            return;
-        };
-        let mut why = match wqe.fault {
-            0 => given.unwrap_or_else(|| self.infer_reason(core, status)),
-            _ => "--fault asked for it".into(),
-        };
-        let is_elsewhere = path.is_remote() || path.dest_qp.process() != qpn.process();
-        if let Some(own) = self
-            .hca
-            .keys()
-            .find(wqe.rkey)
-            .filter(|_| status == IBV_WC_REM_ACCESS_ERR && is_elsewhere)
-        {
-            why += &format!("; the rkey is that of this process's own {own}");
-        }
-        log.error(format_args!("{qpn}: {wqe} failed with {}: {why}", status_name(status)));
+        let Some(WorkRequest { wqe, .. }) = queue.current().filter(|_| is_first) else { return };
+        diag.explain(qpn, wqe, status, || {
+            let why = given.unwrap_or_else(|| self.infer_reason(core, status));
+            let is_elsewhere = path.is_remote() || path.dest_qp.process() != qpn.process();
+            match self.hca.keys().find(wqe.rkey) {
+                Some(own) if status == IBV_WC_REM_ACCESS_ERR && is_elsewhere => {
+                    format!("{why}; the rkey is that of this process's own {own}")
+                }
+                _ => why,
+            }
+        });
     }
 
     /// Call it when a sender has failed the QP. The CQ explains a receive that failed.
@@ -170,7 +161,7 @@ impl Qp {
             self.hca
                 .diagnostics()
                 .log
-                .error(format_args!("{}: its work is flushed, as it {why}", self.qpn()));
+                .error(format_args!("{}: its work is flushed, as it {why}", self.name));
         }
     }
 }

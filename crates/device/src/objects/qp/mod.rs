@@ -8,9 +8,11 @@ mod delayed;
 mod explain;
 mod modify;
 mod multicast;
+mod ru;
 mod run;
 mod xrc;
 
+pub use ru::RuAttributes;
 pub use xrc::{XrcQp, Xrcd};
 
 use super::cq::Cq;
@@ -28,7 +30,7 @@ use softhca_core::{
 };
 use softhca_os::lock::Lock;
 use softhca_shm::{GracePeriod, QpRecord, ResponderState};
-use softhca_types::limits::{MAX_INLINE, MAX_QP, MAX_SGE, MAX_WR};
+use softhca_types::limits::MAX_WR;
 use softhca_types::reason::{in_range, only_bits};
 use softhca_types::{Opcode, QpState, QpType, Qpn, Result, Share, demand};
 use std::sync::Arc;
@@ -49,6 +51,9 @@ pub struct QpAttributes {
     pub skips_own_multicast: bool,
     /// The `send_ops_flags`.
     pub builders: u64,
+    /// For SRD: whether a WRITE may have inline data.
+    pub writes_inline: bool,
+    pub ru: RuAttributes,
 }
 
 struct Receiving {
@@ -91,6 +96,9 @@ pub struct Qp {
     checks: Option<Box<checks::Checks>>,
     sending: CqBinding,
     receiving: Option<Receiving>,
+    /// The number by which programs know it.
+    pub name: Qpn,
+    _listed_name: Option<ru::OwnedName>,
     number: OwnedQpn,
     object: ObjectId,
     hca: Arc<Hca>,
@@ -108,17 +116,20 @@ impl QpAttributes {
         demand!(agree, Errno::INVAL, "a CQ or the SRQ belongs to another context than the PD")?;
         let is_plain = self.srq.as_ref().is_none_or(|srq| srq.number().is_none());
         demand!(is_plain, Errno::INVAL, "a QP cannot take from an XRC SRQ")?;
-        let standard = self.kind.traits().transport.opcodes() & !Opcode::WriteNotify.bit();
+        let may_share = self.srq.is_none() || !self.kind.is_unconnected();
+        demand!(may_share, Errno::OPNOTSUPP, "a QP of type {} takes no SRQ", self.kind)?;
+        let standard = self.kind.opcodes() & !Opcode::WriteNotify.bit();
         only_bits("send_ops_flags", self.builders, standard, Errno::OPNOTSUPP)?;
-        let cap = &mut self.cap;
+        let (cap, limits) = (&mut self.cap, self.pd.context.hca.model().limits());
         if self.srq.is_some() || self.receive_cq.is_none() {
             (cap.max_recv_wr, cap.max_recv_sge) = (0, 0);
         }
         in_range("max_recv_wr", cap.max_recv_wr, 0..=MAX_WR)?;
-        in_range("max_send_sge", cap.max_send_sge, 0..=MAX_SGE)?;
-        in_range("max_recv_sge", cap.max_recv_sge, 0..=MAX_SGE)?;
-        in_range("max_inline_data", cap.max_inline_data, 0..=MAX_INLINE)?;
-        cap.max_inline_data = cap.max_inline_data.max(MIN_INLINE);
+        in_range("max_send_wr", cap.max_send_wr, 0..=limits.max_send_wr)?;
+        in_range("max_send_sge", cap.max_send_sge, 0..=limits.max_send_sge)?;
+        in_range("max_recv_sge", cap.max_recv_sge, 0..=limits.max_recv_sge)?;
+        in_range("max_inline_data", cap.max_inline_data, 0..=limits.max_inline)?;
+        cap.max_inline_data = cap.max_inline_data.max(MIN_INLINE.min(limits.max_inline));
         Ok(())
     }
 
@@ -132,13 +143,19 @@ impl QpAttributes {
                 heaps,
                 max_recv_wr,
                 max_recv_sge,
-                self.kind.is_datagram(),
+                self.kind.has_many_peers(),
             )?),
         };
         let srq = self.srq.as_ref().map(|srq| srq.users.take(u32::MAX)).transpose()?;
         record.receive_pd = self.srq.as_ref().map_or(&self.pd, |srq| &srq.pd).id;
         let binding = cq.queue.bind(record.object, Some((queue.clone(), record.receive_pd)));
         (record.ring, record.cq, record.source) = (queue.ring.info, cq.info, binding.source);
+        if self.kind.is_unconnected() {
+            let spares_receives = self.ru.spares_receives;
+            (record.wants_notes, record.spares_receives) =
+                (cq.notes.into(), spares_receives.into());
+            binding.expect_notes(if cq.notes { max_recv_wr } else { 0 }, spares_receives);
+        }
         Ok(Receiving { queue, binding, srq })
     }
 }
@@ -146,18 +163,30 @@ impl QpAttributes {
 impl Qp {
     pub fn new(mut init: QpAttributes) -> Result<Arc<Qp>> {
         init.check()?;
-        let QpAttributes { kind, ref pd, cap, signal_all, .. } = init;
+        let QpAttributes { kind, ref pd, cap, signal_all, writes_inline, .. } = init;
         let (hca, events) = (pd.context.hca.clone(), pd.context.events());
-        let (_share, object) = (hca.quotas.qps.take(MAX_QP)?, hca.runtime.objects.reserve()?);
-        let (number, sending) =
-            (hca.runtime.qpns.take()?, init.send_cq.queue.bind(object.number, None));
+        let _share = hca.quotas.qps.take(hca.model().limits().max_qp)?;
+        let (object, (number, name, _listed_name)) =
+            (hca.runtime.objects.reserve()?, init.take_number()?);
+        let sending = init.send_cq.queue.bind(object.number, None);
         hca.runtime.scheduler.reserve(object.number);
 
         let (qpn, context, allocator) = (number.qpn, number.context.clone(), pd.allocator.as_ref());
         let may_notify = init.builders & u64::from(IBV_QP_EX_WITH_RDMA_WRITE) != 0;
-        let settings = SqSettings { kind, qpn, cap, signal_all, may_notify, allocator, context };
+        let settings = SqSettings {
+            kind,
+            qpn: name,
+            pd: pd.id,
+            cap,
+            signal_all,
+            may_notify,
+            writes_inline,
+            allocator,
+            context,
+        };
         let (producer, queue) = send_queue(settings, &sending)?;
-        let mut record = QpRecord::new(kind as u8, pd.id, object.number);
+        let blank = QpRecord::new(kind as u8, pd.id, object.number);
+        let mut record = QpRecord { name, job: init.job(), ..blank };
         let receiving =
             init.receive_cq.as_ref().map(|cq| init.receiving(cq, &mut record)).transpose()?;
         number.context.set_state(ResponderState::Closed);
@@ -168,7 +197,7 @@ impl Qp {
         let waker = hca.runtime.scheduler.waker(object.number);
         let (requester, engines) = (
             Requester { queue, buffers, path },
-            Engines::new(pd.context.port.clone(), kind, waker),
+            Engines::new(pd.context.port.clone(), kind, init.identity(name), waker),
         );
         let (steady, listed, timer, key_change, closing, listening, draining, groups, failure) =
             Default::default();
@@ -192,8 +221,10 @@ impl Qp {
         // SAFETY: whoever made the thread domain has promised.
         let producer =
             unsafe { softhca_os::lock::unless_single_threaded(pd.is_single_threaded(), producer) };
-        let checks = checks::Checks::new(qpn, &init.send_cq, &sending, receiving.as_ref());
-        hca.diagnostics().log.debug(format_args!("{qpn}: created, of type {kind} in PD {}", pd.id));
+        let checks = checks::Checks::new(name, &init, &sending, receiving.as_ref());
+        hca.diagnostics()
+            .log
+            .debug(format_args!("{name}: created, of type {kind} in PD {}", pd.id));
         let state = AtomicU8::new(QpState::Reset as u8);
         let qp = Arc::new(Qp {
             producer,
@@ -203,6 +234,8 @@ impl Qp {
             checks,
             sending,
             receiving,
+            name,
+            _listed_name,
             number,
             object,
             hca,
@@ -234,6 +267,9 @@ impl Qp {
         core.groups.drain(..).for_each(|membership| self.end_membership(membership));
         self.shut(&mut core);
         drop(core);
+        if self.init.kind.has_jobs() {
+            self.detach_all();
+        }
         self.object.close(self);
         self.number.context.stats.clear();
         Ok(())

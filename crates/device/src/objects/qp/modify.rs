@@ -24,12 +24,13 @@ impl Qp {
     pub(super) fn set_state(&self, core: &mut Core, state: QpState) {
         let before = self.state();
         if before != state {
-            self.hca.diagnostics().log.debug(format_args!("{}: {before} to {state}", self.qpn()));
+            self.hca.diagnostics().log.debug(format_args!("{}: {before} to {state}", self.name));
         }
         self.state.store(state as u8, Relaxed);
         core.steady = false;
         let mut facts = core.attributes.facts(&self.init.pd.context.port, self.init.kind, state);
         facts.send_depth = self.init.cap.max_send_wr;
+        facts.peer = if self.init.kind.is_unconnected() { self.name.0 } else { facts.peer };
         facts.ring =
             self.receiving.as_ref().map_or(facts.ring, |one| one.queue.facts(one.srq.is_some()));
         self.number.context.stats.set_facts(facts);
@@ -38,7 +39,7 @@ impl Qp {
     /// Covers whoever may be at work on this QP's behalf in our process.
     pub(super) fn senders(&self, core: &Core) -> GracePeriod {
         let (mut grace, own) = (GracePeriod::default(), &self.hca.fabric.segment);
-        if self.init.kind.is_datagram() {
+        if self.init.kind.has_many_peers() {
             return GracePeriod::of_senders(own);
         }
         // Our own thread does the other side's delegated atomics.
@@ -86,7 +87,7 @@ impl Qp {
         )?;
         let path = change.attributes.path(kind, self.qpn(), self.init.skips_own_multicast);
         if to == QpState::Rtr
-            && !kind.is_datagram()
+            && !kind.has_many_peers()
             && !path.is_remote()
             && let Err(lack @ (Errno::MFILE | Errno::NFILE | Errno::NOMEM)) =
                 self.hca.fabric.peer(path.dest_qp.process())
@@ -125,6 +126,10 @@ impl Qp {
         let Requester { queue, path, .. } = &mut core.requester;
         match (from, to) {
             (QpState::Reset, _) => self.check_queues(),
+            (_, QpState::Rtr) if path.kind.is_unconnected() => {}
+            (QpState::Rts, QpState::Rts) if path.kind.is_unconnected() => {
+                core.engines.connect(path)
+            }
             (_, QpState::Rtr) if path.kind.is_datagram() => {
                 // They are shown in the GRH.
                 let port = self.hca.fabric.links.port(self.init.pd.context.port.device);

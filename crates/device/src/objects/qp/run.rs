@@ -28,7 +28,7 @@ impl Qp {
         (*steady && self.number.context.is_open()).then_some(())?;
         producer.bypass(
             queue,
-            request.wqe,
+            request,
             #[inline(always)]
             || engines.send_fast(buffers, request),
         )
@@ -57,7 +57,7 @@ impl Qp {
             is_ready,
             Errno::INVAL,
             "{} is in {}, and must reach {needed} first",
-            self.qpn(),
+            self.name,
             self.state()
         )
     }
@@ -104,17 +104,19 @@ impl Qp {
 
     #[inline(never)]
     fn list(&self, core: &mut Core, status: Status) {
-        if status == Status::AwaitingAck {
-            self.set_timer(core);
-        } else if status != Status::Idle && !std::mem::replace(&mut core.listed, true) {
+        self.set_timer(core, status);
+        if status > Status::AwaitingAck && !std::mem::replace(&mut core.listed, true) {
             let may_sleep = self.sending.cq.settings.channel.is_some();
             self.hca.runtime.scheduler.add(self.object.number, may_sleep);
         }
     }
 
-    /// A timer that runs out too early is left alone, and is set again then.
-    fn set_timer(&self, core: &mut Core) {
-        if let Some(due) = core.engines.due().filter(|&due| core.timer.is_none_or(|set| due < set))
+    /// A timer that runs out too early is left alone, and is set again then. An unconnected QP may
+    /// wait for one peer's timer while it is busy with another.
+    fn set_timer(&self, core: &mut Core, status: Status) {
+        if (status == Status::AwaitingAck || self.init.kind.is_unconnected())
+            && let Some(due) = core.engines.due()
+            && core.timer.is_none_or(|set| due < set)
         {
             core.timer = Some(due);
             self.hca.runtime.scheduler.set_timer(self.object.number, due);
@@ -126,7 +128,8 @@ impl Qp {
     fn run(&self, core: &mut Core, stopped: Option<Stop>) -> Status {
         let (status, sends_packets) =
             (self.run_requests(core, stopped), core.engines.sends_packets());
-        self.number.context.stats.set_work(core.requester.queue.queued(), sends_packets);
+        let pending = core.requester.queue.queued() + core.requester.queue.deferrals();
+        self.number.context.stats.set_work(pending, core.engines.has_sent_packets());
         // Requests that go as packets take the answers with them.
         status.max(core.engines.owed(!sends_packets || core.key_change.is_some()))
     }
@@ -244,7 +247,8 @@ impl Qp {
     fn flush(&self, core: &mut Core) -> Status {
         let state = self.state();
         if state >= QpState::Sqe {
-            (core.requester.queue.queued() > 0).then(|| self.explain_flush(core));
+            let queue = &core.requester.queue;
+            (queue.queued() + queue.deferrals() > 0).then(|| self.explain_flush(core));
             core.requester.queue.flush();
         }
         // The CQ may be held up by another QP's sender, and this may be the progress thread.
@@ -260,7 +264,7 @@ impl Qp {
         };
         if just_closed || srq.is_none() {
             let (source, qpn, flushed) =
-                (binding.source, self.qpn(), Cqe::of_failed_receive(IBV_WC_WR_FLUSH_ERR));
+                (binding.source, self.name, Cqe::of_failed_receive(IBV_WC_WR_FLUSH_ERR));
             for wr_id in self.recall_receives() {
                 self.explain_flush(core);
                 binding.cq.complete(&Cqe { wr_id, source, credits: 1, qpn, ..flushed });
@@ -293,7 +297,7 @@ impl Object for Qp {
         if let Some(Receiving { queue, binding, .. }) = &self.receiving {
             queue.take_returns();
             let (index, segment) = (self.qpn().index(), &self.hca.fabric.segment);
-            if self.init.kind.is_datagram()
+            if self.init.kind.has_many_peers()
                 && !queue.recover(index, segment, || binding.cq.try_catch_up())
             {
                 self.hca.runtime.scheduler.interrupt_again(self.object.number);
@@ -307,9 +311,7 @@ impl Object for Qp {
         core.delayed.iter_mut().for_each(|delayed| delayed.polled = !NEVER_HOME.get());
         let status = self.run(&mut core, None);
         (core.listed, core.timer) = (status > Status::AwaitingAck, None);
-        if status == Status::AwaitingAck {
-            self.set_timer(&mut core);
-        }
+        self.set_timer(&mut core, status);
         status
     }
 
