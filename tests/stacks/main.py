@@ -17,12 +17,16 @@ def attempt(run: Run, count: int, name: str) -> tuple[bool, str]:
     shutil.rmtree(logs, ignore_errors=True)
     logs.mkdir(parents=True)
     try:
-        with cluster(count, logs) as nodes:
+        with cluster(count, logs, run.variables) as nodes:
             payload = run.function(nodes[0], nodes[-1])
             counters = [node.counters() for node in nodes]
         moved = sum(each["bytes"] for each in counters)
         if moved < payload:
             raise Failure(f"the device moved {moved} bytes of {payload}")
+        if "rnr" in run.variables.get("SOFTHCA_FAULT", "") and not any(
+            each["rnr_naks"] for each in counters
+        ):
+            raise Failure("no message was turned away")
         if count > 1 and not all(each["packets_received"] for each in counters):
             raise Failure("a node received no RoCE packet")
     except (Failure, subprocess.SubprocessError) as failure:

@@ -125,8 +125,8 @@ class Node:
 
 
 @contextlib.contextmanager
-def cluster(count: int, logs: Path) -> Iterator[list[Node]]:
-    """One node or two. Whatever runs on them ends with the block."""
+def cluster(count: int, logs: Path, variables: dict[str, str]) -> Iterator[list[Node]]:
+    """One node or two. Whatever runs on them has `variables`, and ends with the block."""
     with contextlib.ExitStack() as cleanup:
         # Not under TMPDIR: the paths of sockets must be short.
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(dir="/tmp")))
@@ -141,6 +141,7 @@ def cluster(count: int, logs: Path) -> Iterator[list[Node]]:
             check=True,
         )
         for node in nodes:
+            node.environment |= variables
             node.ask("ip", "address", "add", f"{node.address}/24", "dev", "eth0")
             node.ask("ip", "link", "set", "eth0", "addrgenmode", "none", "up")
         for node in nodes[:count]:

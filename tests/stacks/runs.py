@@ -4,7 +4,7 @@ import re
 import shlex
 import subprocess
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -22,6 +22,17 @@ class Run:
     # Takes the first node and the last, which may be the same.
     function: Callable[[Node, Node], int]
     nodes: tuple[int, ...] = (1, 2)
+    variables: dict[str, str] = field(default_factory=dict)
+
+
+def on_efa(title: str, function: Callable[[Node, Node], int], rnr: bool = True) -> list[Run]:
+    """A run with `--efa`, and the same with faults."""
+    fault = "relaxed,rnr=5%" if rnr else "relaxed"
+    efa = {"SOFTHCA_EFA": "1"}
+    return [
+        Run(f"`--efa`: {title}", function, variables=efa),
+        Run(f"with `--fault {fault}`", function, variables=efa | {"SOFTHCA_FAULT": fault}),
+    ]
 
 
 def version(stack: str) -> str:
@@ -71,6 +82,15 @@ def ucx(first: Node, last: Node, settings: str = "") -> int:
     client = [*demo, "-o", "read,write", "-w", "4", "-c", "1", "-i", str(iterations), first.address]
     last.start(*client).finish()
     server.has_ended()
+    return size * iterations
+
+
+def ucx_srd(first: Node, last: Node) -> int:
+    size, iterations = 1 << 18, 100
+    command: Command = ["env", "UCX_TLS=srd", STACKS / "ucx/bin/ucx_perftest", "-p", str(PORT)]
+    server = serve(first, command)
+    command += f"-t tag_bw -s {size} -n {iterations} -w 10 {first.address}".split()
+    last.start(*command).finish(server)
     return size * iterations
 
 
@@ -151,6 +171,8 @@ NO_EFA = "UCX_MODULES=^efa"
 RELOC = "UCX_MEM_MMAP_HOOK_MODE=reloc"
 OFI = "MPIR_CVAR_CH4_NETMOD=ofi FI_PROVIDER=verbs"
 ANY_UCX = "--mca pml_ucx_tls any --mca pml_ucx_devices any"
+OVER_EFA = "--mca pml cm --mca mtl ofi --mca mtl_ofi_provider_include efa --mca btl ^sm,tcp"
+OVER_SRD = f"--mca pml ucx {ANY_UCX} -x UCX_TLS=srd,self"
 
 # On one node, UCX and MPI rightly choose shared memory, unless told otherwise.
 RUNS = {
@@ -164,6 +186,7 @@ RUNS = {
         Run("`io_demo -q`", ucx, (2,)),
         Run(f"with `{RELOC}`", partial(ucx, settings=RELOC), (2,)),
         Run(f"with `{RC}`", partial(ucx, settings=RC)),
+        *on_efa("`ucx_perftest` on `srd`, data not checked", ucx_srd),
     ],
     "mpich": [
         Run("messages, `MPI_Put` and `MPI_Allreduce`", mpich, (2,)),
@@ -173,6 +196,8 @@ RUNS = {
     "openmpi": [
         Run("messages, `MPI_Put` and `MPI_Allreduce`", openmpi, (2,)),
         Run(f"with `{ANY_UCX}`", partial(openmpi, flags=ANY_UCX), (2,)),
+        *on_efa("over libfabric's `efa`", partial(openmpi, flags=OVER_EFA)),
+        *on_efa("over UCX's `srd`", partial(openmpi, flags=OVER_SRD)),
     ],
     "libfabric": [
         Run(
@@ -184,6 +209,15 @@ RUNS = {
             ("verbs;ofi_rxm", "rdm", 1 << 20),
             ("verbs", "dgram", 512),
         ]
+    ]
+    + [
+        run
+        for endpoint, size in [("rdm", 64), ("rdm", 1 << 20), ("dgram", 8192)]
+        for run in on_efa(
+            f"`fi_pingpong -c -p efa -e {endpoint} -S {size}`",
+            partial(libfabric, provider="efa", endpoint=endpoint, size=size),
+            rnr=endpoint == "rdm",
+        )
     ],
     "perftest": [
         Run(

@@ -11,7 +11,7 @@ use softhca_os::event_pipe::EventPipe;
 use softhca_shm::Segment;
 use softhca_shm::device_stats::Traffic;
 use softhca_types::Counter;
-use softhca_types::limits::{LID, PORT};
+use softhca_types::limits::PORT;
 use softhca_types::reason::in_range;
 use softhca_types::{Address, Gid, QpType, Qpn, Result, because, demand, is_multicast, mtu_bytes};
 use std::net::Ipv6Addr;
@@ -148,12 +148,16 @@ impl Port {
         let ibv_global_route { dgid, flow_label, sgid_index, hop_limit, traffic_class } = grh;
         in_range("the address's port_num", port_num, PORT..=PORT)?;
         let is_efa = self.fabric.model.is_efa();
-        demand!(is_global != 0 || !is_efa, Errno::INVAL, "EFA needs is_global and grh.dgid")?;
-        demand!(!is_efa || !is_multicast(&dgid.bytes()), Errno::INVAL, "EFA has no multicast")?;
+        let is_group = is_global != 0 && is_multicast(&dgid.bytes());
+        demand!(!(is_efa && is_group), Errno::INVAL, "EFA has no multicast")?;
         let (sgid, dgid, is_remote) = if is_global == 0 {
-            // RoCE has no such addresses, but many programs use them unless told otherwise.
+            // RoCE and EFA have no such addresses, but many programs use them unless told otherwise.
             let why = format_args!("dlid {dlid} is not the port's LID");
-            demand!(dlid == LID, Errno::INVAL, "the address has no GRH, and {why}")?;
+            demand!(
+                dlid == self.fabric.model.limits().lid,
+                Errno::INVAL,
+                "the address has no GRH, and {why}"
+            )?;
             (self.gid(0)?, self.gid(0)?, false)
         } else {
             let sgid = self.gid(sgid_index)?;

@@ -82,7 +82,7 @@ pub struct Sender<T> {
 }
 
 impl<T> Sender<T> {
-    /// `stride` is the payload of a full packet.
+    /// `stride` is the most payload that a packet can have.
     pub fn new(channel: Channel, dest_qp: Qpn, pkey: u16, stride: u64, share: FlowShare) -> Self {
         let (flights, heard_at, due) = Default::default();
         Sender { channel, dest_qp, pkey, stride, share, flights, heard_at, due }
@@ -109,14 +109,22 @@ impl<T> Sender<T> {
     pub fn start(&mut self, token: T, request: Request, solicited: bool, posted_at: Duration) {
         let Channel { id, next, .. } = self.channel;
         self.channel.next = next.wrapping_add(1);
-        let stride = (self.stride as u16).into();
+        // Packets of one length can share a system call, even those of several requests.
+        let (len, most) = (request.len.get().into(), self.stride);
+        let stride =
+            u64::div_ceil(len, packets(len, most).into()).next_multiple_of(8).clamp(8, most);
         let (acked, sent, ever_sent, active_at, not_before, timed, has_gone_back) =
             Default::default();
         self.flights.push_back(Flight {
             token,
-            request: Request { channel: id.into(), number: next.into(), stride, ..request },
+            request: Request {
+                channel: id.into(),
+                number: next.into(),
+                stride: (stride as u16).into(),
+                ..request
+            },
             solicited,
-            total: packets(request.len.get().into(), self.stride),
+            total: packets(len, stride),
             acked,
             sent,
             ever_sent,
@@ -250,7 +258,7 @@ impl<T> Sender<T> {
         while flight.sent < end {
             let (index, is_read) = (flight.sent, flight.is_read());
             let (next, part) =
-                (if is_read { end } else { index + 1 }, part(len, self.stride, index));
+                (if is_read { end } else { index + 1 }, part(len, request.stride(), index));
             (request.index, request.count) = (index.into(), ((next - index) as u16).into());
             let header = Header { solicited: flight.solicited, wants_ack: next == end, ..bare };
             let fill =
@@ -304,7 +312,7 @@ impl<T> Sender<T> {
                 flight.not_before = if verdict == Verdict::Gap(index) { now } else { now + PAUSE };
             }
             Verdict::Data(index) if is_read && index == before => {
-                let part = part(flight.request.len.get().into(), self.stride, index);
+                let part = part(flight.request.len.get().into(), flight.request.stride(), index);
                 let placed = match data.len() as u64 == part.len {
                     true => requests.transfer(&flight.token, part.offset, Payload::In(data)),
                     false => Err(IBV_WC_BAD_RESP_ERR.into()),

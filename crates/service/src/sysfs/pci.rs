@@ -3,6 +3,7 @@
 use super::tree::Tree;
 use softhca_control::view::PCI_DOMAIN;
 use softhca_types::Model;
+use softhca_types::limits::{PART_ID, VENDOR_ID};
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -95,8 +96,10 @@ pub fn add(tree: &mut Tree, index: usize, model: Model, interface: &str) {
         tree.line(dir.join(format!("{when}_link_width")), LANES);
     }
     let [_, class, subclass, programming] = ETHERNET_CONTROLLER.to_be_bytes();
+    // With EFA's ids here, libibverbs would give the device to libefa.
+    let [maker, part] = [VENDOR_ID, PART_ID].map(|id| id as u16);
     let alias = format!(
-        "pci:v{vendor:08X}d{device:08X}sv{vendor:08X}sd{device:08X}\
+        "pci:v{maker:08X}d{part:08X}sv{maker:08X}sd{part:08X}\
          bc{class:02X}sc{subclass:02X}i{programming:02X}"
     );
     let ids = format!("{vendor:04X}:{device:04X}");
