@@ -2,7 +2,7 @@
 
 #![no_main]
 
-use softhca_roce::{Header, icrc};
+use softhca_roce::{Header, icrc, unconnected};
 use softhca_types::Route;
 use zerocopy::FromBytes;
 
@@ -11,6 +11,11 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     icrc::Checker::default().is_valid(&route, 0, packet);
     let Some((header, payload)) = Header::decode(packet) else { return };
     header.wqe();
+    unconnected::Answer::parse(payload);
+    if let Some(answer) = unconnected::answer_stray(&header, payload, |to| Some(to.to)) {
+        assert!(answer.len() < packet.len());
+        assert!(Header::decode(&answer).and_then(|it| unconnected::Answer::parse(it.1)).is_some());
+    }
 
     let (start, len) = header.encode(payload.len());
     let mut again = [&start, payload].concat();

@@ -6,7 +6,6 @@
 
 #define MAX_NOTIFY_SIZE (16 * MIB)
 #define SEMANTICS_SIZE sizeof(struct softhcadv_qp_semantics)
-#define QPT_RU 11
 
 static struct softhcadv_context query_device(struct ibv_context *context, uint64_t comp_mask)
 {
@@ -131,9 +130,8 @@ TEST(semantics_refuses_bad_arguments)
 	} calls[] = {
 		{ IBV_QPT_RAW_PACKET, PORT, 0, SEMANTICS_SIZE, EOPNOTSUPP },
 		{ IBV_QPT_DRIVER, PORT, 0, SEMANTICS_SIZE, EOPNOTSUPP },
-		{ QPT_RU, PORT, 0, SEMANTICS_SIZE, EOPNOTSUPP },
 		{ 0, PORT, 0, SEMANTICS_SIZE, EINVAL },
-		{ QPT_RU + 1, PORT, 0, SEMANTICS_SIZE, EINVAL },
+		{ SOFTHCADV_QPT_RU + 1, PORT, 0, SEMANTICS_SIZE, EINVAL },
 		{ IBV_QPT_RC, 0, 0, SEMANTICS_SIZE, EINVAL },
 		{ IBV_QPT_RC, PORT + 1, 0, SEMANTICS_SIZE, EINVAL },
 		{ IBV_QPT_RC, PORT, UINT8_MAX, SEMANTICS_SIZE, EINVAL },

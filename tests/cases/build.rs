@@ -15,6 +15,9 @@ fn test(program: &str, case: &str, mode: &str) -> String {
         "each_mode" => {
             ["mapped", "copied", "packets", "udp"].map(|mode| test(program, case, mode)).concat()
         }
+        "each_efa_mode" => ["mapped", "copied", "packets", "udp"]
+            .map(|mode| test(program, case, &format!("efa_{mode}")))
+            .concat(),
         _ => format!("#[test] fn {mode}() {{ crate::$modes::{mode}({program:?}, {case:?}) }}\n"),
     }
 }

@@ -2,8 +2,10 @@
 """Runs rdma-core's own tests, unmodified, from the distribution's package.
 
     softhca run -- tests/rdma_core/run.py [--record] [WORD...]
+    softhca run --efa -- tests/rdma_core/run.py --efa [WORD...]
 
-Fails if any test fails, or if one named in must_pass.txt does not pass.
+Fails if any test fails, or if one named in must_pass.txt does not pass. With --efa it runs
+only the tests of EFA, and none of those may skip.
 """
 
 import argparse
@@ -39,12 +41,13 @@ class Result(unittest.TextTestResult):
         self.passed.add(test.id())
 
 
-def unpack(source, package):
+def unpack(source, package, efa):
     """Copies the suite. The package compresses its larger files."""
     package.mkdir()
     for file in [*source.glob("*.py"), *source.glob("*.py.gz")]:
         name = file.name.removesuffix(".gz")
-        if name.startswith("test_") and any(word in name for word in NEEDS_HARDWARE):
+        is_wanted = "efa" in name if efa else not any(word in name for word in NEEDS_HARDWARE)
+        if name.startswith("test_") and not is_wanted:
             continue
         text = file.read_bytes()
         (package / name).write_bytes(text if name == file.name else gzip.decompress(text))
@@ -71,6 +74,7 @@ def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("words", nargs="*", help="run only tests whose names contain one")
     parser.add_argument("--source", type=Path, default=PACKAGED, help="the suite's folder")
+    parser.add_argument("--efa", action="store_true", help="run the tests of EFA")
     parser.add_argument("--record", action="store_true", help="add passes to must_pass.txt")
     return parser.parse_args()
 
@@ -88,9 +92,11 @@ def main():
     faulthandler.enable()
     with tempfile.TemporaryDirectory() as folder:
         package = Path(folder, "tests")
-        unpack(args.source, package)
+        unpack(args.source, package, args.efa)
         tests, required = load(package), listed
-        if len(tests) != TESTS_IN_RELEASE_44:
+        if args.efa:
+            required = {test.id() for test in tests}
+        elif len(tests) != TESTS_IN_RELEASE_44:
             print(f"This is not rdma-core 44: running only the tests in {MUST_PASS.name}.")
             tests = [test for test in tests if test.id() in listed]
             required = {test.id() for test in tests}

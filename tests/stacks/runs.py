@@ -27,7 +27,7 @@ class Run:
 
 def on_efa(title: str, function: Callable[[Node, Node], int], rnr: bool = True) -> list[Run]:
     """A run with `--efa`, and the same with faults."""
-    fault = "relaxed,rnr=5%" if rnr else "relaxed"
+    fault = "relaxed,rnr=20%" if rnr else "relaxed"
     efa = {"SOFTHCA_EFA": "1"}
     return [
         Run(f"`--efa`: {title}", function, variables=efa),
@@ -212,11 +212,11 @@ RUNS = {
     ]
     + [
         run
-        for endpoint, size in [("rdm", 64), ("rdm", 1 << 20), ("dgram", 8192)]
+        for endpoint, size in [("rdm", 64), ("rdm -m tagged", 1 << 20), ("dgram", 8192)]
         for run in on_efa(
             f"`fi_pingpong -c -p efa -e {endpoint} -S {size}`",
             partial(libfabric, provider="efa", endpoint=endpoint, size=size),
-            rnr=endpoint == "rdm",
+            rnr=endpoint != "dgram",
         )
     ],
     "perftest": [

@@ -16,6 +16,7 @@ mod debugging;
 mod device_flags;
 mod discovery;
 mod doctor;
+mod efa;
 mod expect_traffic;
 mod fallback;
 mod install;

@@ -11,16 +11,26 @@ pub fn once(program: &str, case: &str) {
 }
 
 macro_rules! with_flags {
-    ($($mode:ident),+) => {
+    ($($mode:ident $efa_mode:ident),+) => {
         $(pub fn $mode(program: &str, case: &str) {
             if let Some(flags) = flags_of(stringify!($mode)) {
                 run_case(program, case, flags);
+            }
+        }
+
+        pub fn $efa_mode(program: &str, case: &str) {
+            if let Some(flags) = flags_of(stringify!($mode)) {
+                run_case(program, case, &[flags, &["--efa"]].concat());
             }
         })+
     };
 }
 
-with_flags!(mapped, copied, packets, udp);
+with_flags!(mapped efa_mapped, copied efa_copied, packets efa_packets, udp efa_udp);
+
+pub fn efa(program: &str, case: &str) {
+    run_case(program, case, &["--efa"]);
+}
 
 /// On a host with known addresses.
 pub fn lone_host(program: &str, case: &str) {
@@ -31,14 +41,29 @@ pub fn lone_host(program: &str, case: &str) {
 
 /// For `support/mock.h`. The address is in the environment, where `softhca status` finds it too.
 pub fn mock_peer(program: &str, case: &str) {
-    let Some(host) = Sandbox::isolated(&[]) else { return };
-    host.run(host.compile(program, &[])).arg(case).env("SOFTHCA_ADDR", "127.0.0.2").succeeds();
+    beside_a_mock(program, case, &[]);
+}
+
+pub fn efa_mock_peer(program: &str, case: &str) {
+    beside_a_mock(program, case, &["--efa"]);
+}
+
+fn beside_a_mock(program: &str, case: &str, flags: &[&str]) {
+    let Some(host) = Sandbox::isolated(flags) else { return };
+    let program = host.compile(program, LIBRARIES);
+    host.run(program).arg(case).env("SOFTHCA_ADDR", "127.0.0.2").succeeds();
 }
 
 /// Each side on a host of its own, with an address of each family.
 pub fn two_hosts(program: &str, case: &str) {
     let Some(network) = Network::new() else { return };
     network.run_case(program, case);
+}
+
+pub fn efa_two_hosts(program: &str, case: &str) {
+    let Some(network) = Network::new() else { return };
+    let side = |index: usize| network.hosts[index].side(program, case).run_flags(&["--efa"]);
+    run_apart(side(0), side(1));
 }
 
 /// Two hosts with only IPv4. Linux drops IPv6 addresses with a small MTU or a link that is down,
@@ -75,9 +100,19 @@ pub fn dscp_and_hop_limit(program: &str, case: &str) {
 
 /// Two hosts, on a wire that loses packets.
 pub fn lossy(program: &str, case: &str) {
+    with_loss(program, case, &[]);
+}
+
+pub fn efa_lossy(program: &str, case: &str) {
+    with_loss(program, case, &["--efa"]);
+}
+
+fn with_loss(program: &str, case: &str, flags: &[&str]) {
     let Some(network) = Network::new() else { return };
     network.lose(LOSS_PERCENT);
-    let side = |index: usize| network.hosts[index].side(program, case).env("ACK_TIMEOUT", "14");
+    let side = |index: usize| {
+        network.hosts[index].side(program, case).run_flags(flags).env("ACK_TIMEOUT", "14")
+    };
     wait_until("a run has lost packets", || {
         run_apart(side(0), side(1));
         network.lost_packets() > 0

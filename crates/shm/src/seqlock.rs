@@ -64,9 +64,9 @@ impl<const WORDS: usize> SeqLock<WORDS> {
         self.checksum.store(Checksum::EMPTY.0, SeqCst);
     }
 
-    /// Has readers wait, until the record has been written anew.
-    pub fn begin_change(&self) {
-        self.checksum.store(Checksum::WRITING.0, SeqCst);
+    /// Has readers wait, until the record has been written anew. Says whether nobody else was at it.
+    pub fn begin_change(&self) -> bool {
+        self.checksum.swap(Checksum::WRITING.0, SeqCst) != Checksum::WRITING.0
     }
 
     /// Clears the record unless it has been replaced.

@@ -1,5 +1,6 @@
 //! What each type of QP offers, and what an RU QP may ask for.
 
+use super::jobs::member;
 use super::types::softhcadv_qp_order::*;
 use super::types::softhcadv_qp_semantics_mask::*;
 use super::types::softhcadv_qp_usage::*;
@@ -61,9 +62,8 @@ pub fn grant(
 ) -> Result<()> {
     let most = offered(context, QpType::Ru, PORT)?;
     only_bits("the semantics' comp_mask", asked.comp_mask, most.comp_mask, Errno::INVAL)?;
-    let given = |bit: softhcadv_qp_semantics_mask, value: u32| {
-        (asked.comp_mask & bit as u32 != 0).then_some(value)
-    };
+    let given =
+        |bit: softhcadv_qp_semantics_mask, value: u32| member(asked.comp_mask, bit as u64, value);
     let order = given(SOFTHCADV_QP_SEMANTICS_MASK_MSG_ORDER, asked.msg_order).unwrap_or(0);
     only_bits("msg_order", order, most.msg_order, Errno::INVAL)?;
     let sizes = [

@@ -40,13 +40,18 @@ struct endpoint *connect_to_mock(const struct options *options, uint32_t psn)
 	return face_mock(endpoint_open(options), psn);
 }
 
+void mock_start(void)
+{
+	device = roce_address(DEVICE_ADDRESS);
+	mock_bind(MOCK_ADDRESS);
+}
+
 struct endpoint *face_mock(struct endpoint *ep, uint32_t psn)
 {
 	struct ibv_qp_attr attr;
 	int mask;
 
-	device = roce_address(DEVICE_ADDRESS);
-	mock_bind(MOCK_ADDRESS);
+	mock_start();
 	ep->remote = (struct address){ .qpn = MOCK_QPN, .psn = psn & PSN_MASK };
 	CHECK_EQ(inet_pton(AF_INET6, "::ffff:" MOCK_ADDRESS, &ep->remote.gid), 1);
 	move_qp(ep, IBV_QPS_INIT);
@@ -189,7 +194,7 @@ void mock_set_traffic_class(int traffic_class)
 	CHECK_OK(setsockopt(mock_socket, IPPROTO_IP, IP_TOS, &traffic_class, sizeof(int)));
 }
 
-const struct packet *mock_receive(void)
+const struct packet *mock_receive_any(void)
 {
 	static struct packet packet;
 	struct sockaddr_in from;
@@ -205,8 +210,21 @@ const struct packet *mock_receive(void)
 	packet.size -= ICRC_SIZE;
 	for (uint16_t id = 0; icrc(&packet, &from, &mock, id) != trailer; id++)
 		CHECK_LE(id, MAX_BATCH);
-	CHECK_EQ(get_number(&packet, 5, 3), MOCK_QPN);
 	return &packet;
+}
+
+const struct packet *mock_receive(void)
+{
+	const struct packet *packet = mock_receive_any();
+
+	CHECK_EQ(get_number(packet, 5, 3), MOCK_QPN);
+	return packet;
+}
+
+void mock_discard_now(void)
+{
+	while (is_readable(mock_socket, 0))
+		mock_receive_any();
 }
 
 const struct packet *mock_expect(enum opcode opcode, uint32_t psn)

@@ -61,6 +61,8 @@ struct endpoint *connect_to_mock(const struct options *options, uint32_t psn);
 /* The same for an endpoint whose QP is in RESET. */
 struct endpoint *face_mock(struct endpoint *ep, uint32_t psn);
 
+/* For a case with no endpoint. */
+void mock_start(void);
 /* Moves the mock to another address of the loopback interface. */
 void mock_bind(const char *address);
 
@@ -91,6 +93,8 @@ void mock_set_traffic_class(int traffic_class);
 
 /* The next packet, which must be for the mock's QP and have a correct ICRC. */
 const struct packet *mock_receive(void);
+/* The same for any QP. */
+const struct packet *mock_receive_any(void);
 
 /* It must also have this opcode and PSN. */
 const struct packet *mock_expect(enum opcode opcode, uint32_t psn);
@@ -102,5 +106,7 @@ void mock_expect_silence(void);
 
 /* Takes packets until there is silence, and returns how many. */
 int mock_discard(void);
+/* Takes those that have arrived. */
+void mock_discard_now(void);
 
 #endif

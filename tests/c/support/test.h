@@ -16,7 +16,8 @@
  *	TEST(stopped_target, mapped, copied)
  *
  * A mode is a function of tests/suite/modes.rs. `each_mode` stands for mapped, copied, packets and
- * udp. A case that is marked `elsewhere` is run by a Rust test, which judges more than its status.
+ * udp, and `each_efa_mode` for the same with --efa. A case that is marked `elsewhere` is run by a
+ * Rust test, which judges more than its status.
  */
 #ifndef SUPPORT_TEST_H
 #define SUPPORT_TEST_H

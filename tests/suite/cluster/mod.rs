@@ -22,7 +22,7 @@ pair() {
 "#;
 
 /// `None`, after a call to [`skip`], where namespaces are not to be had.
-fn sandbox() -> Option<Sandbox> {
+pub fn sandbox() -> Option<Sandbox> {
     let sandbox = Sandbox::new();
     let trial = sandbox.command("unshare").args(["-rnpf", "--mount-proc", "true"]).output();
     if !trial.status.success() {
@@ -37,7 +37,7 @@ fn cluster<'a>(sandbox: &'a Sandbox, flags: &str) -> Cmd<'a> {
 }
 
 /// A shell on node0, which stops at the first failure.
-fn shell<'a>(sandbox: &'a Sandbox, flags: &str, script: &str) -> Cmd<'a> {
+pub fn shell<'a>(sandbox: &'a Sandbox, flags: &str, script: &str) -> Cmd<'a> {
     cluster(sandbox, flags).args(["sh", "-ec", &format!("{PRELUDE}{script}")])
 }
 
@@ -50,12 +50,12 @@ fn check(flags: &str, script: &str, lines: &[&str]) {
 }
 
 /// The nodes of each `softhca status --all --json` that a script has printed.
-fn reports(output: &Output) -> Vec<Value> {
+pub fn reports(output: &Output) -> Vec<Value> {
     let lines = output.stdout.lines().filter(|line| line.starts_with(r#"{"nodes""#));
     lines.map(|line| line.parse::<Value>().unwrap()["nodes"].take()).collect()
 }
 
 #[track_caller]
-fn counter(node: &Value, name: &str) -> u64 {
+pub fn counter(node: &Value, name: &str) -> u64 {
     node["status"]["counters"][name].as_u64().unwrap()
 }

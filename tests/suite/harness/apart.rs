@@ -9,7 +9,7 @@ impl Sandbox {
     /// One side of `case` in `tests/c/PROGRAM.c`, for [`run_apart`].
     pub fn side(&self, program: &str, case: &str) -> Cmd<'_> {
         // At a fixed address, since the sides send each other pointers to functions.
-        self.run(self.compile(program, &["-no-pie", "-lsofthca"])).arg(case)
+        self.run(self.compile(program, &["-no-pie", "-lsofthca", "-lefa"])).arg(case)
     }
 }
 

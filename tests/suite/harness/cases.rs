@@ -3,7 +3,7 @@
 use super::{Checker, Sandbox};
 
 /// What a C case may use beside libibverbs. The linker leaves out those that it does not.
-pub const LIBRARIES: &[&str] = &["-lsofthca", "-lrdmacm"];
+pub const LIBRARIES: &[&str] = &["-lsofthca", "-lrdmacm", "-lefa"];
 
 /// The flags for `softhca run` that choose each way of moving data.
 pub const MODES: [(&str, &[&str]); 4] = [

@@ -19,7 +19,7 @@ pub struct Faults {
     pub delay: f64,
     pub delay_time: Duration,
     pub relaxed: bool,
-    /// The share of SRD and RU messages that find no receive.
+    /// The share of the tries of SRD and RU messages that find no receive.
     pub rnr: f64,
     /// The process's Nth send request, counted from 1, and the `ibv_wc_status` that it ends in.
     pub requests: Vec<(u64, u8)>,

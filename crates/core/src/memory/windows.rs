@@ -58,7 +58,7 @@ impl Keys {
             .address_of(iova, len)
             .ok_or_else(|| because!(REFUSED, "{}", region.overstep("the window", iova, len)))?;
         let iova = if access.contains(Access::ZERO_BASED) { 0 } else { iova };
-        let access = rights | region.access & Access::ON_DEMAND;
+        let access = rights | region.access & (Access::ON_DEMAND | Access::OF_JOB);
         Ok(KeyRecord { key: binding.new_key, access, iova, len, addr, ..region })
     }
 

@@ -126,8 +126,8 @@ struct Source {
     /// Interrupted when the CQ overruns. `None` once it only waits for its purged entries to go.
     object: Option<u32>,
     observer: Option<PollObserver>,
-    /// Those of its entries that have one, in order.
-    notes: VecDeque<Note>,
+    /// Those of its entries that have one, in order, with whether the entry has used no receive.
+    notes: VecDeque<(Note, bool)>,
     /// Whether entries may come that have used no receive.
     spares_receives: bool,
     /// How many of the entries are its own, and how many of those, the oldest, are purged.
@@ -157,7 +157,7 @@ impl State {
             source.entries -= 1;
             source.credits.give(cqe.credits);
             if cqe.has_note() {
-                self.note = source.notes.pop_front().unwrap_or_default();
+                self.note = source.notes.pop_front().unwrap_or_default().0;
             }
         }
         Some((cqe, &self.note))
@@ -252,6 +252,11 @@ impl CompletionQueue {
         self.add(state, Cqe { stamp, ..*cqe });
     }
 
+    /// Frees a place in the queue `source` with no completion.
+    pub(super) fn free_place(&self, source: u32) {
+        self.state.lock().sources[source as usize].credits.give(1);
+    }
+
     /// Says whether there was room.
     #[inline(always)]
     fn add(&self, state: &mut State, cqe: Cqe) -> bool {
@@ -287,7 +292,8 @@ impl CompletionQueue {
         if cqe.has_failed() {
             self.explain_receive(cqe.qpn, cqe.status, cqe.wr_id);
         }
-        self.add(state, cqe).then(|| state.sources[cqe.source as usize].notes.push_back(note))
+        let noted = (note, cqe.credits == 0);
+        self.add(state, cqe).then(|| state.sources[cqe.source as usize].notes.push_back(noted))
     }
 
     /// Says whether the entry was added after all.
@@ -530,8 +536,8 @@ impl CqBinding {
         let state = &mut *self.cq.state.lock();
         let source = &mut state.sources[self.source as usize];
         let fresh = source.entries - std::mem::replace(&mut source.purged, source.entries);
-        source.credits.give(if source.receives.is_some() { fresh } else { 0 });
-        source.notes.clear();
+        let spared = source.notes.drain(..).filter(|noted| noted.1).count() as u32;
+        source.credits.give(if source.receives.is_some() { fresh - spared } else { 0 });
         state.purged += fresh;
         if 2 * state.purged > state.entries.len {
             state.compact();

@@ -442,8 +442,14 @@ impl SqConsumer {
     /// A `vendor_err` of 0 stands for the usual one.
     pub fn retire_deferred(&mut self, tag: usize, status: ibv_wc_status, vendor_err: u8) {
         if let Some((wqe, ..)) = self.deferred.try_remove(tag) {
-            self.completer.vendor_err = vendor_err;
-            self.completer.complete(&wqe, status);
+            let completer = &mut self.completer;
+            completer.vendor_err = vendor_err;
+            completer.complete(&wqe, status);
+            // The completion that was meant to cover an unsignalled one may have gone ahead of it.
+            if completer.unreported > 0 {
+                completer.unreported -= 1;
+                completer.cq.free_place(completer.source);
+            }
         }
     }
 

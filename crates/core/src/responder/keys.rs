@@ -30,6 +30,7 @@ impl View {
     pub(super) fn allow<const FAST: bool>(&self, right: Access) -> Result<(), Nak> {
         const INVALID: Nak = Nak::InvalidRequest;
         let QpView { rights, record, number, .. } = self.qp::<FAST>();
+        let number = if record.name == Qpn(0) { number } else { &record.name };
         match right - record.access {
             _ if FAST || rights.contains(right) => require(rights.contains(right), INVALID),
             Access(0) => Err(because!(INVALID, "max_dest_rd_atomic of {number} is 0")),

@@ -86,7 +86,8 @@ impl Target {
         mut part: Part,
         local: impl FnOnce(&'a AccessGuard<'g>) -> Result<IoVec<'a>, Stop>,
     ) -> Result<(), Stop> {
-        let Target { view, regions, receives, .. } = self;
+        // A request whose own key is bad must not disturb the receives.
+        let (Target { view, regions, receives, .. }, local) = (&mut *self, local(guard)?);
         let (&Envelope { from, to, job, src_id, .. }, kind) = (envelope, view.origin.responder);
         let record = &view.dest.record;
         require(record.name == to && (record.job == job || to.is_absolute()), Nak::Silent)?;
@@ -124,7 +125,7 @@ impl Target {
             cqe = cqe.with_note();
         }
         let request = WorkRequest { wqe: &wqe, data: &[], address: None };
-        self.execute::<FAST>(guard, request, part, cqe, local)?;
+        self.execute::<FAST>(guard, request, part, cqe, |_| Ok(local))?;
         if spares_receive && part.is_last {
             self.receives.report(guard, &self.view.dest, cqe.holding(note))?;
         }

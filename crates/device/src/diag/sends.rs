@@ -122,11 +122,11 @@ impl Sends {
                 .filter(|_| succeeded)
                 .for_each(|posted| self.judge(posted));
         }
+        if self.kind.is_unconnected() {
+            return self.complete_any(&mut outstanding, completion);
+        }
         let count = outstanding.len().min(completion.credits as usize);
         self.capacity.iter().for_each(|capacity| capacity.remove_sends(count));
-        if self.kind.is_unconnected() {
-            return self.complete_any(&mut outstanding, completion, count);
-        }
         outstanding
             .drain(..count)
             .filter(|_| succeeded)
@@ -134,24 +134,18 @@ impl Sends {
     }
 
     /// For a QP whose requests end in any order. A completion tells which has ended only if no other
-    /// has its `wr_id`, and never which unsignalled ones have.
-    fn complete_any(&self, outstanding: &mut VecDeque<Posted>, completion: &Cqe, count: usize) {
+    /// has its `wr_id`. The unsignalled ones before that are taken to have ended too.
+    fn complete_any(&self, outstanding: &mut VecDeque<Posted>, completion: &Cqe) {
         let is_named = |posted: &Posted| posted.wqe.wr_id == completion.wr_id;
-        let named = outstanding.iter().position(is_named).and_then(|at| outstanding.remove(at));
+        let Some(at) = outstanding.iter().position(is_named) else { return };
+        let (before, mut named) = (outstanding.len(), outstanding.remove(at));
         let mut namesakes = outstanding.iter_mut().filter(|posted| is_named(posted)).peekable();
         let is_certain = namesakes.peek().is_none() && !completion.has_failed();
         namesakes.for_each(|posted| posted.digest = None);
-        let mut left = count.saturating_sub(named.is_some().into());
-        named.filter(|_| is_certain).iter_mut().for_each(|posted| self.judge(posted));
-        if left > 0 {
-            outstanding.retain_mut(|posted| {
-                let is_unsignalled = !posted.wqe.has(IBV_SEND_SIGNALED);
-                posted.digest.take_if(|_| is_unsignalled);
-                let goes = is_unsignalled && left > 0;
-                left -= usize::from(goes);
-                !goes
-            });
-        }
+        named.iter_mut().filter(|_| is_certain).for_each(|posted| self.judge(posted));
+        let mut places = 0..;
+        outstanding.retain(|posted| places.next() >= Some(at) || posted.wqe.has(IBV_SEND_SIGNALED));
+        self.capacity.iter().for_each(|capacity| capacity.remove_sends(before - outstanding.len()));
     }
 
     pub fn clear(&self) {

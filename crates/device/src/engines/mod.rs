@@ -249,7 +249,12 @@ impl Engines {
     }
 
     pub fn stop(&mut self, kind: QpType) {
-        let fresh = Engine::new(&self.port, kind, self.identity.clone(), &self.waker);
+        let mut fresh = Engine::new(&self.port, kind, self.identity.clone(), &self.waker);
+        if let (Engine::Unconnected(new), Engine::Unconnected(old)) =
+            (&mut fresh, &mut self.requests)
+        {
+            new.succeed(old);
+        }
         (self.roce, self.requests) = (None, fresh);
     }
 }

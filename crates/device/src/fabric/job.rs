@@ -8,13 +8,15 @@ use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::io::{Errno, fcntl_dupfd_cloexec};
 use softhca_os::descriptor::{Descriptor, off_stdio};
 use softhca_os::{random, wait_until};
-use softhca_shm::{Missing, SeqLock, Shared};
+use softhca_shm::{Checksum, Missing, SeqLock, Shared};
 use softhca_types::limits::MAX_ADDR_ENTRIES;
 use softhca_types::{Address, JobId, Qpn, Result, VERSION, because, demand, plain};
 use std::sync::Arc;
 use std::time::Duration;
 
 type Line = SeqLock<7>;
+/// For another process to finish replacing an entry. After that it is taken to have died.
+const PATIENCE: Duration = Duration::from_secs(1);
 const SEALS: SealFlags = SealFlags::SHRINK.union(SealFlags::GROW).union(SealFlags::SEAL);
 
 plain! {
@@ -86,21 +88,23 @@ impl JobTable {
     }
 
     pub fn set(&self, index: u32, entry: Option<&RuAddress>) -> Result<()> {
-        self.line(index)
-            .map(|line| entry.map_or_else(|| line.clear(), |entry| _ = line.write(entry)))
+        let line = self.line(index)?;
+        wait_until(PATIENCE, || line.begin_change());
+        entry.map_or_else(|| line.clear(), |entry| _ = line.write(entry));
+        Ok(())
     }
 
     #[inline]
     pub fn get(&self, index: u32) -> Result<Option<RuAddress>> {
-        /// For another process to finish replacing it, unless that has died.
-        const PATIENCE: Duration = Duration::from_secs(1);
         let line = self.line(index)?;
         let mut read = line.read();
-        if matches!(read, Err(Missing::Changing)) {
-            wait_until(PATIENCE, || {
+        if matches!(read, Err(Missing::Changing))
+            && !wait_until(PATIENCE, || {
                 read = line.read();
                 !matches!(read, Err(Missing::Changing))
-            });
+            })
+        {
+            line.clear_if(Checksum::WRITING);
         }
         Ok(read.ok().map(|read| read.1))
     }

@@ -105,7 +105,7 @@ impl InlineWatch {
         Some(*due - now)
     }
 
-    pub(super) fn place_all(&self, objects: &Objects) {
+    pub fn place_all(&self, objects: &Objects) {
         let numbers: Vec<_> = self.0.lock().keys().copied().collect();
         for object in numbers.into_iter().filter_map(|number| objects.get(number)) {
             object.as_cq().inspect(|cq| cq.catch_up());

@@ -11,9 +11,10 @@ use zerocopy::IntoBytes;
 const SWEEP_EVERY: Duration = Duration::from_secs(1);
 /// By then the sender has given up, and a message that is half there gives its receive back.
 const ABANDON_AFTER: u16 = 2 * TIMEOUT.as_secs() as u16;
+/// A channel on which nothing has succeeded is forgotten in a quarter of the time.
 const FORGET_AFTER: u16 = 120;
-/// Further channels are told to try later.
-const MAX_CHANNELS: usize = 1 << 18;
+/// Further channels get no answer.
+const MAX_CHANNELS: usize = 1 << 16;
 
 /// A QP's memory and receives.
 pub trait Memory {
@@ -41,6 +42,7 @@ struct Channel<H> {
     /// The sender has done with the requests before this one.
     floor: u32,
     silent_sweeps: u16,
+    has_succeeded: bool,
     /// A bit for each from there on that has succeeded.
     done: u64,
     /// Most channels have none.
@@ -56,6 +58,19 @@ impl<H> Channel<H> {
             self.records.iter_mut().for_each(|records| records.retain(is_kept));
             self.records.take_if(|records| records.is_empty());
         }
+    }
+
+    fn abandon(&mut self) {
+        for (_, record) in self.records.iter_mut().flat_map(|records| records.iter_mut()) {
+            if matches!(record, Record::Open { .. }) {
+                *record = Record::Refused(Nak::ReceiveFault);
+            }
+        }
+    }
+
+    fn is_open(&self) -> bool {
+        let mut records = self.records.iter().flat_map(|records| records.iter());
+        records.any(|record| matches!(record.1, Record::Open { .. }))
     }
 
     fn take_record(&mut self, number: u32) -> Option<Record<H>> {
@@ -99,10 +114,10 @@ impl<H: Default> Receiver<H> {
         let (envelope, key) = (request.envelope(sgid), (sgid, request.channel.get()));
         let (number, index) = (request.number.get(), request.index.get());
         if self.channels.len() >= MAX_CHANNELS && !self.channels.contains_key(&key) {
-            return request.reply(Verdict::Busy(0), is_marked, output);
+            return output.count(Counter::Dropped);
         }
         let floor = number.wrapping_sub(request.behind.into());
-        let new = Channel { floor, silent_sweeps: 0, done: 0, records: None };
+        let new = Channel { floor, silent_sweeps: 0, has_succeeded: false, done: 0, records: None };
         let channel = self.channels.entry(key).or_insert(new);
         channel.raise_floor(floor);
         channel.silent_sweeps = 0;
@@ -141,7 +156,9 @@ impl<H: Default> Receiver<H> {
             }
         };
         match verdict {
-            Some(Verdict::Done) => channel.done |= bit,
+            Some(Verdict::Done) => {
+                (channel.done, channel.has_succeeded) = (channel.done | bit, true)
+            }
             Some(Verdict::Refused(nak)) => {
                 channel.records.get_or_insert_default().push((number, Record::Refused(nak)))
             }
@@ -158,6 +175,11 @@ impl<H: Default> Receiver<H> {
         self.has_open.then_some(self.next_sweep)
     }
 
+    /// Refuses the rest of every message that is half there.
+    pub fn abandon_all(&mut self) {
+        self.channels.values_mut().for_each(Channel::abandon);
+    }
+
     /// Lets go of what silent senders have left.
     pub fn sweep(&mut self, now: Duration) {
         if now < self.next_sweep {
@@ -166,13 +188,12 @@ impl<H: Default> Receiver<H> {
         (self.next_sweep, self.has_open) = (now + SWEEP_EVERY, false);
         self.channels.retain(|_, channel| {
             channel.silent_sweeps += 1;
-            for (_, record) in channel.records.iter_mut().flat_map(|records| records.iter_mut()) {
-                if channel.silent_sweeps > ABANDON_AFTER && matches!(record, Record::Open { .. }) {
-                    *record = Record::Refused(Nak::ReceiveFault);
-                }
-                self.has_open |= matches!(record, Record::Open { .. });
+            if channel.silent_sweeps > ABANDON_AFTER {
+                channel.abandon();
             }
-            channel.silent_sweeps <= FORGET_AFTER
+            self.has_open |= channel.is_open();
+            channel.silent_sweeps
+                <= if channel.has_succeeded { FORGET_AFTER } else { FORGET_AFTER / 4 }
         });
     }
 }

@@ -83,9 +83,16 @@ pub struct Sender<T> {
 
 impl<T> Sender<T> {
     /// `stride` is the most payload that a packet can have.
-    pub fn new(channel: Channel, dest_qp: Qpn, pkey: u16, stride: u64, share: FlowShare) -> Self {
-        let (flights, heard_at, due) = Default::default();
-        Sender { channel, dest_qp, pkey, stride, share, flights, heard_at, due }
+    pub fn new(
+        channel: Channel,
+        dest_qp: Qpn,
+        pkey: u16,
+        stride: u64,
+        share: FlowShare,
+        now: Duration,
+    ) -> Self {
+        let (flights, due) = Default::default();
+        Sender { channel, dest_qp, pkey, stride, share, flights, heard_at: now, due }
     }
 
     pub fn is_idle(&self) -> bool {

@@ -103,7 +103,7 @@ fn sender() -> Sender<u64> {
     let share = FlowShare::new(Arc::new(Flow::default()), Waker::noop().clone());
     // The numbers wrap.
     let channel = Channel { id: 1, next: u32::MAX - 20, has_answered: false };
-    Sender::new(channel, Qpn(2), u16::MAX, STRIDE, share)
+    Sender::new(channel, Qpn(2), u16::MAX, STRIDE, share, Duration::ZERO)
 }
 
 fn request(id: u64, is_read: bool, len: u64) -> Request {
@@ -204,11 +204,10 @@ fn half_a_message_is_abandoned_and_stays_so() {
     sender.start(0, request(0, false, 2 * STRIDE), false, now);
     sender.transmit(256, &mut Queue::default(), &mut sent, now);
     deliver(&sent.0[0], &mut receiver, &mut target, &mut answers);
-    while let Some(due) = receiver.due() {
-        now = now.max(due);
+    while now < 2 * TIMEOUT {
+        now = now.max(receiver.due().unwrap());
         receiver.sweep(now);
     }
-    assert!((2 * TIMEOUT..3 * TIMEOUT).contains(&now));
     sent.0.iter().for_each(|packet| deliver(packet, &mut receiver, &mut target, &mut answers));
     let verdict = Answer::parse(Header::decode(&answers.0[0]).unwrap().1).unwrap().1;
     assert_eq!((verdict, target.delivered), (Verdict::Refused(Nak::ReceiveFault), vec![]));

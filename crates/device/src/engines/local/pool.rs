@@ -85,10 +85,16 @@ impl Pool {
 
     /// A responder for `to` that is resting, or can be turned to it.
     fn wake(&mut self, to: Qpn) -> Option<Box<Responder>> {
-        let has_room = self.resting < self.others.len() + SPARES;
+        let most = self.others.len() + SPARES;
         let all = self.others.get_mut(&to.process())?;
-        let at = all.iter().rposition(|responder| responder.number() == to);
-        let at = at.or_else(|| (!has_room && all.front_mut()?.turn_to(to)).then_some(0))?;
+        // More are made while none can be turned, and go again here.
+        if self.resting > most && all.len() > 1 && all[0].number() != to && all[0].turn_to(to) {
+            all.pop_front();
+            self.resting -= 1;
+        }
+        let at = all.iter().rposition(|responder| responder.number() == to).or_else(|| {
+            (self.resting >= most).then(|| all.iter_mut().position(|one| one.turn_to(to)))?
+        })?;
         self.resting -= 1;
         all.remove(at).filter(|responder| responder.peer().segment().is_alive())
     }

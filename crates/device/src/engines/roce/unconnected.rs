@@ -54,7 +54,7 @@ impl<T> Outbound<T> {
         let link = port.link_to(path.kind, address, to)?;
         let (flow, mtu) = (link.flow_to(address.dgid, to), mtu.min(port.mtu()));
         let share = FlowShare::new(flow.clone(), waker);
-        let sender = Sender::new(channel, to, path.pkey, mtu - EXTRA_HEADERS, share);
+        let sender = Sender::new(channel, to, path.pkey, mtu - EXTRA_HEADERS, share, now());
         Some(Outbound {
             sender,
             ended: Vec::new(),

@@ -15,7 +15,7 @@ use super::{Arrival, Status};
 use crate::fabric::Port;
 use crate::fabric::faults::{mix, strikes};
 use parking_lot::Mutex;
-use peer::{Means, Peer, Pending};
+use peer::{MOST_STRIKES, Means, Peer, Pending};
 use route::{PeerKey, Router, Target};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 use slab::Slab;
@@ -97,6 +97,12 @@ impl Engine {
         }
     }
 
+    /// Takes over what a QP's earlier engine knows of requests that may be sent again.
+    pub fn succeed(&mut self, earlier: &mut Engine) {
+        self.inbound.receiver = std::mem::take(&mut earlier.inbound.receiver);
+        self.inbound.receiver.abandon_all();
+    }
+
     /// Call it when the QP's attributes have changed.
     pub fn reconsider(&mut self) {
         self.last = None;
@@ -137,6 +143,8 @@ impl Engine {
         if !self.peers.is_empty() {
             self.tend(requester);
         }
+        // New requests have a share of their own, which no backlog can use up.
+        let has_more = std::mem::take(&mut self.means.moved) >= SHARE;
         loop {
             self.take_requests(requester);
             if self.touched.is_empty() {
@@ -144,7 +152,7 @@ impl Engine {
             }
             self.serve_touched(requester);
         }
-        if self.means.moved >= SHARE {
+        if self.means.moved >= SHARE || has_more {
             Stop::Yield
         } else if self.peers.is_empty() {
             Stop::Idle
@@ -189,7 +197,7 @@ impl Engine {
     fn serve(&mut self, at: usize, requester: &mut Requester, now: Duration) -> Option<()> {
         let peer = self.peers.get_mut(at)?;
         let channel = |peer: &Peer| peer.wire.as_ref().map(|wire| wire.sender.channel.id);
-        let before = channel(peer);
+        let (before, is_passed_over) = (channel(peer), self.means.moved >= SHARE);
         let (waits, is_idle) = (peer.serve(&mut self.means, requester, now), peer.is_idle());
         (self.last, self.has_sent_packets) = (None, self.has_sent_packets || peer.wire.is_some());
         if is_idle {
@@ -207,7 +215,7 @@ impl Engine {
         if is_idle {
             self.by_key.remove(&self.peers.remove(at).target.key());
         } else if waits && !std::mem::replace(&mut peer.is_polled, true) {
-            self.polled.push_back(at);
+            if is_passed_over { self.polled.push_front(at) } else { self.polled.push_back(at) }
         }
         Some(())
     }
@@ -282,13 +290,12 @@ impl Engine {
         let is_message =
             requester.queue.deferred(tag).is_some_and(|it| it.wqe.opcode.takes_a_receive());
         let share = self.means.port.fabric.diag.faults.rnr;
-        let is_struck = share > 0.0
-            && is_message
-            && requester.path.kind.is_reliable()
-            && strikes(self.roll(), share);
+        let may_strike = share > 0.0 && is_message && requester.path.kind.is_reliable();
+        let tries = (0..MOST_STRIKES).take_while(|_| may_strike && strikes(self.roll(), share));
+        let strikes = tries.count() as u8;
         let (lane, now) =
             (usize::from(!is_message && !self.means.router.identity.is_ordered), now());
-        let request = (tag, Pending { lane, posted_at: now, is_struck, has_asked_again: false });
+        let request = (tag, Pending { lane, posted_at: now, strikes, has_asked_again: false });
         let at = *self.by_key.entry(target.key()).or_insert_with(|| {
             let (at, woken, qp) = (self.peers.vacant_key(), self.woken.clone(), self.waker.clone());
             self.peers

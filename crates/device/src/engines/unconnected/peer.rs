@@ -15,10 +15,13 @@ use std::task::Waker;
 use std::time::Duration;
 
 /// How long a message waits for a receive: for each `rnr_retry` of SRD, and for RU, which has none.
-const RNR_RETRY: Duration = Duration::from_millis(10);
+const RNR_RETRY: Duration = Duration::from_millis(50);
 const RU_RNR_WAIT: Duration = Duration::from_secs(1);
 /// Packets try again after a quarter of the time that they have waited, within these bounds.
 const RNR_PAUSES: (Duration, Duration) = (Duration::from_micros(200), Duration::from_millis(4));
+
+/// One more than the most retries that do not go on for ever.
+pub const MOST_STRIKES: u8 = RetryPolicy::FOR_EVER;
 
 /// What all the peers of a QP use.
 pub struct Means {
@@ -36,8 +39,8 @@ pub struct Means {
 pub struct Pending {
     pub lane: usize,
     pub posted_at: Duration,
-    /// Whether `--fault` has it find no receive.
-    pub is_struck: bool,
+    /// How many of its first tries `--fault` has find no receive.
+    pub strikes: u8,
     /// Whether its peer's name has been looked up again for it.
     pub has_asked_again: bool,
 }
@@ -107,6 +110,10 @@ impl Peer {
             && self.wire.as_ref().is_none_or(Outbound::is_idle)
     }
 
+    fn is_local(&self) -> bool {
+        self.wire.is_none() && !self.target.is_remote()
+    }
+
     /// When it must be served again, if nothing happens before.
     pub fn due(&self, now: Duration) -> Option<Duration> {
         let pauses = self.lanes.iter().map(|lane| lane.not_before).filter(|&time| time > now);
@@ -160,11 +167,12 @@ impl Peer {
         now: Duration,
     ) -> bool {
         while let Some(&(tag, pending)) = self.lanes[at].waiting.front() {
-            if now < self.lanes[at].not_before || means.moved >= SHARE {
-                return means.moved >= SHARE;
+            let must_yield = means.moved >= SHARE && self.is_local();
+            if now < self.lanes[at].not_before || must_yield {
+                return must_yield;
             }
             let outcome = match means.router.resolve(&self.target) {
-                _ if pending.is_struck => Err(Nak::Rnr.into()),
+                _ if pending.strikes > 0 => Err(Nak::Rnr.into()),
                 Err(nak) => Err(nak.into()),
                 Ok(to) => match self.copy(means, requester, (tag, at), to) {
                     Err(Stop::NeedsPackets) => match self.launch(means, requester, at, to) {
@@ -190,7 +198,7 @@ impl Peer {
         (tag, lane): (usize, usize),
         to: Qpn,
     ) -> Result<(), Stop> {
-        if self.wire.is_some() || self.target.is_remote() {
+        if !self.is_local() {
             return Err(Stop::NeedsPackets);
         }
         let (request, transfer) =
@@ -254,8 +262,9 @@ impl Peer {
     ) -> bool {
         let (lane, path, fabric) =
             (&mut self.lanes[pending.lane], &requester.path, &means.port.fabric);
-        let (is_reliable, is_struck) =
-            (path.kind.is_reliable(), std::mem::take(&mut pending.is_struck));
+        let (is_reliable, strikes) =
+            (path.kind.is_reliable(), std::mem::take(&mut pending.strikes));
+        let is_struck = strikes > 0;
         let Err(stop) = outcome else {
             lane.refused = None;
             means.finish(requester, tag, (IBV_WC_SUCCESS, 0), String::new);
@@ -274,10 +283,13 @@ impl Peer {
                 if self.wire.is_some() || is_struck {
                     lane.not_before = now + (waited / 4).clamp(RNR_PAUSES.0, RNR_PAUSES.1);
                 }
-                if is_struck { rnr_limit(path).is_none() } else { is_early(rnr_limit(path)) }
+                match rnr_limit(path) {
+                    Some(_) if is_struck => strikes <= path.retry.rnr_retry.min(MOST_STRIKES - 1),
+                    limit => is_early(limit),
+                }
             }
             Stop::Nak(Nak::Silent) => {
-                means.router.forget(&self.target);
+                means.router.forget(&self.target, self.wire.is_some());
                 // The name may have passed to another QP.
                 path.kind.has_jobs() && !std::mem::replace(&mut pending.has_asked_again, true)
             }
@@ -310,8 +322,12 @@ impl Peer {
         };
         let (path, envelope) = (requester.path, self.target.envelope);
         let peer = || format!("{} at {}", envelope.to, ip_of(self.target.address.dgid));
+        let is_by_lid = self.target.address.is_global == 0;
         let why = || match (given, status) {
             _ if is_struck => "--fault asked for it".into(),
+            (_, IBV_WC_REM_INV_RD_REQ_ERR) if is_by_lid => {
+                format!("{} is not there, and an address with no GRH means this host", peer())
+            }
             (Some(given), _) => given,
             (_, IBV_WC_RNR_RETRY_EXC_ERR) if path.kind.is_reliable() => {
                 format!(

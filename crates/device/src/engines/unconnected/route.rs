@@ -141,8 +141,12 @@ impl Router {
         self.known.entry(target.key()).or_insert(Known { qpn: UNRESOLVED, channel: None })
     }
 
-    pub fn forget(&mut self, target: &Target) {
-        self.known.remove(&target.key());
+    /// A channel that is in use is kept, as each new one costs its receiver memory.
+    pub fn forget(&mut self, target: &Target, has_channel: bool) {
+        match has_channel {
+            true => self.known(target).qpn = UNRESOLVED,
+            false => _ = self.known.remove(&target.key()),
+        }
     }
 
     /// The channel to a peer, which is the caller's until `keep`.

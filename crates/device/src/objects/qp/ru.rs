@@ -11,6 +11,7 @@ use softhca_control::command::NameQp;
 use softhca_shm::Pause;
 use softhca_types::{Access, JobId, Key, Qpn, Result, because, demand, efa};
 use std::sync::Arc;
+use std::time::Duration;
 
 #[derive(Default)]
 pub struct RuAttributes {
@@ -82,8 +83,17 @@ impl QpAttributes {
 impl Hca {
     /// When this returns, only requests through `qp` reach the regions, or with `None` those of any.
     fn tie(&self, keys: &[Key], qp: Option<Qpn>) {
-        let _pause = Pause::begin(&self.fabric.segment).0;
-        self.runtime.quiesce();
+        /// A sender that is stopped inside a copy is waited for with the others let in.
+        const LONGEST_PAUSE: Duration = Duration::from_millis(50);
+        let _pause = loop {
+            let (pause, mut inside) = Pause::begin(&self.fabric.segment);
+            if inside.wait_for(LONGEST_PAUSE) {
+                break pause;
+            }
+            drop(pause);
+            inside.wait();
+        };
+        self.runtime.inline.place_all(&self.runtime.objects);
         // SAFETY: senders are kept out, and no inline payload waits. An attached region cannot end.
         keys.iter().for_each(|&key| unsafe { self.keys().restrict(key, qp) });
     }
@@ -96,6 +106,8 @@ impl Qp {
             demand!(record.pd == self.init.pd.id, Errno::INVAL, "{record} belongs to another PD")?;
             let agree = !record.access.contains(Access::OF_JOB) || record.job == self.init.job();
             demand!(agree, Errno::INVAL, "{record} admits only {}", record.job)?;
+            let has_windows = record.access.contains(Access::MW_BIND);
+            demand!(!has_windows, Errno::INVAL, "a window could open {record} to other QPs")?;
             let mut attachments = self.hca.attachments.lock();
             let is_free = !attachments.contains_key(&record.key);
             demand!(is_free, Errno::BUSY, "{record} is attached already")?;
