@@ -128,7 +128,9 @@ fn check_examples_with_cmake(site: &Site) {
     output
         .stdout_has("200 round trips counted to 400")
         .stdout_has("ordered: RDMA_WAW SAS SAW WAS WAW\n")
-        .stdout_has("1048576 bytes: ");
+        .stdout_has("1048576 bytes: ")
+        .stdout_has("200 round trips of 6000 bytes, all checked")
+        .stdout_has("wrote and read 100000 bytes, and job 8 was refused");
 }
 
 fn check_package(site: &Site) {
