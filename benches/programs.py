@@ -46,11 +46,13 @@ class Job:
     cpus: tuple[int, int]
     way: Way | None
     wrapper: tuple[str, ...] = ()
+    flags: tuple[str, ...] = ()
 
     def launcher(self, side: int) -> list[str]:
         """What to put before the client (0) or the server (1) to run it on the device."""
         softhca = str(TARGET / os.environ.get("SOFTHCA_PROFILE", "release") / "softhca")
-        run = [softhca, "run", "--fabric=bench", self.way.value[side], "--"] if self.way else []
+        flags = ["--fabric=bench", *self.flags]
+        run = [softhca, "run", *flags, self.way.value[side], "--"] if self.way else []
         return [*run, *self.wrapper]
 
 
@@ -102,6 +104,22 @@ class Perftest:
 
     def run(self, job: Job) -> list[float]:
         return [run_perftest(self.name, ["-d", "softhca0"], job)]
+
+
+@dataclass(frozen=True)
+class Srd:
+    """The same with SRD, on `--efa`."""
+
+    program: str
+    on_device = True
+
+    @property
+    def name(self) -> str:
+        return f"{self.program} -c SRD"
+
+    def run(self, job: Job) -> list[float]:
+        device = ["-d", "softhca0", "-c", "SRD", "-x", "0"]
+        return [run_perftest(self.program, device, replace(job, flags=("--efa",)))]
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from programs import (
     Perftest,
     Program,
     SoftRoce,
+    Srd,
     Threaded,
     Ucx,
     Way,
@@ -47,6 +48,10 @@ def sockets(test: str) -> Own:
 
 def verbs(test: str) -> Own:
     return Own("verbs", test, on_device=True)
+
+
+def unconnected(test: str) -> Own:
+    return Own("unconnected", test, on_device=True)
 
 
 def scale(test: str) -> Own:
@@ -120,6 +125,12 @@ TABLES = [
         wire("wire-lat-tcp", SLOW_LATENCY, SEND_LAT, "tcp_ping_pong"),
         wire("wire-bw", WIRE_BANDWIDTH, WRITE_BW, "udp_stream", 0.7),
         wire("wire-bw-tcp", WIRE_BANDWIDTH, WRITE_BW, "tcp_stream"),
+    ]),
+    Table("unconnected", 8, [
+        Row("srd-lat", LATENCY, Srd("ib_send_lat"), SEND_LAT, mapped=1.3),
+        Row("srd-read-bw", BANDWIDTH, Srd("ib_read_bw"), READ_BW, mapped=0.9),
+        Row("ru-lat", LATENCY, unconnected("ru_send"), unconnected("rc_send"), mapped=1.3),
+        Row("ru-write-bw", BANDWIDTH, unconnected("ru_write"), unconnected("rc_write"), mapped=0.9),
     ]),
     Table("middleware", 3, [
         Row("ucx-lat", LATENCY, Ucx("tag_lat", "rc_verbs,ud_verbs"), Ucx("tag_lat"), mapped=2),

@@ -19,7 +19,7 @@ from pathlib import Path
 
 PACKAGED = Path("/usr/share/doc/rdma-core/tests")
 MUST_PASS = Path(__file__).with_name("must_pass.txt")
-NEEDS_HARDWARE = ("mlx5", "efa", "cuda")
+NEEDS_HARDWARE = ("mlx5", "cuda")
 TESTS_IN_RELEASE_44 = 170
 SECONDS_PER_TEST = 60
 EXIT_SKIPPED = 77
@@ -41,13 +41,12 @@ class Result(unittest.TextTestResult):
         self.passed.add(test.id())
 
 
-def unpack(source, package, efa):
+def unpack(source, package, left_out):
     """Copies the suite. The package compresses its larger files."""
     package.mkdir()
     for file in [*source.glob("*.py"), *source.glob("*.py.gz")]:
         name = file.name.removesuffix(".gz")
-        is_wanted = "efa" in name if efa else not any(word in name for word in NEEDS_HARDWARE)
-        if name.startswith("test_") and not is_wanted:
+        if name.startswith("test_") and any(word in name for word in left_out):
             continue
         text = file.read_bytes()
         (package / name).write_bytes(text if name == file.name else gzip.decompress(text))
@@ -92,9 +91,10 @@ def main():
     faulthandler.enable()
     with tempfile.TemporaryDirectory() as folder:
         package = Path(folder, "tests")
-        unpack(args.source, package, args.efa)
+        unpack(args.source, package, NEEDS_HARDWARE + (() if args.efa else ("efa",)))
         tests, required = load(package), listed
         if args.efa:
+            tests = [test for test in tests if ".test_efa" in test.id()]
             required = {test.id() for test in tests}
         elif len(tests) != TESTS_IN_RELEASE_44:
             print(f"This is not rdma-core 44: running only the tests in {MUST_PASS.name}.")
