@@ -9,6 +9,7 @@ use softhca_control::client::Client;
 use softhca_control::command::{AddTag, HoldPipe};
 use softhca_control::debug::process_log;
 use softhca_device::{CATCH_UP_WAIT, Config, Context, Hca, Service};
+use softhca_driver::Device;
 use softhca_os::event_pipe::EventPipe;
 use softhca_os::fork::PerProcess;
 use softhca_os::{event_pipe, heap, wait_until};
@@ -16,8 +17,11 @@ use softhca_types::{Qpn, Result};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
-/// With how many contexts use it.
-type Membership = (Arc<Hca>, usize);
+struct Membership {
+    hca: Arc<Hca>,
+    driver: Option<Arc<Device>>,
+    contexts: usize,
+}
 
 static MEMBERSHIP: PerProcess<Mutex<Option<Membership>>> = PerProcess::new();
 static FIRST_FABRIC: OnceLock<PathBuf> = OnceLock::new();
@@ -30,7 +34,7 @@ fn connect(fabric: &Path) -> Result<Service> {
     Service::new(client?)
 }
 
-fn join(fabric: &Path) -> Result<Arc<Hca>> {
+fn join(fabric: &Path) -> Result<Membership> {
     let thread_scope = |run: &mut dyn FnMut()| {
         let _own = last_thread::own_thread();
         run()
@@ -51,18 +55,41 @@ fn join(fabric: &Path) -> Result<Arc<Hca>> {
         let _ = hca.service().call(&AddTag { tag });
     }
     locking::set_key_table(hca.keys().private_range());
-    Ok(hca)
+    let mut member = Membership { hca, driver: None, contexts: 0 };
+    if let Some(place) = options::virtio() {
+        let refuse = |error: std::io::Error| {
+            process_log().print(format_args!("cannot use the virtio device at {place}: {error}"));
+            member.leave();
+            Errno::from_io_error(&error).unwrap_or(Errno::NODEV)
+        };
+        member.driver = Some(Device::open(place, member.hca.clone()).map_err(refuse)?);
+    }
+    Ok(member)
+}
+
+impl Membership {
+    fn leave(&self) {
+        self.driver.iter().for_each(|driver| driver.close());
+        locking::set_key_table(0..0);
+        HostMemory::close();
+        self.hca.leave();
+    }
+}
+
+/// While a context is open, if the provider is a virtio driver.
+pub fn driver() -> Option<Arc<Device>> {
+    MEMBERSHIP.get().lock().as_ref()?.driver.clone()
 }
 
 pub fn current() -> Option<Arc<Hca>> {
-    Some(MEMBERSHIP.get().lock().as_ref()?.0.clone())
+    Some(MEMBERSHIP.get().lock().as_ref()?.hca.clone())
 }
 
 /// As `current`, or `None` if the lock is taken, perhaps by the thread that a signal handler
 /// interrupts.
 fn try_current() -> Option<Option<Arc<Hca>>> {
     let Some(membership) = MEMBERSHIP.peek() else { return Some(None) };
-    Some(membership.try_lock()?.as_ref().map(|member| member.0.clone()))
+    Some(membership.try_lock()?.as_ref().map(|member| member.hca.clone()))
 }
 
 pub fn catch_up(qpn: Qpn) {
@@ -80,14 +107,14 @@ pub fn open(
     writer: OwnedFd,
 ) -> Result<Arc<Context>> {
     let mut membership = MEMBERSHIP.get().lock();
-    let (hca, contexts) = match &mut *membership {
-        Some((hca, _)) if hca.has_failed() => {
+    let Membership { hca, contexts, .. } = match &mut *membership {
+        Some(member) if member.hca.has_failed() => {
             process_log()
                 .print("the device has failed; close every context before opening it again");
             return Err(Errno::IO);
         }
         Some(member) => member,
-        vacant => vacant.insert((join(fabric)?, 0)),
+        vacant => vacant.insert(join(fabric)?),
     };
     *contexts += 1;
     let held = hca.service().call_with_fds(&HoldPipe {}, &[writer.as_fd()]);
@@ -104,12 +131,8 @@ pub fn close(context: &Context) {
 
 fn release() {
     let mut membership = MEMBERSHIP.get().lock();
-    membership.iter_mut().for_each(|(_, contexts)| *contexts -= 1);
-    if let Some((hca, _)) = membership.take_if(|(_, contexts)| *contexts == 0) {
-        locking::set_key_table(0..0);
-        HostMemory::close();
-        hca.leave();
-    }
+    membership.iter_mut().for_each(|member| member.contexts -= 1);
+    membership.take_if(|member| member.contexts == 0).inspect(Membership::leave);
 }
 
 /// The program's end of a completion channel. libibverbs closes that without a word to us, so the

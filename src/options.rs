@@ -6,17 +6,19 @@ use softhca_control::debug::{
     CHECK_VARIABLE, Check, FAULT_VARIABLE, LOG_VARIABLE, LogLevel, capture_path, process_log,
 };
 use softhca_control::fabric::{
-    ADDR_VARIABLE, ADOPT_VARIABLE, EFA_VARIABLE, FABRIC_VARIABLE, NETDEV_VARIABLE,
-    RUNTIME_DIR_VARIABLE, TAGS_VARIABLE, WIRE_VARIABLE,
+    ADDR_VARIABLE, ADOPT_VARIABLE, EFA_VARIABLE, FABRIC_VARIABLE, NETDEV_VARIABLE, PCI_DEVICES,
+    PCI_VARIABLE, RUNTIME_DIR_VARIABLE, TAGS_VARIABLE, VHOST_USER_VARIABLE, WIRE_VARIABLE,
 };
 use softhca_control::host::Choices;
 use softhca_control::setting::{Adopt, from_variable};
 use softhca_control::{host, setting};
 use softhca_device::Diagnostics;
+use softhca_driver::Place;
 use softhca_os::fork::PerProcess;
 use softhca_os::log::Level;
 use softhca_types::Result;
 use softhca_types::reason::EXPLAINS_CALLS;
+use std::path::Path;
 use std::sync::LazyLock;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
@@ -61,7 +63,23 @@ pub fn start() -> Result<()> {
     Ok(())
 }
 
+/// Where the device is, if the provider is to be its virtio driver.
+pub fn virtio() -> Option<&'static Place> {
+    static PLACE: LazyLock<Option<Place>> = LazyLock::new(|| {
+        let function = |address| Place::Pci(Path::new(PCI_DEVICES).join(address));
+        let socket = setting::variable(VHOST_USER_VARIABLE).map(|path| Place::Socket(path.into()));
+        socket.or_else(|| setting::variable(PCI_VARIABLE).map(function))
+    });
+    PLACE.as_ref()
+}
+
 pub fn adoption() -> Result<Adopt> {
+    match virtio() {
+        // A back end reaches only what has been adopted. A guest's pages are pinned where they are.
+        Some(Place::Socket(_)) => return Ok(Adopt::Always),
+        Some(Place::Pci(_)) => return Ok(Adopt::Never),
+        None => {}
+    }
     let adopt =
         from_variable::<Adopt>(ADOPT_VARIABLE).inspect_err(|problem| process_log().print(problem));
     adopt.or(Err(Errno::INVAL))

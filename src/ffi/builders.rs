@@ -7,13 +7,13 @@
 use super::guard;
 use super::guard::{input, list, status};
 use super::object::get;
-use super::post::{binding, gather};
-use super::qp::{VerbsQp, peek_queues, with_queues};
+use super::post::{address_of, binding, gather};
+use super::qp::{QpHandle, VerbsQp, peek_queues, producer_of};
 use rustix::io::Errno;
 use softhca_abi::*;
 use softhca_control::debug::Verb;
 use softhca_core::SqProducer;
-use softhca_device::{Ah, Qp};
+use softhca_device::Qp;
 use softhca_os::lock::AtHome;
 use softhca_types::limits::MAX_INLINE;
 use softhca_types::{
@@ -154,11 +154,11 @@ builders! {
     wr_start(qp) {
         match peek_queues(qp.cast()).and_then(|qp| qp.producer.lock_at_home()) {
             Some(locked) => std::mem::forget(locked),
-            None => apart(move || _ = with_queues(qp.cast()).map(|qp| std::mem::forget(qp.producer.lock()))),
+            None => apart(move || _ = producer_of(qp.cast()).map(|lock| std::mem::forget(lock.lock()))),
         }
         parts(qp).0.phase = Phase::Empty;
     }
-    wr_abort(qp) { let _ = guard::run(|| with_queues(qp.cast()).map(|qp| qp.producer.force_unlock())); }
+    wr_abort(qp) { let _ = guard::run(|| producer_of(qp.cast()).map(|lock| lock.force_unlock())); }
 
     wr_send(qp) { add(qp, Opcode::Send, NO_MEMORY, 0, [0; 2]) }
     wr_send_imm(qp, imm: u32) { add(qp, Opcode::SendImm, NO_MEMORY, imm, [0; 2]) }
@@ -208,7 +208,7 @@ builders! {
     wr_set_ud_addr(qp, ah: *mut ibv_ah, qpn: u32, qkey: u32) {
         amend(qp, |Builder { wqe, address, .. }, producer| {
             (wqe.addressing, wqe.destination, wqe.qkey) = (Addressing::Datagram, Qpn::truncate(qpn), qkey);
-            get::<Ah>(ah).map(|ah| *address = ah.address_for(producer))
+            address_of(ah, producer).map(|found| *address = found)
         })
     }
     wr_set_xrc_srqn(qp, number: u32) {
@@ -270,13 +270,24 @@ unsafe extern "C" fn complete(qp: *mut ibv_qp_ex) -> c_int {
 #[inline(never)]
 unsafe extern "C" fn complete_in_ring(qp: *mut ibv_qp_ex) -> c_int {
     // SAFETY: C's pointers, and `start` has left the producer locked.
-    let (builder, locked) = unsafe {
-        (parts(qp).0, with_queues(qp.cast()).map(|qp| (qp, qp.producer.make_guard_unchecked())))
+    let (builder, handle, locked) = unsafe {
+        let locked = producer_of(qp.cast()).map(|lock| lock.make_guard_unchecked());
+        (parts(qp).0, get::<QpHandle>(qp.cast()), locked)
     };
     status(Verb::ibv_wr_complete, || {
-        let (qp, mut producer) = locked?;
-        qp.require_state(QpState::Rts)?;
-        builder.stage(&mut producer);
-        builder.error.map_or(Ok(()), Err).map(|()| qp.submit(producer))
+        let mut producer = locked?;
+        let mut stage = |state: Result<()>| {
+            state.map(|()| builder.stage(&mut producer))?;
+            builder.error.map_or(Ok(()), Err)
+        };
+        match handle? {
+            QpHandle::Queues(qp, _) => {
+                stage(qp.require_state(QpState::Rts)).map(|()| qp.submit(producer))
+            }
+            QpHandle::Virtio(qp, _) => {
+                stage(qp.require_state(QpState::Rts)).map(|()| qp.submit(producer))
+            }
+            QpHandle::XrcRecv(_) => Err(Errno::INVAL),
+        }
     })
 }

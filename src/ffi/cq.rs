@@ -22,12 +22,29 @@ use std::sync::Arc;
 
 pub struct CqHandle {
     pub cq: Arc<Cq>,
+    /// A virtio device's CQ, whose completions come through `cq`.
+    pub feed: Option<softhca_driver::Cq>,
     /// The entry that the `read_` calls describe. Locked from `start_poll` to `end_poll`.
     current: Lock<(Cqe, Note)>,
     pub efadv: efadv_cq,
 }
 
 impl CqHandle {
+    #[inline(always)]
+    fn poll(&self, most: usize, take: impl FnMut(usize, &Cqe, &Note)) -> usize {
+        if let Some(feed) = &self.feed {
+            feed.feed();
+        }
+        self.cq.poll(most, take)
+    }
+
+    fn arm(&self, solicited_only: bool) {
+        match &self.feed {
+            Some(feed) => feed.arm(solicited_only),
+            None => self.cq.arm(solicited_only),
+        }
+    }
+
     /// # Safety
     /// `start_poll` must have left an entry current.
     #[inline]
@@ -52,6 +69,7 @@ impl VerbsObject for CqHandle {
 
     fn close(&self, public: *mut ibv_cq, forced: bool) -> Result<()> {
         self.cq.close()?;
+        self.feed.iter().for_each(|feed| feed.close());
         if forced {
             return Ok(());
         }
@@ -142,10 +160,12 @@ unsafe fn create(
         notes,
     };
     let cq = Cq::new(device.context.clone(), settings)?;
+    let feed = device.driver.clone().map(|driver| softhca_driver::Cq::new(driver, cq.clone()));
+    let feed = feed.transpose().inspect_err(|_| _ = cq.close())?;
     // SAFETY: the program has promised, as ibv_create_cq_ex(3) says.
     let current = unsafe { lock::unless_single_threaded(single_threaded, Default::default()) };
-    let public =
-        device.adopt(extended(attr.cqe), CqHandle { cq: cq.clone(), current, efadv: CQ_READERS });
+    let public = device
+        .adopt(extended(attr.cqe), CqHandle { cq: cq.clone(), feed, current, efadv: CQ_READERS });
     let CqSettings { channel, async_events, .. } = &cq.queue.settings;
     channel.iter().chain([async_events]).for_each(|events| events.name(public));
     Ok(public.cast())
@@ -186,7 +206,7 @@ pub unsafe extern "C" fn resize_cq(cq: *mut ibv_cq, cqe: c_int) -> c_int {
 pub unsafe extern "C" fn req_notify_cq(cq: *mut ibv_cq, solicited_only: c_int) -> c_int {
     // SAFETY: C's pointers.
     status(Verb::ibv_req_notify_cq, || unsafe {
-        get::<CqHandle>(cq).map(|handle| handle.cq.arm(solicited_only != 0))
+        get::<CqHandle>(cq).map(|handle| handle.arm(solicited_only != 0))
     })
 }
 
@@ -212,7 +232,7 @@ pub unsafe extern "C" fn poll_cq(cq: *mut ibv_cq, room: c_int, entries: *mut ibv
     };
     // SAFETY: C's pointers.
     let polled = guard::call(Verb::ibv_poll_cq, || unsafe {
-        Ok(get::<CqHandle>(cq)?.cq.poll(room.max(0) as usize, store))
+        Ok(get::<CqHandle>(cq)?.poll(room.max(0) as usize, store))
     });
     polled.map_or_else(|errno| -errno, |count| count as c_int)
 }
@@ -230,7 +250,7 @@ unsafe fn advance(
             *note = *its;
         }
     };
-    if handle.cq.poll(1, keep) == 0 {
+    if handle.poll(1, keep) == 0 {
         return libc::ENOENT;
     }
     // SAFETY: C's pointers.

@@ -6,7 +6,7 @@ use rustix::io::Errno;
 use softhca_abi::*;
 use softhca_control::debug::Verb;
 use softhca_os::timestamp;
-use softhca_types::require;
+use softhca_types::{Result, require};
 use std::ffi::c_int;
 use std::mem::offset_of;
 
@@ -17,10 +17,23 @@ pub unsafe extern "C" fn query_device_ex(
     len: usize,
 ) -> c_int {
     // SAFETY: C's pointers.
+    unsafe { query_device_with(context, input, attr, len, |handle| handle.context.describe()) }
+}
+
+/// # Safety
+/// C's pointers.
+pub unsafe fn query_device_with(
+    context: *mut ibv_context,
+    input: *const ibv_query_device_ex_input,
+    attr: *mut ibv_device_attr_ex,
+    len: usize,
+    describe: impl FnOnce(&ContextHandle) -> Result<ibv_device_attr_ex>,
+) -> c_int {
+    // SAFETY: C's pointers.
     status(Verb::ibv_query_device, || unsafe {
         require(input.as_ref().is_none_or(|input| input.comp_mask == 0), Errno::INVAL)?;
         require(len >= size_of::<ibv_device_attr>(), Errno::INVAL)?;
-        fill(attr, len, &ContextHandle::of(context)?.context.describe()?)
+        fill(attr, len, &describe(ContextHandle::of(context)?)?)
     })
 }
 

@@ -202,7 +202,7 @@ unsafe extern "C" fn uninit_device(device: *mut c_void) {
     unsafe { libc::free(std::hint::black_box(device)) }
 }
 
-/// Whether this copy of the library serves a device.
+/// Whether this copy of the library serves a device, with its direct verbs.
 ///
 /// # Safety
 /// `device` must be null or a device of any provider.
@@ -218,7 +218,7 @@ pub unsafe fn serves(device: *mut ibv_device) -> bool {
                     .print("two copies of libsofthca are loaded, and the other one has the device")
             });
         }
-        ours
+        ours && options::virtio().is_none()
     }
 }
 

@@ -16,9 +16,9 @@ use std::sync::Arc;
 /// libibverbs' `verbs_mr`.
 #[repr(C)]
 pub struct VerbsMr {
-    public: ibv_mr,
-    kind: u32,
-    access: u32,
+    pub public: ibv_mr,
+    pub kind: u32,
+    pub access: u32,
 }
 
 impl VerbsObject for Mr {
@@ -48,7 +48,7 @@ impl VerbsObject for Mw {
 shared_handle!(DmHandle(DeviceMemory): ibv_dm, "device memory block", ibv_free_dm);
 
 // For `VerbsMr::kind`. libibverbs keeps no account of a null region's pages, and refuses to change it.
-const PLAIN: u32 = 0;
+pub const PLAIN: u32 = 0;
 pub const LIKE_NULL: u32 = 1;
 
 /// Makes a region of `length` bytes with `make`, and hands it to C.
@@ -107,6 +107,8 @@ pub unsafe extern "C" fn reg_mr_ex(pd: *mut ibv_pd, attr: *const ibv_mr_init_att
         )?;
         require(given(IBV_REG_MR_MASK_ADDR), Errno::INVAL)?;
         let iova = if given(IBV_REG_MR_MASK_IOVA) { attr.iova } else { attr.addr as u64 };
+        let reg_mr =
+            if crate::options::virtio().is_some() { super::virtio::reg_mr } else { reg_mr };
         Ok(reg_mr(pd, attr.addr, attr.length, iova, attr.access as u32))
     })
     .unwrap_or(std::ptr::null_mut())
@@ -144,8 +146,8 @@ pub unsafe extern "C" fn rereg_mr(
     status(Verb::ibv_rereg_mr, || unsafe {
         require(flags != 0, Errno::INVAL)?;
         let pd = (flags & IBV_REREG_MR_CHANGE_PD != 0).then(|| get::<PdHandle>(pd)).transpose()?;
-        let range =
-            (flags & IBV_REREG_MR_CHANGE_TRANSLATION != 0).then_some((addr as u64, len as u64));
+        let range = ((addr as u64, len as u64), addr as u64);
+        let range = (flags & IBV_REREG_MR_CHANGE_TRANSLATION != 0).then_some(range);
         let access = (flags & IBV_REREG_MR_CHANGE_ACCESS != 0).then_some(access);
         get::<Mr>(mr.cast())?.change(pd.map(|pd| pd.0.clone()), range, access)?;
         (*mr).access = access.unwrap_or((*mr).access);

@@ -20,3 +20,4 @@ mod ops;
 mod post;
 mod qp;
 mod srq;
+mod virtio;

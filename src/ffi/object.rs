@@ -27,6 +27,8 @@ pub trait VerbsObject: Sized {
     type Whole;
     /// What it is called, and the verb that destroys it.
     const ENDING: (&str, Verb);
+    /// Tells the virtio driver's object from the usual one with the same verb.
+    const IS_VIRTIO: bool = false;
 
     /// Ends the object, or refuses. `forced` is set when its whole context is closing.
     fn close(&self, public: *mut Self::Public, forced: bool) -> Result<()>;
@@ -44,7 +46,7 @@ struct Object<T: VerbsObject> {
 
 /// Tells a `T` from other memory.
 const fn tag<T: VerbsObject>() -> u32 {
-    0xb6c5_0000u32.wrapping_add((T::ENDING.1 as u32) << 16)
+    0xb6c5_0000u32.wrapping_add((T::ENDING.1 as u32) << 16 | (T::IS_VIRTIO as u32) << 28)
 }
 
 /// An object's address, and `destroy_at` and the name of its type.
@@ -53,6 +55,7 @@ type Live = (usize, unsafe fn(usize, bool) -> Result<()>, &'static str);
 /// What lies behind an `ibv_context`.
 pub struct ContextHandle {
     pub context: Arc<Context>,
+    pub driver: Option<Arc<softhca_driver::Device>>,
     pub public: *mut ibv_context,
     born: u32,
     /// The last serial, and the live objects in the order in which they were made.
@@ -71,6 +74,7 @@ impl ContextHandle {
     pub fn new(context: Arc<Context>, public: *mut ibv_context) -> Box<ContextHandle> {
         Box::new(ContextHandle {
             context,
+            driver: membership::driver(),
             public,
             born: fork::generation(),
             objects: Mutex::default(),
@@ -156,8 +160,10 @@ impl ContextHandle {
 #[inline(always)]
 pub unsafe fn peek<'a, T: VerbsObject>(public: *mut T::Public) -> Option<&'a T> {
     // SAFETY: the caller's promise.
-    let object = unsafe { public.cast::<Object<T>>().as_ref() }?;
-    (object.born == tag::<T>() + fork::generation()).then_some(&object.behind)
+    unsafe {
+        let object = std::ptr::NonNull::new(public.cast::<Object<T>>())?.as_ptr();
+        ((*object).born == tag::<T>() + fork::generation()).then(|| &(*object).behind)
+    }
 }
 
 /// As `peek`, with the reason.

@@ -19,7 +19,12 @@ macro_rules! slots {
             let slots = [$((stringify!($name), 0 $(+ $since)?, [$($function as *const (),)? null()][0]),)*];
             let lacks = |name| model.is_efa() && NOT_ON_EFA.split(' ').any(|lacking| lacking == name);
             let slots = slots.into_iter().filter(|slot| slot.1 <= release);
-            slots.map(|(name, _, function)| if lacks(name) { null() } else { function }).collect()
+            let choose = |(name, _, usual)| match crate::options::virtio() {
+                Some(_) => super::virtio::op(name, usual),
+                None if lacks(name) => null(),
+                None => usual,
+            };
+            slots.map(choose).collect()
         }
     };
 }

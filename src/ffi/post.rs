@@ -2,7 +2,7 @@
 
 use super::guard;
 use super::guard::{input, list, status};
-use super::object::{get, get_optional};
+use super::object::{get, get_optional, peek};
 use super::qp::{peek_queues, with_queues};
 use super::srq::SrqHandle;
 use rustix::io::Errno;
@@ -13,7 +13,8 @@ use softhca_device::{Ah, Mr, Mw};
 use softhca_os::lock::AtHome;
 use softhca_types::limits::MAX_INLINE;
 use softhca_types::{
-    Access, Addressing, Binding, Key, Opcode, Qpn, Result, Sge, WorkRequest, Wqe, because, demand,
+    Access, Address, Addressing, Binding, Key, Opcode, Qpn, Result, Sge, WorkRequest, Wqe, because,
+    demand,
 };
 use std::ffi::c_int;
 use zerocopy::IntoBytes;
@@ -35,6 +36,19 @@ pub unsafe fn binding(
     let (new_key, region_key) = (window.with_variant(rkey), region.map_or(Key(0), Mr::key));
     let access = Access(info.mw_access_flags);
     Ok(Binding { iova: info.addr, len: info.length, window, new_key, region_key, access })
+}
+
+/// # Safety
+/// C's pointers.
+#[inline]
+pub unsafe fn address_of(ah: *mut ibv_ah, producer: &SqProducer) -> Result<Address> {
+    // SAFETY: the caller's promise. Both objects have their tag in the same place.
+    unsafe {
+        match peek::<softhca_driver::Ah>(ah) {
+            Some(ah) => Ok(ah.address()),
+            None => Ok(get::<Ah>(ah)?.address_for(producer)),
+        }
+    }
 }
 
 /// Copies inline data into `to` if all of it fits, and returns its length.
@@ -106,7 +120,7 @@ unsafe fn stage(producer: &mut SqProducer, wr: &ibv_send_wr) -> Result<()> {
             } else if wqe.addressing == Addressing::Datagram && opcode.is_send() {
                 (wqe.destination, wqe.qkey) =
                     (Qpn::truncate(wr.wr.ud.remote_qpn), wr.wr.ud.remote_qkey);
-                address = Some(get::<Ah>(wr.wr.ud.ah)?.address_for(producer));
+                address = Some(address_of(wr.wr.ud.ah, producer)?);
             }
             match sges {
                 _ if !wqe.is_inline || opcode.is_rd_atomic() => sges.as_bytes(),
@@ -126,9 +140,28 @@ unsafe fn stage(producer: &mut SqProducer, wr: &ibv_send_wr) -> Result<()> {
     producer.stage(WorkRequest { wqe: &wqe, data, address: address.as_ref() })
 }
 
+/// Leaves `next` at the first request that is refused.
+///
+/// # Safety
+/// C's pointers.
+#[inline(always)]
+pub unsafe fn stage_list(producer: &mut SqProducer, next: &mut *mut ibv_send_wr) -> Result<()> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        while let Some(wr) = next.as_ref() {
+            stage(producer, wr)?;
+            *next = wr.next;
+        }
+    }
+    Ok(())
+}
+
 /// Tells the caller which request was the first to be refused.
+///
+/// # Safety
+/// C's pointers.
 #[inline]
-unsafe fn report<T>(outcome: c_int, refused: *mut T, bad: *mut *mut T) -> c_int {
+pub unsafe fn report<T>(outcome: c_int, refused: *mut T, bad: *mut *mut T) -> c_int {
     if outcome != 0 && !bad.is_null() {
         // SAFETY: C's pointers.
         unsafe { bad.write(refused) };
@@ -205,13 +238,7 @@ unsafe extern "C" fn post_list(
 ) -> c_int {
     // SAFETY: C's pointers.
     unsafe {
-        let stage_all = |producer: &mut SqProducer| {
-            while let Some(wr) = next.as_ref() {
-                stage(producer, wr)?;
-                next = wr.next;
-            }
-            Ok(())
-        };
+        let stage_all = |producer: &mut SqProducer| stage_list(producer, &mut next);
         report(status(Verb::ibv_post_send, || with_queues(qp)?.post_send(stage_all)), next, bad)
     }
 }
@@ -232,12 +259,14 @@ pub unsafe extern "C" fn bind_mw(
     })
 }
 
+/// # Safety
+/// C's pointers.
 #[inline(always)]
-unsafe fn post_receives(
+pub unsafe fn post_receives(
     verb: Verb,
     mut next: *mut ibv_recv_wr,
     bad: *mut *mut ibv_recv_wr,
-    post: impl Fn(u64, &[Sge]) -> Result<()>,
+    mut post: impl FnMut(u64, &[Sge]) -> Result<()>,
 ) -> c_int {
     // SAFETY: C's pointers.
     unsafe {

@@ -14,6 +14,7 @@ use softhca_abi::*;
 use softhca_control::debug::Verb;
 use softhca_core::{Events, SqProducer};
 use softhca_device::{Qp, QpAttributes, RuAttributes, XrcQp};
+use softhca_os::lock::Lock;
 use softhca_types::reason::only_bits;
 use softhca_types::{Model, QpType, Qpn, Result, because, demand, require};
 use std::ffi::c_int;
@@ -33,6 +34,7 @@ pub enum QpHandle {
     /// The builder is guarded by the lock of the QP's producer.
     Queues(Arc<Qp>, Option<Box<std::cell::UnsafeCell<Builder>>>),
     XrcRecv(Arc<XrcQp>),
+    Virtio(Box<softhca_driver::Qp>, Option<Box<std::cell::UnsafeCell<Builder>>>),
 }
 
 impl QpHandle {
@@ -40,6 +42,7 @@ impl QpHandle {
         match self {
             QpHandle::Queues(qp, _) => &qp.events,
             QpHandle::XrcRecv(qp) => &qp.events,
+            QpHandle::Virtio(qp, _) => qp.events(),
         }
     }
 }
@@ -53,6 +56,7 @@ impl VerbsObject for QpHandle {
         match self {
             QpHandle::Queues(qp, _) => qp.close(forced)?,
             QpHandle::XrcRecv(qp) => qp.close(),
+            QpHandle::Virtio(qp, _) => qp.close(),
         }
         if forced {
             return Ok(());
@@ -71,7 +75,21 @@ pub unsafe fn with_queues<'a>(qp: *mut ibv_qp) -> Result<&'a Arc<Qp>> {
     // SAFETY: the caller's promise.
     match unsafe { get::<QpHandle>(qp) }? {
         QpHandle::Queues(qp, _) => Ok(qp),
-        QpHandle::XrcRecv(_) => Err(because!(Errno::INVAL, "an XRC receive QP has no queues")),
+        _ => Err(because!(Errno::INVAL, "an XRC receive QP has no queues")),
+    }
+}
+
+/// The lock of the send queue, in a QP of either kind that has one.
+///
+/// # Safety
+/// C's pointers.
+pub unsafe fn producer_of<'a>(qp: *mut ibv_qp) -> Result<&'a Lock<SqProducer>> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        match get::<QpHandle>(qp)? {
+            QpHandle::Virtio(qp, _) => Ok(&qp.producer),
+            _ => Ok(&with_queues(qp)?.producer),
+        }
     }
 }
 
@@ -91,6 +109,10 @@ fn hand_over(device: &ContextHandle, qp_base: ibv_qp, handle: QpHandle) -> Resul
         QpHandle::Queues(qp, Some(builder)) => (qp.name.0, builder.get(), qp.producer.data_ptr()),
         QpHandle::Queues(qp, None) => (qp.name.0, std::ptr::null_mut(), std::ptr::null_mut()),
         QpHandle::XrcRecv(qp) => (qp.qpn.0, std::ptr::null_mut(), std::ptr::null_mut()),
+        QpHandle::Virtio(qp, builder) => {
+            let builder = builder.as_ref().map_or(std::ptr::null_mut(), |builder| builder.get());
+            (qp.number().0, builder, qp.producer.data_ptr())
+        }
     };
     let comp_mask = if builder.is_null() { 0 } else { VERBS_QP_EX };
     let qp_base = ibv_qp { context: device.public, handle: qp_num, qp_num, ..qp_base };
@@ -149,14 +171,15 @@ pub unsafe fn create(
     let qp_type = kind.shown();
     let flags = if given(IBV_QP_INIT_ATTR_CREATE_FLAGS) { attr.create_flags } else { 0 };
     only_bits("comp_mask", comp_mask, KNOWN, Errno::OPNOTSUPP)?;
-    let known = if kind.is_unconnected() { 0 } else { IBV_QP_CREATE_BLOCK_SELF_MCAST_LB };
+    let has_groups = !kind.is_unconnected() && device.driver.is_none();
+    let known = if has_groups { IBV_QP_CREATE_BLOCK_SELF_MCAST_LB } else { 0 };
     only_bits("create_flags", flags, known, Errno::OPNOTSUPP)?;
     // libibverbs' own `set_qp` copies these whatever the type, and librdmacm counts on it.
     let ibv_qp_init_attr_ex { recv_cq, srq, .. } = *attr;
     let base = ibv_qp { qp_context, qp_type, pd, send_cq, recv_cq, srq, ..Default::default() };
     // SAFETY: C's pointers.
     unsafe {
-        if !kind.traits().sends {
+        if !kind.traits().sends && device.driver.is_none() {
             demand!(
                 given(IBV_QP_INIT_ATTR_XRCD) && input(attr.xrcd)?.context == context,
                 Errno::INVAL,
@@ -175,6 +198,12 @@ pub unsafe fn create(
         let builders = given(IBV_QP_INIT_ATTR_SEND_OPS_FLAGS).then_some(attr.send_ops_flags);
         // An RU QP has no other way to post.
         let builders = builders.or(kind.has_jobs().then_some(0));
+        let builder = builders.map(|_| Box::new(Builder::new().into()));
+        if device.driver.is_some() {
+            let qp = super::virtio::new_qp(kind, attr, builders.unwrap_or(0))?;
+            attr.cap = qp.cap;
+            return hand_over(device, base, QpHandle::Virtio(Box::new(qp), builder));
+        }
         let qp = Qp::new(QpAttributes {
             kind,
             pd: get::<PdHandle>(pd)?.0.clone(),
@@ -192,11 +221,7 @@ pub unsafe fn create(
             ru,
         })?;
         attr.cap = qp.init.cap;
-        hand_over(
-            device,
-            base,
-            QpHandle::Queues(qp, builders.map(|_| Box::new(Builder::new().into()))),
-        )
+        hand_over(device, base, QpHandle::Queues(qp, builder))
     }
 }
 
@@ -277,6 +302,7 @@ pub unsafe extern "C" fn modify_qp(qp: *mut ibv_qp, attr: *const ibv_qp_attr, ma
         match get::<QpHandle>(qp)? {
             QpHandle::Queues(qp, _) => qp.modify(input(attr)?, mask),
             QpHandle::XrcRecv(qp) => qp.modify(input(attr)?, mask),
+            QpHandle::Virtio(qp, _) => qp.modify(input(attr)?, mask),
         }
     })
 }
@@ -292,6 +318,7 @@ pub unsafe extern "C" fn query_qp(
         let (found, signal_all) = match get::<QpHandle>(qp)? {
             QpHandle::Queues(qp, _) => (qp.describe(), qp.init.signal_all),
             QpHandle::XrcRecv(qp) => (qp.describe()?, false),
+            QpHandle::Virtio(qp, _) => (qp.describe()?, qp.signal_all),
         };
         let ibv_qp { qp_context, send_cq, recv_cq, srq, qp_type, .. } = *qp;
         *output(init)? = ibv_qp_init_attr {

@@ -2,6 +2,7 @@
 
 use super::adopt::Policy;
 use super::page_file::{Extents, PageFile, check_commit};
+use super::regions::Run;
 use super::swap::{OWN_THREAD, SWAPS, Urgency};
 use super::{STATE, State, hazards, with_state};
 use rustix::io::Errno;
@@ -47,6 +48,15 @@ impl HostMemory {
             *state = None;
         }
     }
+}
+
+/// The offsets of a region's bytes in our segment, if all of them are there.
+pub fn shared_runs(key: Key) -> Option<Vec<Range<u64>>> {
+    let in_segment = |run: &Run| {
+        [AccessMode::ADOPTED, AccessMode::ALLOCATED].contains(&run.backing()?.mode).then_some(())?;
+        run.offsets()
+    };
+    with_state(|state| state.regions.get(key)?.runs().iter().map(in_segment).collect())?
 }
 
 fn is_writing(access: Access) -> bool {

@@ -14,7 +14,7 @@ mod regions;
 pub mod remap;
 mod swap;
 
-pub use host::HostMemory;
+pub use host::{HostMemory, shared_runs};
 
 use softhca_control::hooks::Seen;
 use softhca_os::lock::{StaticMutex, StaticMutexGuard};

@@ -3,13 +3,16 @@
 use super::overlap;
 use rangemap::RangeMap;
 use rustc_hash::FxHashMap;
-use softhca_core::{Backing, MAX_PIECES, Piece, Translation};
+use softhca_core::{Backing, Piece, Translation};
 use softhca_os::mapping::Mapping;
 use softhca_shm::stats::AccessMode;
 use softhca_types::Key;
 use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
+
+/// A region that is broken into more is lost.
+const MOST_RUNS: usize = 256;
 
 /// Equal only to its own clones.
 pub struct Same<T>(pub Arc<T>);
@@ -163,7 +166,7 @@ impl Region {
             return;
         }
         let mut runs = self.runs();
-        if runs.len() > MAX_PIECES {
+        if runs.len() > MOST_RUNS {
             runs = vec![Run { range: self.range.clone(), ..runs.swap_remove(0).lost() }];
             self.placements.insert(self.range.clone(), runs[0].placement.clone());
         }

@@ -12,11 +12,15 @@
 	IS(offsetof(struct type, name), offset); \
 	IS(sizeof(((struct type *)0)->name), size)
 
-IS(sizeof(struct softhcadv_context), 24);
+IS(sizeof(struct softhcadv_context), 40);
 FIELD(softhcadv_context, comp_mask, 0, 8);
 FIELD(softhcadv_context, flags, 8, 8);
 FIELD(softhcadv_context, max_notify_regions, 16, 4);
 FIELD(softhcadv_context, max_notify_size, 20, 4);
+FIELD(softhcadv_context, ru_caps, 24, 4);
+FIELD(softhcadv_context, max_job_ids, 28, 4);
+FIELD(softhcadv_context, max_job_keys, 32, 4);
+FIELD(softhcadv_context, max_addr_entries, 36, 4);
 IS(SOFTHCADV_CONTEXT_MASK_NOTIFY, 1);
 IS(SOFTHCADV_CONTEXT_FLAGS_WRITE_NOTIFY, 1);
 IS(SOFTHCADV_CONTEXT_FLAGS_ADOPTION, 2);
@@ -74,6 +78,37 @@ IS(SOFTHCADV_QP_ORDER_RAW, 1 << 14);
 IS(SOFTHCADV_QP_ORDER_WAR, 1 << 15);
 IS(SOFTHCADV_QP_ORDER_WAW, 1 << 16);
 IS(SOFTHCADV_QP_USAGE_IMM_DATA_RQ, 1);
+
+IS(sizeof(struct softhcadv_job_attr), 20);
+FIELD(softhcadv_job_attr, flags, 4, 4);
+FIELD(softhcadv_job_attr, id, 8, 4);
+FIELD(softhcadv_job_attr, max_addr_entries, 12, 4);
+FIELD(softhcadv_job_attr, port_num, 16, 1);
+FIELD(softhcadv_job_attr, sgid_index, 17, 1);
+
+IS(sizeof(struct softhcadv_ah_attr), 40);
+FIELD(softhcadv_ah_attr, remote_qpn, 32, 4);
+
+IS(sizeof(struct softhcadv_job_key), 16);
+FIELD(softhcadv_job_key, handle, 8, 4);
+FIELD(softhcadv_job_key, jkey, 12, 4);
+
+IS(sizeof(struct softhcadv_qp_init_attr), 48);
+FIELD(softhcadv_qp_init_attr, job_key, 8, 8);
+FIELD(softhcadv_qp_init_attr, src_id, 16, 4);
+FIELD(softhcadv_qp_init_attr, source_qpn, 20, 4);
+FIELD(softhcadv_qp_init_attr, qp_attr, 24, 8);
+FIELD(softhcadv_qp_init_attr, qp_attr_mask, 32, 4);
+FIELD(softhcadv_qp_init_attr, semantics, 40, 8);
+
+IS(sizeof(struct softhcadv_mr_init_attr), 64);
+FIELD(softhcadv_mr_init_attr, addr, 8, 8);
+FIELD(softhcadv_mr_init_attr, length, 16, 8);
+FIELD(softhcadv_mr_init_attr, iova, 24, 8);
+FIELD(softhcadv_mr_init_attr, access, 32, 4);
+FIELD(softhcadv_mr_init_attr, job_key, 40, 8);
+FIELD(softhcadv_mr_init_attr, rkey, 48, 8);
+FIELD(softhcadv_mr_init_attr, parent, 56, 8);
 
 int main(void)
 {

@@ -157,15 +157,20 @@ TEST(mangled_answers_harm_nothing, efa_mock_peer)
 	CHECK_OK(setenv("SOFTHCA_LOG", "off", 1));
 	start();
 	for (int id = 0; id < count; id++) {
-		struct packet asked;
+		struct packet asked = {};
 		struct ibv_wc wc;
 
 		mock_discard_now();
 		post_to(st, &mock, id % 2 ? IBV_WR_RDMA_READ : IBV_WR_RDMA_WRITE, id, 0, 4 * random_below(3000));
-		asked = *mock_receive_any();
 		for (uint64_t start = now_ns(); !poll_wc(st->send_cq, &wc);) {
-			struct packet *answer = packet_to(&face, ANSWER, 0);
+			struct packet *answer;
 
+			/* The first may be a late copy of the last request, or it may move to a new channel. */
+			while (mock_has_packet())
+				asked = *mock_receive_any();
+			if (!asked.size)
+				continue;
+			answer = packet_to(&face, ANSWER, 0);
 			/* The request's channel and number, and then any verdict with any data. */
 			put_number(answer, get_number(&asked, BTH_SIZE, 8), 8);
 			put_number(answer, get_number(&asked, BTH_SIZE + 8, 4), 4);

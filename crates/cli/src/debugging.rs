@@ -56,6 +56,13 @@ fn absolute(name: &Option<OsString>) -> Result<Option<PathBuf>> {
 }
 
 impl Debugging {
+    /// Whether it asks for something that only the carrier of requests can do.
+    pub fn concerns_traffic(&self) -> bool {
+        let faults: Faults = self.fault.join(",").parse().unwrap_or_default();
+        let strikes = faults.need_packets() || faults.relaxed || !faults.requests.is_empty();
+        strikes || self.capture.as_ref().is_some_and(|name| !name.is_empty())
+    }
+
     /// Creates the files, and returns the variables for programs. They go after all others.
     pub fn prepare(&self) -> Result<Vec<(&'static str, OsString)>> {
         let (log_file, capture) = (absolute(&self.log_file)?, absolute(&self.capture)?);

@@ -8,6 +8,7 @@ mod daemon;
 mod debugging;
 #[expect(unsafe_code, reason = "it calls libibverbs")]
 mod doctor;
+mod driver;
 mod environment;
 mod launch;
 mod libraries;
@@ -24,10 +25,13 @@ mod sigpipe;
 mod status;
 mod traffic;
 mod typed;
+mod vhost_user;
 
 use clap::{Parser, Subcommand};
 use debugging::Debugging;
+use driver::Driver;
 use options::Options;
+use softhca_control::fabric::{PCI_VARIABLE, VHOST_USER_VARIABLE};
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::io::{self, Write};
@@ -59,12 +63,19 @@ enum Action {
         mount: bool,
         #[command(flatten)]
         options: RunOptions,
+        #[command(flatten)]
+        driver: Driver,
         /// The command and its arguments
         #[arg(required = true, trailing_var_arg = true, help_heading = None)]
         command: Vec<OsString>,
     },
     /// Print shell commands that make softhca0 visible: eval "$(softhca env)"
-    Env(RunOptions),
+    Env {
+        #[command(flatten)]
+        options: RunOptions,
+        #[command(flatten)]
+        driver: Driver,
+    },
     /// Make a cluster of nodes with RoCEv2 devices, and run a command on node0
     Cluster(cluster::Arguments),
     /// In a cluster, run a command on a node
@@ -73,6 +84,8 @@ enum Action {
     Break(cluster::faults::Change),
     /// Hold a fabric in the foreground, for containers to share
     Serve(Options),
+    /// Serve virtual machines as a vhost-user RDMA device, each as a member of a fabric
+    VhostUser(vhost_user::Arguments),
     /// Check that softhca works here, and say how to fix what does not
     Doctor(Options),
     /// Show a fabric's devices, processes, QPs, regions and counters
@@ -84,6 +97,8 @@ enum Action {
     Probe { probe: doctor::probe::Probe, provider: PathBuf },
     #[command(hide = true)]
     Service { dir: PathBuf },
+    #[command(hide = true)]
+    Guest { dir: PathBuf, listener: i32 },
 }
 
 #[derive(clap::Args)]
@@ -92,12 +107,22 @@ struct RunOptions {
     fabric: Options,
     #[command(flatten)]
     debugging: Debugging,
+    /// The variables of a virtio device.
+    #[arg(skip)]
+    driver: Vec<(&'static str, OsString)>,
 }
 
 impl RunOptions {
+    fn with(mut self, driver: &Driver) -> anyhow::Result<RunOptions> {
+        self.driver = driver.prepare(&mut self)?;
+        Ok(self)
+    }
+
     fn variables(&self) -> anyhow::Result<BTreeMap<OsString, OsString>> {
         let debugging = self.debugging.prepare()?;
         let chosen = environment::prepare(&self.fabric)?.into_iter().chain(debugging);
+        let none = [VHOST_USER_VARIABLE, PCI_VARIABLE].map(|name| (name, OsString::new()));
+        let chosen = chosen.chain(none).chain(self.driver.clone());
         Ok(environment::with_record(chosen))
     }
 }
@@ -137,8 +162,10 @@ fn act() -> anyhow::Result<ExitCode> {
         return cluster::ssh::main();
     }
     match typed::parse::<Arguments>().action {
-        Action::Run { expect_traffic, mount, options, command } => {
-            run(&options, &command, mount, expect_traffic)
+        Action::Run { expect_traffic, mount, options, driver, command } => {
+            let advice = "the back end has the counters: see `softhca status` there";
+            anyhow::ensure!(!(expect_traffic && driver.is_chosen()), "--expect-traffic: {advice}");
+            run(&options.with(&driver)?, &command, mount, expect_traffic)
         }
         Action::Cluster(arguments) => cluster::run(arguments),
         Action::Exec(arguments) => Ok(cluster::exec::main(arguments)),
@@ -146,7 +173,11 @@ fn act() -> anyhow::Result<ExitCode> {
         Action::Status(arguments) => status::print(&arguments).map(|()| ExitCode::SUCCESS),
         Action::Port(change) => port::apply(&change).map(|()| ExitCode::SUCCESS),
         Action::Serve(options) => serve::run(&options).map(|()| ExitCode::SUCCESS),
-        Action::Env(options) => print_environment(&options),
+        Action::Env { options, driver } => print_environment(&options.with(&driver)?),
+        Action::VhostUser(arguments) => vhost_user::listen(&arguments).map(|()| ExitCode::SUCCESS),
+        Action::Guest { dir, listener } => {
+            vhost_user::serve_guest(&dir, listener).map(|()| ExitCode::SUCCESS)
+        }
         Action::Doctor(options) => Ok(doctor::run(&options)),
         Action::Probe { probe, provider } => Ok(probe.run(&provider)),
         Action::Service { dir } => daemon::start(&dir).map(|()| ExitCode::SUCCESS),

@@ -56,6 +56,7 @@ commands! {
     87: ServeNetlink => (),
     88: NameQp => (),
     89: FindQp => FoundQp,
+    90: MirrorDevice => (),
 }
 
 plain! {
@@ -124,6 +125,9 @@ plain! {
     struct SwitchPorts { device: u32, up: u32 }
     /// Keeps a device's active MTU at or below this.
     struct LimitMtu { device: u32, bytes: u32 }
+
+    /// From now on the first device shows what a driver has heard from its virtio device.
+    struct MirrorDevice { guid: [u8; 8], is_up: u32, active_mtu: u32, gids: [Gid; GID_TABLE_LEN] }
 
     /// Makes the caller's process part of a command whose traffic someone will ask about.
     struct AddTag { tag: u64 }

@@ -22,6 +22,11 @@ pub const ADDR_VARIABLE: &str = "SOFTHCA_ADDR";
 pub const ADOPT_VARIABLE: &str = "SOFTHCA_ADOPT";
 pub const WIRE_VARIABLE: &str = "SOFTHCA_WIRE";
 pub const EFA_VARIABLE: &str = "SOFTHCA_EFA";
+/// The socket of a vhost-user back end, and a PCI function's address. Either makes the provider a
+/// virtio driver.
+pub const VHOST_USER_VARIABLE: &str = "SOFTHCA_VHOST_USER";
+pub const PCI_VARIABLE: &str = "SOFTHCA_PCI";
+pub const PCI_DEVICES: &str = "/sys/bus/pci/devices";
 /// The tags of each `--expect-traffic` that a program runs under, with commas between them.
 pub const TAGS_VARIABLE: &str = "SOFTHCA_TRAFFIC_TAGS";
 /// The sysfs tree, inside the fabric's view. The fabric's folder has a link to it.

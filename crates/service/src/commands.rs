@@ -7,9 +7,10 @@ use rustix::io::{Errno, Result};
 use softhca_control::command::{
     ALL_DEVICES, AddTag, CloseXrcd, Command, ConfMtu, DeviceReply, FindProcess, FindQp,
     FindResponder, FoundQp, GidTable, Group, Hello, HoldPipe, HoldQp, Join, Joined, LimitMtu,
-    MAX_MESSAGE_LEN, NameQp, NotifyHolders, OpenPort, OpenXrcd, PortReply, PortSocket, QueryDevice,
-    QueryGids, QueryGroup, QueryPort, QuerySharedQp, QueryStatus, QueryTraffic, ReleaseQp,
-    ServeNetlink, SetMembership, SharedQp, Status, SwitchPorts, Traffic, WatchCounters, XrcdId,
+    MAX_MESSAGE_LEN, MirrorDevice, NameQp, NotifyHolders, OpenPort, OpenXrcd, PortReply,
+    PortSocket, QueryDevice, QueryGids, QueryGroup, QueryPort, QuerySharedQp, QueryStatus,
+    QueryTraffic, ReleaseQp, ServeNetlink, SetMembership, SharedQp, Status, SwitchPorts, Traffic,
+    WatchCounters, XrcdId,
 };
 use softhca_control::socket::Message;
 use softhca_shm::{SWITCHABLE_DEVICES, notice};
@@ -109,6 +110,7 @@ const TABLE: &[(u32, Handler)] = &[
     entry::<ServeNetlink>(),
     entry::<NameQp>(),
     entry::<FindQp>(),
+    entry::<MirrorDevice>(),
 ];
 
 pub fn dispatch(fabric: &mut Fabric, session: &mut Session, request: Message) -> Result<Reply> {
@@ -181,6 +183,14 @@ impl Handle for LimitMtu {
         let devices = call.one_or_all_devices(self.device)?;
         devices.iter_mut().for_each(|device| device.mtu_limit = self.bytes);
         call.fabric.processes.announce_change(notice::PORT_CHANGED);
+        Ok(())
+    }
+}
+
+impl Handle for MirrorDevice {
+    fn handle(self, call: &mut Call) -> Result<()> {
+        call.one_or_all_devices(0)?.iter_mut().for_each(|device| device.mirror(&self));
+        call.fabric.announce_devices();
         Ok(())
     }
 }

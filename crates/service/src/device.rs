@@ -5,8 +5,8 @@ use crate::port::{Mad, Port};
 use crate::processes::Counters;
 use anyhow::{Context, Result, bail, ensure};
 use softhca_abi::*;
-use softhca_control::command::History;
 use softhca_control::command::{DeviceConfig, DeviceReply, PortConfig, PortReply};
+use softhca_control::command::{History, MirrorDevice};
 use softhca_control::fabric::{DEVICES_FILE, EFA_LINE, short_hash};
 use softhca_shm::device_stats::MAX_DEVICES;
 use softhca_types::limits::{ACK_DELAY, GID_TABLE_LEN, MAX_CQE, MAX_MR, MAX_PD};
@@ -49,6 +49,8 @@ pub struct Device {
     pub mtu: u32,
     pub history: History,
     has_carrier: bool,
+    /// Whether it follows a virtio device, and no interface.
+    is_mirror: bool,
     /// What `softhca port` has asked for.
     pub is_switched_off: bool,
     pub mtu_limit: u32,
@@ -103,6 +105,7 @@ impl Device {
                 mtu: u32::MAX,
                 history: History::new_zeroed(),
                 has_carrier: false,
+                is_mirror: false,
                 is_switched_off: false,
                 mtu_limit: u32::MAX,
             };
@@ -161,6 +164,9 @@ impl Device {
     /// Takes on the interface's carrier and addresses. A GID keeps its index for as long as it
     /// lasts.
     pub fn follow(&mut self, link: Option<&Link>, addresses: &[GidEntry]) {
+        if self.is_mirror {
+            return;
+        }
         let mut wanted: Vec<GidEntry> = match (&self.port, link) {
             (None, _) => [GidEntry::new(Ipv4Addr::LOCALHOST.into(), "lo")]
                 .iter()
@@ -195,6 +201,15 @@ impl Device {
         self.history.gid_changes += u32::from(self.gids != before);
         self.history.removed |= u32::from(self.is_networked() && link.is_none());
         self.has_carrier = link.map_or(!self.is_networked(), |link| link.has_carrier);
+        self.set_mtu(self.mtu);
+    }
+
+    pub fn mirror(&mut self, &MirrorDevice { guid, is_up, active_mtu, gids }: &MirrorDevice) {
+        let entry = |gid: Gid| (gid != [0; 16]).then(|| GidEntry { gid, interface: "lo".into() });
+        let before = std::mem::replace(&mut self.gids, gids.map(entry));
+        self.history.gid_changes += u32::from(self.gids != before);
+        (self.guid, self.has_carrier, self.mtu_limit, self.is_mirror) =
+            (guid, is_up != 0, mtu_bytes(active_mtu), true);
         self.set_mtu(self.mtu);
     }
 

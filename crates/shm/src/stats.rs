@@ -202,4 +202,5 @@ access_modes! {
     23 TRACED: "a debugger or strace is attached, so the program's threads cannot be paused",
     24 THREAD_BUSY: "a thread is in a system call that a pause would disturb",
     25 HOOKS_BYPASSED: "another library, such as UCX in reloc mode, takes madvise past the preload",
+    26 GUEST: "it is a guest's memory",
 }

@@ -78,6 +78,10 @@ impl Cqe {
         Cqe { byte_len, flags: self.flags | IBV_WC_GRH as u8, sl, ..self }
     }
 
+    pub fn solicited(self) -> Cqe {
+        Cqe { flags: self.flags | SOLICITED, ..self }
+    }
+
     pub fn wc_flags(&self) -> u32 {
         (self.flags & !(SOLICITED | HAS_NOTE)).into()
     }

@@ -23,6 +23,15 @@ pub enum QpState {
     Error,
 }
 
+impl QpState {
+    /// Sends are taken from RTS on, and receives from INIT. After an error they are flushed.
+    #[inline]
+    pub fn require(self, needed: QpState, qpn: crate::Qpn) -> crate::Result<()> {
+        let errno = crate::Errno::INVAL;
+        crate::demand!(self >= needed, errno, "{qpn} is in {self}, and must reach {needed} first")
+    }
+}
+
 fn attribute_names(mask: u32) -> String {
     #[rustfmt::skip]
     const NAMES: [&str; 21] = [

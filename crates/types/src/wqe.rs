@@ -38,7 +38,7 @@ pub struct Wqe {
     pub is_inline: bool,
     /// Whether `destination` is an index in its job's table.
     pub is_indexed: bool,
-    /// The status that `--fault` has it fail with, or 0.
+    /// The status that it must fail with, or 0: `--fault` has chosen it, or a guest has spoilt it.
     pub fault: u8,
 }
 

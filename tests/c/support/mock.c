@@ -221,9 +221,14 @@ const struct packet *mock_receive(void)
 	return packet;
 }
 
+bool mock_has_packet(void)
+{
+	return is_readable(mock_socket, 0);
+}
+
 void mock_discard_now(void)
 {
-	while (is_readable(mock_socket, 0))
+	while (mock_has_packet())
 		mock_receive_any();
 }
 

@@ -108,5 +108,6 @@ void mock_expect_silence(void);
 int mock_discard(void);
 /* Takes those that have arrived. */
 void mock_discard_now(void);
+bool mock_has_packet(void);
 
 #endif

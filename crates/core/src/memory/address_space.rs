@@ -15,6 +15,8 @@ use zerocopy::FromZeros;
 
 /// The part of a transfer that is worth mapping, when the rest needs a system call anyway.
 const WORTH_SPLITTING: u64 = 16 << 10;
+/// How many pieces are searched for the one that the fast path starts with.
+const WORTH_COMPARING: usize = 64;
 
 /// The registered memory of one process: a peer's, or our own.
 pub struct AddressSpace {
@@ -185,6 +187,7 @@ impl AddressSpace {
         };
         region.direct = region
             .spans(record.addr, record.len)
+            .take(WORTH_COMPARING)
             .filter_map(|(reached, ..)| region.span_of(reached))
             .max_by_key(|span| span.len)
             .unwrap_or_default();
@@ -300,11 +303,15 @@ impl Region {
     #[inline]
     pub(super) fn spans(&self, addr: u64, len: u64) -> impl Iterator<Item = (&Reached, u64, u64)> {
         let all = self.pieces.as_deref().unwrap_or(std::slice::from_ref(&self.whole));
-        all.iter().filter_map(move |reached| {
-            let range = reached.piece.range();
-            let (from, to) = (addr.max(range.start), addr.saturating_add(len).min(range.end));
-            (from < to).then(|| (reached, from - range.start, to - from))
-        })
+        let (first, end) =
+            (all.partition_point(|one| one.piece.range().end <= addr), addr.saturating_add(len));
+        all[first..].iter().take_while(move |one| one.piece.start < end).filter_map(
+            move |reached| {
+                let range = reached.piece.range();
+                let (from, to) = (addr.max(range.start), end.min(range.end));
+                (from < to).then(|| (reached, from - range.start, to - from))
+            },
+        )
     }
 
     /// As much of a mapped piece as the key allows.

@@ -14,7 +14,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use zerocopy::{FromBytes, IntoBytes};
 
-pub const MAX_PIECES: usize = 256;
+/// The most that a table has. Only a guest's scattered pages need as many.
+pub const MAX_PIECES: usize = 1 << 18;
 /// The owner hears of a region's heat when that gets this far, and whenever it doubles.
 const FIRST_CALL: u64 = 1 << 17;
 

@@ -524,6 +524,11 @@ impl CqBinding {
         source.spares_receives = spares_receives;
     }
 
+    /// How many of the queue's places polling has ever freed.
+    pub fn freed(&self) -> u32 {
+        self.credits.returned()
+    }
+
     /// Takes in what senders have delivered.
     pub fn catch_up(&self) {
         self.cq.catch_up();

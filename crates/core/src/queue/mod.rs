@@ -7,4 +7,6 @@ pub(crate) mod inline;
 pub(crate) mod receive;
 mod send;
 
-pub use {cq::*, events::*, inline::Inlining, receive::ReceiveQueue, send::*};
+pub use {
+    cq::*, events::*, inline::Inlining, receive::ReceiveQueue, receive::refuse_receive, send::*,
+};

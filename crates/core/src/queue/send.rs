@@ -140,6 +140,11 @@ pub struct SqProducer {
 }
 
 impl SqProducer {
+    /// Refuses all but these bits of `Opcode::bit`.
+    pub fn allow_only(&mut self, opcodes: u32) {
+        self.opcodes &= opcodes;
+    }
+
     pub fn max_sge(&self) -> u32 {
         self.cap.max_send_sge
     }
@@ -176,6 +181,7 @@ impl SqProducer {
             "{}",
             match kind.opcodes() & opcode.bit() {
                 0 => format!("a QP of type {kind} cannot post {opcode}"),
+                _ if opcode != Opcode::WriteNotify => format!("the device cannot post {opcode}"),
                 _ => "write with notify needs IBV_QP_EX_WITH_RDMA_WRITE".into(),
             }
         );

@@ -7,6 +7,7 @@ use crate::memory::{Memory, Quiesce};
 use crate::runtime::{ProgressThread, Runtime};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
+use rustix::fd::BorrowedFd;
 use softhca_core::Keys;
 use softhca_shm::Heaps;
 use softhca_types::{Key, Model, Qpn, Quota, Result};
@@ -98,6 +99,25 @@ impl Hca {
 
     pub fn diagnostics(&self) -> &Arc<Diagnostics> {
         &self.fabric.diag
+    }
+
+    /// Has the progress thread wake when `fd` is readable, and call `watcher` whenever it is awake.
+    /// There can be one.
+    pub fn watch(&self, fd: BorrowedFd, watcher: Box<dyn Fn() + Send + Sync>) -> Result<()> {
+        self.runtime.watch(fd, watcher)
+    }
+
+    pub fn wake(&self) {
+        self.fabric.segment.wake();
+    }
+
+    pub fn raise_fatal(&self) {
+        self.runtime.lose_service();
+    }
+
+    /// The file that holds its shared pages.
+    pub fn file(&self) -> BorrowedFd<'_> {
+        self.fabric.segment.file()
     }
 
     /// Whether it has raised DEVICE_FATAL.

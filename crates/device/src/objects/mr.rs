@@ -292,11 +292,12 @@ impl Mr {
         demand!(!is_attached, Errno::BUSY, "the region is attached to a QP")
     }
 
-    /// Changes what is given and keeps the key. On failure the region is as it was.
+    /// Changes what is given and keeps the key. A range comes with its iova. On failure the region
+    /// is as it was.
     pub fn change(
         &self,
         new_pd: Option<Arc<Pd>>,
-        range: Option<(u64, u64)>,
+        range: Option<((u64, u64), u64)>,
         access: Option<u32>,
     ) -> Result<()> {
         demand!(self.device_memory.is_none(), Errno::OPNOTSUPP, "the region is of device memory")?;
@@ -311,8 +312,8 @@ impl Mr {
         )?;
         record.pd = new_pd.as_ref().unwrap_or(pd).id;
         record.access = access.map_or(Ok(record.access), check_access)?;
-        if let Some((addr, len)) = range {
-            (record.addr, record.iova, record.len) = (addr, addr, len);
+        if let Some(((addr, len), iova)) = range {
+            (record.addr, record.iova, record.len) = (addr, iova, len);
         }
         require(registration.memory.is_some(), Errno::INVAL)?;
         check_record(&hca, &mut record)?;

@@ -25,6 +25,8 @@ pub struct Runtime {
     pub objects: Arc<Objects>,
     pub qpns: Arc<Qpns>,
     pub inline: inline::InlineWatch,
+    /// What the progress thread calls whenever it is awake.
+    watcher: std::sync::OnceLock<Box<dyn Fn() + Send + Sync>>,
     intake: Intake,
     catch_up_request: AtomicU32,
 }
@@ -34,13 +36,14 @@ impl Runtime {
         let objects = Arc::<Objects>::default();
         let scheduler = Scheduler::new(fabric.segment.clone(), objects.clone());
         let qpns = Qpns::new(fabric.segment.clone(), fabric.is_networked, fabric.model);
-        let (inline, intake, catch_up_request) = Default::default();
+        let (inline, watcher, intake, catch_up_request) = Default::default();
         Arc::new(Runtime {
             scheduler,
             fabric: fabric.clone(),
             objects,
             qpns,
             inline,
+            watcher,
             intake,
             catch_up_request,
         })

@@ -25,6 +25,7 @@ use std::time::Duration;
 // Our tokens in the links' epoll descriptor.
 const WAKE: u64 = 1;
 const SERVICE: u64 = 2;
+const WATCHED: u64 = 3;
 /// How long to wait for a thread that we cannot wake.
 const STOP_WAIT: Duration = Duration::from_secs(1);
 
@@ -119,6 +120,11 @@ impl ProgressThread {
 }
 
 impl Runtime {
+    pub fn watch(&self, fd: BorrowedFd, watcher: Box<dyn Fn() + Send + Sync>) -> Result<()> {
+        self.watcher.set(watcher).or(Err(Errno::BUSY))?;
+        epoll::add(self.fabric.links.fd(), fd, EventData::new_u64(WATCHED), EventFlags::IN)
+    }
+
     fn run(&self, memory: &dyn Memory, stopping: &AtomicBool) {
         NEVER_HOME.set(true);
         let (mut pacing, mut watch, mut ready, mut inline_due) = Default::default();
@@ -177,6 +183,7 @@ impl Runtime {
         let pause = self.tend_sockets(watch, readable);
         self.answer_interrupts();
         self.answer_catch_up();
+        self.watcher.get().inspect(|watcher| watcher());
         if !self.scheduler.is_polled(pacing) {
             self.run_timers(false);
         }
@@ -202,7 +209,7 @@ impl Runtime {
         places.map(|place| Key(place.swap(0, Acquire))).collect()
     }
 
-    fn lose_service(&self) {
+    pub fn lose_service(&self) {
         if !self.fabric.service.is_lost.swap(true, Relaxed) {
             self.fabric.links.release_ports(self.fabric.segment.wake_fd());
             self.fabric.each_port(|port| port.raise(IBV_EVENT_DEVICE_FATAL));

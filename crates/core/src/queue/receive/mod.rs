@@ -7,7 +7,7 @@
 
 mod owner;
 
-pub use owner::ReceiveQueue;
+pub use owner::{ReceiveQueue, refuse_receive};
 
 use arrayvec::ArrayVec;
 use rustix::io::Errno;

@@ -45,6 +45,20 @@ pub struct ReceiveQueue {
     _block: Block,
 }
 
+/// `full` has the depth of a queue that is.
+#[cold]
+pub fn refuse_receive(full: Option<u32>, elements: usize, most: u32) -> Errno {
+    match full {
+        Some(depth) => because!(Errno::NOMEM, "all {depth} places of the receive queue are taken"),
+        None => {
+            because!(
+                Errno::INVAL,
+                "the receive has {elements} elements, and its queue allows {most}"
+            )
+        }
+    }
+}
+
 impl ReceiveQueue {
     pub fn new(heaps: &Heaps, depth: u32, max_sge: u32, shared: bool) -> Result<ReceiveQueue> {
         // The spare entries keep the owner from refilling the line that a sender has just read.
@@ -75,7 +89,8 @@ impl ReceiveQueue {
         let number = *next;
         let is_full = number.wrapping_sub(self.credits.returned()) >= self.depth;
         if is_full || list.len() > self.ring.info.max_sge.into() {
-            return Err(self.refuse(is_full, list.len()));
+            let most = self.ring.info.max_sge.into();
+            return Err(refuse_receive(is_full.then_some(self.depth), list.len(), most));
         }
         let entry = self.ring.entry(number);
         if self.ring.info.shared != 0 {
@@ -107,19 +122,6 @@ impl ReceiveQueue {
         *next = number.wrapping_add(1);
         prefetch_for_write(self.ring.entry(*next).as_ptr());
         Ok(())
-    }
-
-    #[cold]
-    fn refuse(&self, is_full: bool, elements: usize) -> Errno {
-        if is_full {
-            because!(Errno::NOMEM, "all {} places of the receive queue are taken", self.depth)
-        } else {
-            because!(
-                Errno::INVAL,
-                "the receive has {elements} elements, and its queue allows {}",
-                self.ring.info.max_sge
-            )
-        }
     }
 
     /// Whether any element of a recent receive, completed or not, is `wanted`.

@@ -69,7 +69,10 @@ impl Qp {
         producer.review(|request| {
             checks.sends.iter().for_each(|sends| sends.add(request, self.hca.keys()));
             fetches |= request.wqe.opcode.is_rd_atomic();
-            self.hca.diagnostics().count_request()
+            match self.hca.diagnostics().count_request() {
+                0 => request.wqe.fault,
+                injected => injected,
+            }
         });
         if let Some(sends) = &checks.sends {
             self.check_destination(

@@ -10,9 +10,7 @@ use softhca_core::{Requester, SqProducer};
 use softhca_os::lock::{AtHome, Guard, NEVER_HOME};
 use softhca_os::wait_until;
 use softhca_shm::ResponderState;
-use softhca_types::{
-    Binding, Cqe, Key, QpState, Qpn, Result, Sge, Stop, WorkRequest, because, demand,
-};
+use softhca_types::{Binding, Cqe, Key, QpState, Qpn, Result, Sge, Stop, WorkRequest, because};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -49,17 +47,10 @@ impl Qp {
         outcome
     }
 
-    /// Sends are taken from RTS on, and receives from INIT. After an error they are flushed.
     #[inline]
     pub fn require_state(&self, needed: QpState) -> Result<()> {
         let is_ready = self.state.load(Relaxed) >= needed as u8;
-        demand!(
-            is_ready,
-            Errno::INVAL,
-            "{} is in {}, and must reach {needed} first",
-            self.name,
-            self.state()
-        )
+        if is_ready { Ok(()) } else { self.state().require(needed, self.name) }
     }
 
     /// Publishes what has been staged, and carries it out in the caller's thread.
