@@ -160,7 +160,7 @@ unsafe fn create(
         notes,
     };
     let cq = Cq::new(device.context.clone(), settings)?;
-    let feed = device.driver.clone().map(|driver| softhca_driver::Cq::new(driver, cq.clone()));
+    let feed = device.driver.clone().map(|driver| softhca_driver::Cq::new(driver, &cq));
     let feed = feed.transpose().inspect_err(|_| _ = cq.close())?;
     // SAFETY: the program has promised, as ibv_create_cq_ex(3) says.
     let current = unsafe { lock::unless_single_threaded(single_threaded, Default::default()) };

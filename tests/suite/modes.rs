@@ -1,7 +1,7 @@
 //! The modes that a C case can name: see `tests/c/support/test.h`. Each takes a program and a case.
 
 use crate::harness::{
-    Family, INTERFACE, LIBRARIES, LOSS_PERCENT, MODES, Network, Sandbox, cache_dir, flags_of,
+    FRONT_END, Family, INTERFACE, LIBRARIES, LOSS_PERCENT, MODES, Network, Sandbox, cache_dir, flags_of,
     run_apart, run_case, skip, wait_until,
 };
 
@@ -30,6 +30,15 @@ with_flags!(mapped efa_mapped, copied efa_copied, packets efa_packets, udp efa_u
 
 pub fn efa(program: &str, case: &str) {
     run_case(program, case, &["--efa"]);
+}
+
+/// Every process is a front end of one vhost-user back end.
+pub fn virtio(program: &str, case: &str) {
+    let sandbox = Sandbox::new();
+    let back_end = sandbox.back_end(&[]);
+    let command = sandbox.run(sandbox.compile(program, LIBRARIES)).run_flags(FRONT_END);
+    command.arg(case).output().success_or_skip();
+    assert!(!back_end.stderr().contains("panicked"), "{}", back_end.stderr());
 }
 
 /// On a host with known addresses.

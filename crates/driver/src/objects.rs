@@ -5,6 +5,7 @@ use crate::device::Device;
 use crate::transport::{Pages, Shared};
 use rustix::io::Errno;
 use softhca_abi::*;
+use softhca_core::CompletionQueue;
 use softhca_device::Context;
 use softhca_types::limits::LID;
 use softhca_types::reason::only_bits;
@@ -110,21 +111,23 @@ impl Drop for Ah {
 /// The device's CQ, which feeds one of our own HCA's.
 pub struct Cq {
     device: Arc<Device>,
-    pub(crate) local: Arc<softhca_device::Cq>,
+    pub(crate) context: Arc<Context>,
+    pub(crate) local: Arc<CompletionQueue>,
     pub(crate) handle: u32,
 }
 
 impl Cq {
-    pub fn new(device: Arc<Device>, local: Arc<softhca_device::Cq>) -> Result<Cq> {
-        let settings = &local.queue.settings;
+    pub fn new(device: Arc<Device>, local: &softhca_device::Cq) -> Result<Cq> {
+        let (context, local) = (local.context.clone(), local.queue.clone());
+        let settings = &local.settings;
         let is_plain = !settings.timestamps && !settings.ignore_overrun;
         demand!(is_plain, Errno::OPNOTSUPP, "the device has no timestamps, and heeds overruns")?;
         let handle = device.call(&CreateCq { cqe: settings.depth })?;
         require(handle < MAX_CQ, Errno::PROTO)?;
-        let cq = Cq { device, local, handle };
+        let cq = Cq { device, context, local, handle };
         cq.device
             .prepare_ring(completion_queue(handle), size_of::<Completion>().next_power_of_two())?;
-        *cq.device.cqs[handle as usize].lock() = Some(cq.local.queue.clone());
+        *cq.device.cqs[handle as usize].lock() = Some(cq.local.clone());
         Ok(cq)
     }
 
@@ -140,7 +143,7 @@ impl Cq {
     }
 
     pub fn arm(&self, solicited_only: bool) {
-        if self.local.queue.settings.channel.is_some() {
+        if self.local.settings.channel.is_some() {
             // Ours first: an interrupt that found it disarmed would use up the device's arming.
             self.feed();
             self.local.arm(solicited_only);

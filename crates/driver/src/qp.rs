@@ -54,7 +54,7 @@ impl Qp {
     pub fn new(init: QpAttributes) -> Result<Qp> {
         let QpAttributes { kind, pd, send_cq, receive_cq, mut cap, signal_all, builders } = init;
         let (device, context) = (pd.device.clone(), pd.local.context.clone());
-        let agree = [send_cq, receive_cq].iter().all(|cq| Arc::ptr_eq(&cq.local.context, &context));
+        let agree = [send_cq, receive_cq].iter().all(|cq| Arc::ptr_eq(&cq.context, &context));
         demand!(agree, Errno::INVAL, "a CQ belongs to another context than the PD")?;
         only_bits("send_ops_flags", builders, kind.opcodes() & OPCODES, Errno::OPNOTSUPP)?;
         cap.max_inline_data = cap.max_inline_data.max(MIN_INLINE);
@@ -76,7 +76,7 @@ impl Qp {
         device.prepare_ring(send_queue(qpn), MAX_SLOT)?;
         device.prepare_ring(receive_queue(qpn), MAX_SLOT / 2)?;
         let [sending, receiving] = [send_cq, receive_cq]
-            .map(|cq| cq.local.queue.bind(cq.local.queue.settings.object, None));
+            .map(|cq| cq.local.bind(cq.local.settings.object, None));
         let settings = SqSettings {
             kind,
             qpn: number,

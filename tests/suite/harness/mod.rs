@@ -2,6 +2,7 @@
 //! compiled on demand, and processes that are bounded in time and never outlive their test.
 
 mod apart;
+mod back_end;
 mod build;
 #[macro_use]
 mod cases;
@@ -19,6 +20,7 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 pub use apart::run_apart;
+pub use back_end::FRONT_END;
 pub use build::{cache_dir, product_dir};
 pub use cases::{LIBRARIES, MODES, flags_of, run_case};
 pub use checker::Checker;

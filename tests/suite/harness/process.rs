@@ -81,6 +81,10 @@ impl<'a> Process<'a> {
         self.read_log("out")
     }
 
+    pub fn stderr(&self) -> String {
+        self.read_log("err")
+    }
+
     /// Waits for `condition`, and fails the test if the command ends or runs out of time first.
     #[track_caller]
     pub fn wait_until(&self, what: &str, mut condition: impl FnMut(&Self) -> bool) {
