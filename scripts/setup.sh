@@ -24,6 +24,20 @@ have() {
 	command -v "$1" >/dev/null
 }
 
+is_listening() {
+	grep -qsE ":$(printf %04X "$1") [0-9A-F:]+ 0A " /proc/net/tcp /proc/net/tcp6
+}
+
+# Prints perftest's usual port, or the next that nobody listens on.
+free_port() {
+	local port=18515
+
+	while is_listening $port; do
+		port=$((port + 1))
+	done
+	echo $port
+}
+
 # Installs those of the named Debian packages that are missing.
 need_packages() {
 	local package missing=() as_root=()
