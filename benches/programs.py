@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 TARGET = Path(__file__).resolve().parent.parent / "target"
+SOFTHCA = str(TARGET / os.environ.get("SOFTHCA_PROFILE", "release") / "softhca")
 TIMEOUT_S = 90
 TRIES = 10
 
@@ -47,12 +48,12 @@ class Job:
     way: Way | None
     wrapper: tuple[str, ...] = ()
     flags: tuple[str, ...] = ()
+    client_flags: tuple[str, ...] = ()
 
     def launcher(self, side: int) -> list[str]:
         """What to put before the client (0) or the server (1) to run it on the device."""
-        softhca = str(TARGET / os.environ.get("SOFTHCA_PROFILE", "release") / "softhca")
-        flags = ["--fabric=bench", *self.flags]
-        run = [softhca, "run", *flags, self.way.value[side], "--"] if self.way else []
+        flags = ["--fabric=bench", *self.flags, *(() if side else self.client_flags)]
+        run = [SOFTHCA, "run", *flags, self.way.value[side], "--"] if self.way else []
         return [*run, *self.wrapper]
 
 
@@ -120,6 +121,55 @@ class Srd:
     def run(self, job: Job) -> list[float]:
         device = ["-d", "softhca0", "-c", "SRD", "-x", "0"]
         return [run_perftest(self.program, device, replace(job, flags=("--efa",)))]
+
+
+@contextlib.contextmanager
+def behind_a_back_end(job: Job) -> Iterator[tuple[Job, int]]:
+    """Makes the client a front end. Also gives the listener, which has the server's core."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = f"{folder}/rdma.sock"
+        command = [SOFTHCA, "vhost-user", "--fabric=bench", f"--socket={path}"]
+        with started(["taskset", "-c", str(job.cpus[1]), *command]) as listener:
+            if not listener.stdout or "serving" not in (line := listener.stdout.readline()):
+                raise BenchError(f"the back end did not start: {line}{output_of(listener)}")
+            yield replace(job, client_flags=(f"--vhost-user={path}",)), listener.pid
+
+
+@dataclass(frozen=True)
+class Virtio:
+    """ib_write_bw through the virtqueues, to an ordinary server, which sleeps."""
+
+    depth: int
+    on_device = True
+
+    @property
+    def name(self) -> str:
+        return f"ib_write_bw -t {self.depth}, vhost-user"
+
+    def run(self, job: Job) -> list[float]:
+        with behind_a_back_end(job) as (front, _):
+            return [run_perftest("ib_write_bw", ["-d", "softhca0", "-t", str(self.depth)], front)]
+
+
+@dataclass(frozen=True)
+class IdleBackEnd:
+    """The share of a core that a back end uses while its guest waits for a client."""
+
+    name = "vhost-user back end"
+    on_device = True
+
+    def run(self, job: Job) -> list[float]:
+        server = ["ibv_rc_pingpong", "-d", "softhca0", "-p", str(port := free_port())]
+        with behind_a_back_end(job) as (front, listener), started([*front.launcher(0), *server]):
+            deadline = time.monotonic() + TIMEOUT_S
+            while not is_listening(port) and time.monotonic() < deadline:
+                time.sleep(0.05)
+            child = Path(f"/proc/{listener}/task/{listener}/children").read_text().strip()
+            threads = list(Path(f"/proc/{child}/task").glob("*/schedstat"))
+            before = sum(int(thread.read_text().split()[0]) for thread in threads)
+            time.sleep(job.iterations / 1e6)
+            after = sum(int(thread.read_text().split()[0]) for thread in threads)
+            return [(after - before) / 1e3 / job.iterations]
 
 
 @dataclass(frozen=True)
@@ -236,7 +286,8 @@ class Own:
                 return numbers_in(output_of(process))
 
 
-Program = Perftest | SoftRoce | Ucx | Libfabric | AllReduce | Own | Threaded | OneCore
+Stock = Perftest | Srd | Virtio | SoftRoce | Ucx | Libfabric | AllReduce
+Program = Stock | Own | Threaded | OneCore | IdleBackEnd
 
 
 class Flags(NamedTuple):

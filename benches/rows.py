@@ -4,6 +4,7 @@ from measure import Unit
 from plots import Plot, Series
 from programs import (
     AllReduce,
+    IdleBackEnd,
     Libfabric,
     OneCore,
     Own,
@@ -13,6 +14,7 @@ from programs import (
     Srd,
     Threaded,
     Ucx,
+    Virtio,
     Way,
 )
 from tables import LOCAL, Growth, Load, Row, Table
@@ -131,6 +133,14 @@ TABLES = [
         Row("srd-read-bw", BANDWIDTH, Srd("ib_read_bw"), READ_BW, mapped=0.9),
         Row("ru-lat", LATENCY, unconnected("ru_send"), unconnected("rc_send"), mapped=1.3),
         Row("ru-write-bw", BANDWIDTH, unconnected("ru_write"), unconnected("rc_write"), mapped=0.9),
+    ]),
+    Table("virtio", 6, [
+        Row("virtio-write-bw", BANDWIDTH, Virtio(128), floor("memcpy"), mapped=0.7,
+            ways=(Way.MAPPED,)),
+        # From posting to polling the completion, one request at a time.
+        Row("virtio-write-lat", LATENCY, Virtio(1), target=2000, ways=(Way.MAPPED,)),
+        Row("virtio-idle-cpu", Load(Unit.CPU, 0, 300_000), IdleBackEnd(), target=0.0005,
+            ways=(Way.MAPPED,)),
     ]),
     Table("middleware", 3, [
         Row("ucx-lat", LATENCY, Ucx("tag_lat", "rc_verbs,ud_verbs"), Ucx("tag_lat"), mapped=2),

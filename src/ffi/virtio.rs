@@ -11,6 +11,7 @@ use rustix::io::Errno;
 use softhca_abi::*;
 use softhca_control::debug::{Verb, process_log};
 use softhca_driver::{Ah, Device, Mr, Pd, Qp, QpAttributes, Shared};
+use softhca_shm::stats::AccessMode;
 use softhca_types::{QpType, Result, because, demand, require, require_unused};
 use std::ffi::{c_int, c_void};
 use std::mem::offset_of;
@@ -132,7 +133,10 @@ pub unsafe extern "C" fn reg_mr(
         let shared = |key| {
             let runs = shared_runs(key).ok_or_else(|| {
                 // No NIC would refuse it, so the program's own message will not help.
-                let why = hca.keys().facts(key).mode;
+                let why = match hca.keys().facts(key).mode {
+                    AccessMode::ADOPTED => "a part of it cannot be adopted".into(),
+                    mode => mode.to_string(),
+                };
                 let why = format!("{addr:p}+{length} cannot be shared with the back end: {why}");
                 process_log().error(&why);
                 because!(Errno::OPNOTSUPP, "{why}")

@@ -28,6 +28,8 @@ const NEAR: usize = 64 << 20;
 pub struct Policy {
     allowed: Verdict<()>,
     pub is_eager: bool,
+    /// Whether a vhost-user back end has been told where adopted pages are.
+    pub has_back_end: bool,
     /// What the two pauses cost, going by the last.
     overhead: u64,
     /// How much may yet be spent ahead of the heat, so that short runs get their full speed too.
@@ -42,6 +44,10 @@ impl Policy {
         Policy {
             allowed,
             is_eager: adopt == Adopt::Always,
+            has_back_end: matches!(
+                crate::options::virtio(),
+                Some(softhca_driver::Place::Socket(_))
+            ),
             overhead: 1_000_000,
             credit: 10_000_000,
         }

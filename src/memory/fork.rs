@@ -140,7 +140,10 @@ extern "C" fn prepare() {
     {
         forking._signals = Some(signals::block());
         let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
-            forking.keys = state.unadopt();
+            // A back end would go on using the pages that they had.
+            if !state.policy.has_back_end {
+                forking.keys = state.unadopt();
+            }
             state.give_back(Urgency::Now);
             forking.snapshots = state.snapshots();
         }));

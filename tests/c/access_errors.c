@@ -4,7 +4,7 @@
 #include "support/host.h"
 #include "support/test.h"
 
-MODES(each_mode);
+MODES(each_mode, virtio);
 
 #define SIZE (64 * KIB)
 #define WORD sizeof(uint64_t)
@@ -234,7 +234,7 @@ TEST_EACH_API(atomic_with_a_bad_local_region_still_happens)
 }
 
 /* A message that needs a receive waits for one before its key is looked at. */
-TEST_EACH_API(bad_key_without_a_receive_is_not_ready)
+TEST_EACH_API(bad_key_without_a_receive_is_not_ready, each_mode)
 {
 	const enum ibv_wr_opcode opcodes[] = { IBV_WR_RDMA_WRITE_WITH_IMM, IBV_WR_SEND_WITH_INV };
 	struct endpoint *ep =
@@ -305,7 +305,7 @@ TEST_EACH_API(receive_one_byte_short)
 }
 
 /* The second total is 0 in 32 bits. The memory is never touched, so it costs nothing. */
-TEST_EACH_API(message_above_the_maximum)
+TEST_EACH_API(message_above_the_maximum, each_mode)
 {
 	const size_t gib = 1024 * MIB;
 	struct endpoint *ep = connect_pair(OPTIONS(.max_sge = 8));

@@ -12,7 +12,7 @@ static void expect_qp_event(struct endpoint *ep, enum ibv_event_type type)
 	EXPECT_NO_ASYNC_EVENT(ep->context);
 }
 
-TEST(responder_hears_of_bad_requests, each_mode)
+TEST(responder_hears_of_bad_requests, each_mode, virtio)
 {
 	struct endpoint *ep = with_remote(OPTIONS());
 	uint64_t addr = (uintptr_t)ep->buffer.data;
@@ -28,7 +28,7 @@ TEST(responder_hears_of_bad_requests, each_mode)
 	CHECK_EQ(qp_state(ep->qp), IBV_QPS_ERR);
 }
 
-TEST(first_message_in_rtr_establishes, each_mode)
+TEST(first_message_in_rtr_establishes, each_mode, virtio)
 {
 	static const enum ibv_qp_state states[] = { IBV_QPS_RESET, IBV_QPS_INIT, IBV_QPS_RTR };
 	static const enum ibv_qp_type types[] = { IBV_QPT_RC, IBV_QPT_UC };
@@ -47,7 +47,7 @@ TEST(first_message_in_rtr_establishes, each_mode)
 	}
 }
 
-TEST(descriptor_can_be_non_blocking)
+TEST(descriptor_can_be_non_blocking, once, virtio)
 {
 	struct ibv_context *context = open_device();
 	struct ibv_async_event event;
@@ -186,7 +186,7 @@ TEST(destroy_purges_unread_events)
 	}
 }
 
-TEST(destroy_cq_waits_for_completion_event_acks)
+TEST(destroy_cq_waits_for_completion_event_acks, once, virtio)
 {
 	struct endpoint *base = endpoint_open(OPTIONS(.channel = true));
 	struct destruction destruction = { destroy_cq, flush_into_cq(base, 1, base->channel->fd) };

@@ -1,7 +1,7 @@
 /* Compare-and-swap and fetch-and-add. */
 #include "support/test.h"
 
-MODES(each_mode);
+MODES(each_mode, virtio);
 
 #define WORD sizeof(uint64_t)
 #define MISALIGN 64
@@ -66,7 +66,7 @@ TEST_EACH_API(return_the_old_value)
 }
 
 /* More are outstanding than max_rd_atomic allows on the wire. */
-TEST_EACH_API(pipelined_in_order, each_mode, lossy)
+TEST_EACH_API(pipelined_in_order, each_mode, lossy, virtio)
 {
 	enum { COUNT = 60 };
 	struct endpoint *ep = connect_pair(OPTIONS());

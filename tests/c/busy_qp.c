@@ -239,7 +239,7 @@ TEST(deregistering_fences_a_busy_sender)
 	}
 }
 
-TEST(a_second_thread_fences_the_busy_one)
+TEST(a_second_thread_fences_the_busy_one, once, virtio)
 {
 	struct endpoint *ep = connect_pair(OPTIONS());
 	pthread_t busy;

@@ -9,7 +9,7 @@
 #include "support/test.h"
 #include "support/usage.h"
 
-MODES(each_mode);
+MODES(each_mode, virtio);
 
 /* Returns on both sides once the target's receive is complete. */
 static void deliver(struct endpoint *ep, uint64_t id, unsigned int flags)
@@ -117,7 +117,7 @@ TEST_EACH_API(no_wakeup_is_lost)
 	}
 }
 
-TEST(descriptors_can_be_nonblocking, once)
+TEST(descriptors_can_be_nonblocking, once, virtio)
 {
 	struct endpoint *ep = endpoint_open(OPTIONS(.channel = true));
 	struct ibv_async_event event;
@@ -182,7 +182,7 @@ static void use_a_channel(struct ibv_context *context)
 	CHECK_OK(ibv_destroy_comp_channel(channel));
 }
 
-TEST(a_channel_is_quiet_without_a_cq_and_leaves_nothing_behind, once)
+TEST(a_channel_is_quiet_without_a_cq_and_leaves_nothing_behind, once, virtio)
 {
 	struct ibv_context *context = open_device();
 	struct usage own = usage_of(getpid()), service = usage_of(service_pid());
@@ -203,7 +203,7 @@ static void do_nothing(int signal)
 }
 
 /* qperf ends its tests this way. */
-TEST(a_signal_interrupts_the_wait, once)
+TEST(a_signal_interrupts_the_wait, once, virtio)
 {
 	struct endpoint *ep = endpoint_open(OPTIONS(.channel = true));
 	const struct itimerval every_10_ms = { { 0, 10000 }, { 0, 10000 } };

@@ -168,12 +168,12 @@ static void check_purge(bool by_reset)
 	EXPECT_NO_WC(base->recv_cq);
 }
 
-TEST_EACH_API(destroying_a_qp_purges_its_completions)
+TEST_EACH_API(destroying_a_qp_purges_its_completions, each_mode, virtio)
 {
 	check_purge(false);
 }
 
-TEST(resetting_a_qp_purges_its_completions, once)
+TEST(resetting_a_qp_purges_its_completions, once, virtio)
 {
 	check_purge(true);
 }

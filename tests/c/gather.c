@@ -1,7 +1,7 @@
 /* Scatter/gather lists and inline data. */
 #include "support/test.h"
 
-MODES(each_mode);
+MODES(each_mode, virtio);
 
 #define PIECES 3
 #define TOTAL 108

@@ -7,6 +7,8 @@
 #include "support/remote.h"
 #include "support/usage.h"
 
+MODES(once, virtio);
+
 static struct endpoint *ep;
 static pthread_t main_thread;
 static int report[2];

@@ -3,6 +3,8 @@
 
 #include "support/test.h"
 
+MODES(once, virtio);
+
 static uint8_t *map_pages(size_t count)
 {
 	size_t size = count * getpagesize();
@@ -12,7 +14,7 @@ static uint8_t *map_pages(size_t count)
 	return pages;
 }
 
-TEST_EACH_API(objects_in_use_are_busy, each_mode)
+TEST_EACH_API(objects_in_use_are_busy, each_mode, virtio)
 {
 	struct endpoint *ep = connect_pair(OPTIONS(.channel = true));
 

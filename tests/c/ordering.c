@@ -295,7 +295,7 @@ TEST(order_holds_at_the_advertised_size, mapped, copied, udp)
 }
 
 /* Only the last byte of a message is ordered, which is less than this call would promise. */
-TEST(data_in_order_is_not_claimed, once)
+TEST(data_in_order_is_not_claimed, once, virtio)
 {
 	static const enum operation operations[] = { SEND, WRITE, READ };
 	struct endpoint *ep = connect_pair(OPTIONS());

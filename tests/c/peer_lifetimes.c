@@ -5,6 +5,8 @@
 #include "support/pages.h"
 #include "support/remote.h"
 
+MODES(once, virtio);
+
 #define CLIENTS 100
 
 /* What a device may keep for the latest few clients. */

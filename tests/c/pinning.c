@@ -7,12 +7,12 @@
 #include "support/bystanders.h"
 #include "support/remote.h"
 
-MODES(each_mode);
+MODES(each_mode, virtio);
 
 #define SIZE (64 * KIB)
 #define NEXT_OWNER 7
 
-TEST(registration_faults_pages_in, once)
+TEST(registration_faults_pages_in, once, virtio)
 {
 	struct endpoint *ep = endpoint_open(OPTIONS());
 	uint8_t *memory = map_pages(NULL, MIB);
@@ -161,7 +161,7 @@ TEST(a_freed_block_serves_on)
 	}
 }
 
-TEST(a_detached_segment_serves_on)
+TEST(a_detached_segment_serves_on, each_mode)
 {
 	struct endpoint *ep = with_remote(OPTIONS());
 	int id = shmget(IPC_PRIVATE, SIZE, 0600);
@@ -231,7 +231,7 @@ TEST_EACH_API(a_waiting_send_carries_the_old_pages)
 	}
 }
 
-TEST(protected_pages_serve_on, once, mapped, packets, udp)
+TEST(protected_pages_serve_on, once, mapped, packets, udp, virtio)
 {
 	static const int protections[] = { PROT_READ, PROT_NONE };
 	struct endpoint *ep = with_remote(OPTIONS());
@@ -251,7 +251,7 @@ TEST(protected_pages_serve_on, once, mapped, packets, udp)
 }
 
 /* Locked pages are never adopted, so they cannot have a second protection. */
-TEST(protected_pages_that_cannot_be_kept_fail_requests_until_they_are_opened)
+TEST(protected_pages_that_cannot_be_kept_fail_requests_until_they_are_opened, each_mode)
 {
 	struct endpoint *ep = with_remote(OPTIONS());
 	uint8_t *memory = map_pattern(SIZE, 1);
@@ -308,7 +308,7 @@ TEST(unmapping_under_traffic_loses_nothing)
 	}
 }
 
-TEST(kept_pages_are_freed_with_their_region, once, mapped)
+TEST(kept_pages_are_freed_with_their_region, once, mapped, virtio)
 {
 	struct endpoint *ep = endpoint_open(OPTIONS());
 	size_t mappings = 0;

@@ -12,7 +12,7 @@ MODES(each_mode);
 
 static struct ibv_poll_cq_attr no_options;
 
-TEST(bad_attributes_are_refused, once)
+TEST(bad_attributes_are_refused, once, virtio)
 {
 	struct ibv_context *context = open_device();
 	int vectors = context->num_comp_vectors;
@@ -53,7 +53,7 @@ static struct endpoint *with_completions(int count)
 	return ep;
 }
 
-TEST(no_phantom_entry)
+TEST(no_phantom_entry, each_mode, virtio)
 {
 	struct endpoint *ep;
 	struct ibv_cq_ex *cq;
@@ -101,7 +101,7 @@ TEST(a_batch_takes_only_what_it_visited)
 #define MESSAGES 20
 
 /* Receives from three processes and the sends back to them all complete on one CQ. */
-TEST_EACH_API(one_cq_for_many_qps)
+TEST_EACH_API(one_cq_for_many_qps, each_mode, virtio)
 {
 	uint64_t next[SENDERS][2] = {};
 	struct ibv_qp *qps[SENDERS];
@@ -217,7 +217,7 @@ static void flush_receives(struct endpoint *ep, uint64_t id, int count)
 	move_qp(ep, IBV_QPS_ERR);
 }
 
-TEST_EACH_API(entries_of_an_ended_qp_vanish_and_free_their_room, once)
+TEST_EACH_API(entries_of_an_ended_qp_vanish_and_free_their_room, once, virtio)
 {
 	struct endpoint *ep = endpoint_open(OPTIONS(.depth = 16));
 	struct endpoint *other = endpoint_on_srq(ep, NULL);

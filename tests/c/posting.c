@@ -1,7 +1,7 @@
 /* What a post accepts and refuses, queue capacity, batches and selective signalling. */
 #include "support/test.h"
 
-MODES(each_mode);
+MODES(each_mode, virtio);
 
 #define DEPTH 8
 
@@ -61,7 +61,7 @@ TEST_EACH_API(too_many_sges_are_refused)
 	expect_nothing_was_posted(ep);
 }
 
-TEST(opcode_must_suit_the_qp_type, once)
+TEST(opcode_must_suit_the_qp_type, once, virtio)
 {
 	const struct {
 		enum ibv_qp_type type;
@@ -110,7 +110,7 @@ TEST(send_list_stops_at_the_first_refusal)
 	EXPECT_NO_WC(ep->send_cq);
 }
 
-TEST(receive_list_stops_at_the_first_refusal, once)
+TEST(receive_list_stops_at_the_first_refusal, once, virtio)
 {
 	struct endpoint *ep = endpoint_open(OPTIONS(.depth = DEPTH));
 	struct ibv_recv_wr wrs[DEPTH + 2] = {}, *refused = NULL;
@@ -237,7 +237,7 @@ TEST(both_apis_share_one_queue)
 	}
 }
 
-TEST(unsupported_builders_are_refused, once)
+TEST(unsupported_builders_are_refused, once, virtio)
 {
 	struct ibv_qp_init_attr_ex attr;
 	struct endpoint *ep;

@@ -1,6 +1,8 @@
 /* The QP state table of the InfiniBand specification, and what each state does with work. */
 #include "support/test.h"
 
+MODES(once, virtio);
+
 #define STATES (IBV_QPS_ERR + 1)
 #define ALT_PATH (IBV_QP_ALT_PATH | IBV_QP_PATH_MIG_STATE)
 
@@ -237,7 +239,7 @@ TEST_EACH_API(sending_needs_rts)
 }
 
 /* The sender retries while its peer is in INIT, and gets through once that is in RTR. */
-TEST_EACH_API(receiving_needs_rtr, each_mode)
+TEST_EACH_API(receiving_needs_rtr, each_mode, virtio)
 {
 	struct peer *peer = peer_fork();
 	struct endpoint *ep = endpoint_open(OPTIONS(.timeout = 17));
@@ -285,7 +287,7 @@ static struct endpoint *with_work_outstanding(void)
 	return ep;
 }
 
-TEST_EACH_API(error_state_flushes_once_in_order, each_mode)
+TEST_EACH_API(error_state_flushes_once_in_order, each_mode, virtio)
 {
 	struct endpoint *ep = with_work_outstanding();
 
@@ -309,7 +311,7 @@ TEST_EACH_API(error_state_flushes_once_in_order, each_mode)
 	expect_flushed(ep->recv_cq, ep->qp, 8, 9);
 }
 
-TEST_EACH_API(reset_discards_work_and_the_qp_works_again, each_mode)
+TEST_EACH_API(reset_discards_work_and_the_qp_works_again, each_mode, virtio)
 {
 	struct endpoint *ep = with_work_outstanding();
 

@@ -1,7 +1,7 @@
 /* A peer that has no receive posted, does not answer, or dies. */
 #include "support/test.h"
 
-MODES(each_mode);
+MODES(each_mode, virtio);
 
 /* Time-out code 10 is 4.096 us * 2^10, and RNR timer code 18 is 5.12 ms. */
 #define TIMEOUT_CODE 10

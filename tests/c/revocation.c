@@ -1,7 +1,7 @@
 /* Once a region or QP has been taken away, no peer touches the memory, even in mid-message. */
 #include "support/test.h"
 
-MODES(each_mode);
+MODES(each_mode, virtio);
 
 #define ROUNDS 4
 #define DEPTH 4

@@ -1,7 +1,7 @@
 /* SQD and SQE: the send queue stops while the receive queue carries on. */
 #include "support/remote.h"
 
-MODES(each_mode);
+MODES(each_mode, virtio);
 
 #define LENGTH 100
 

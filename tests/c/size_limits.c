@@ -59,7 +59,7 @@ TEST(one_more_is_refused)
 	CHECK_EQ(ibv_resize_cq(ep->send_cq, max.max_cqe + 1), EINVAL);
 }
 
-TEST(outstanding_reads)
+TEST(outstanding_reads, once, virtio)
 {
 	static const enum ibv_qp_state states[] = { IBV_QPS_RTR, IBV_QPS_RTS };
 	struct ibv_device_attr max = limits();
@@ -166,7 +166,7 @@ TEST(deepest_cq)
 	EXPECT_NO_WC(ep->recv_cq);
 }
 
-TEST_EACH_API(widest_requests, each_mode)
+TEST_EACH_API(widest_requests, each_mode, virtio)
 {
 	const int width = limits().max_sge, piece = 100;
 	struct endpoint *ep = connect_pair(OPTIONS(.max_sge = width, .max_inline = MAX_INLINE));

@@ -1,7 +1,7 @@
 /* SEND, WRITE and READ between two processes put every byte where it belongs, and no other. */
 #include "support/test.h"
 
-MODES(each_mode);
+MODES(each_mode, virtio);
 
 static const enum ibv_wr_opcode opcodes[] = {
 	IBV_WR_SEND,	  IBV_WR_SEND_WITH_IMM, IBV_WR_RDMA_WRITE, IBV_WR_RDMA_WRITE_WITH_IMM,
@@ -99,12 +99,12 @@ static void sizes_around_each_mtu(enum ibv_qp_type type)
 	endpoint_close(ep);
 }
 
-TEST_EACH_API(rc_sizes_around_each_mtu, each_mode, ipv4, ipv6)
+TEST_EACH_API(rc_sizes_around_each_mtu, each_mode, ipv4, ipv6, virtio)
 {
 	sizes_around_each_mtu(IBV_QPT_RC);
 }
 
-TEST_EACH_API(uc_sizes_around_each_mtu, each_mode, ipv4, ipv6)
+TEST_EACH_API(uc_sizes_around_each_mtu, each_mode, ipv4, ipv6, virtio)
 {
 	sizes_around_each_mtu(IBV_QPT_UC);
 }
@@ -118,7 +118,7 @@ TEST(every_short_length)
 		transfer_each_way(ep, length % 9, length);
 }
 
-TEST_EACH_API(several_mib, each_mode, lossy)
+TEST_EACH_API(several_mib, each_mode, lossy, virtio)
 {
 	struct endpoint *ep = connect_pair(OPTIONS(.size = 5 * MIB, .misalign = 77));
 
@@ -247,7 +247,7 @@ TEST_EACH_API(region_with_iova)
 }
 
 /* As when it sits at a breakpoint. Only the same-host engine can do this. */
-TEST_EACH_API(stopped_target, mapped, copied)
+TEST_EACH_API(stopped_target, mapped, copied, virtio)
 {
 	size_t half = 2 * MIB;
 	struct endpoint *ep = connect_pair(OPTIONS(.size = 2 * half, .misalign = 100));
@@ -332,7 +332,7 @@ static size_t stream_message_size(uint64_t id)
 }
 
 /* Both sides send at once, with the queues kept full, so every ring wraps many times. */
-TEST_EACH_API(streams_both_ways, each_mode, lossy)
+TEST_EACH_API(streams_both_ways, each_mode, lossy, virtio)
 {
 	struct endpoint *ep = connect_pair(OPTIONS(.depth = SLOTS));
 	uint64_t posted = 0, sent = 0, received = 0;

@@ -3,7 +3,7 @@
 
 #include "support/test.h"
 
-MODES(each_mode);
+MODES(each_mode, virtio);
 
 #define UD_MTU 4096
 
@@ -54,7 +54,7 @@ static void datagram_sizes(const struct options *options)
 	}
 }
 
-TEST_EACH_API(ud_sizes_up_to_the_mtu, each_mode, ipv4, ipv6)
+TEST_EACH_API(ud_sizes_up_to_the_mtu, each_mode, ipv4, ipv6, virtio)
 {
 	datagram_sizes(OPTIONS(.type = IBV_QPT_UD));
 }

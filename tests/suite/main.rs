@@ -34,3 +34,4 @@ mod status;
 mod survival;
 mod two_hosts;
 mod users;
+mod vhost_user;

@@ -1,8 +1,8 @@
 //! The modes that a C case can name: see `tests/c/support/test.h`. Each takes a program and a case.
 
 use crate::harness::{
-    FRONT_END, Family, INTERFACE, LIBRARIES, LOSS_PERCENT, MODES, Network, Sandbox, cache_dir, flags_of,
-    run_apart, run_case, skip, wait_until,
+    FRONT_END, Family, INTERFACE, LIBRARIES, LOSS_PERCENT, MODES, Network, Sandbox, cache_dir,
+    flags_of, run_apart, run_case, skip, wait_until,
 };
 
 /// With no flags.

@@ -36,7 +36,7 @@ fn text(sandbox: &Sandbox) -> String {
     sandbox.command("softhca").arg("status").succeeds().stdout
 }
 
-fn report(sandbox: &Sandbox) -> Value {
+pub fn report(sandbox: &Sandbox) -> Value {
     let output = sandbox.command("softhca").args(["status", "--json"]).succeeds();
     serde_json::from_str(&output.stdout).unwrap()
 }
@@ -47,7 +47,7 @@ fn find(list: &Value, field: &str, wanted: u32) -> Value {
     found.unwrap_or_else(|| panic!("no {field} {wanted} in {list}")).clone()
 }
 
-fn signal(pid: u32, signal: i32) {
+pub fn signal(pid: u32, signal: i32) {
     // SAFETY: kill touches no memory.
     assert_eq!(unsafe { libc::kill(pid as i32, signal) }, 0);
 }

@@ -30,8 +30,8 @@ use zerocopy::{FromZeros, IntoBytes};
 
 /// A device that takes longer over anything has failed.
 const PATIENCE: Duration = Duration::from_secs(30);
-const SPINNING: Duration = Duration::from_micros(5);
-const YIELDING: Duration = Duration::from_micros(500);
+/// Then a waiter sleeps. Yielding instead would cost a time slice on a busy core.
+const SPINNING: Duration = Duration::from_micros(20);
 
 pub struct Device {
     pub(crate) transport: Arc<dyn Transport>,
@@ -135,7 +135,6 @@ impl Device {
             match time - *start.get_or_insert(time) {
                 _ if self.has_failed() => return Err(self.fail("")),
                 waited if waited < SPINNING => std::hint::spin_loop(),
-                waited if waited < YIELDING => rustix::thread::sched_yield(),
                 _ if self.transport.is_gone() => return Err(self.fail("its back end has gone")),
                 // This process may have been the one that was stopped.
                 waited if waited > PATIENCE => {

@@ -75,8 +75,8 @@ impl Qp {
         require(qpn < MAX_QP, Errno::PROTO)?;
         device.prepare_ring(send_queue(qpn), MAX_SLOT)?;
         device.prepare_ring(receive_queue(qpn), MAX_SLOT / 2)?;
-        let [sending, receiving] = [send_cq, receive_cq]
-            .map(|cq| cq.local.bind(cq.local.settings.object, None));
+        let [sending, receiving] =
+            [send_cq, receive_cq].map(|cq| cq.local.bind(cq.local.settings.object, None));
         let settings = SqSettings {
             kind,
             qpn: number,

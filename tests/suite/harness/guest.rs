@@ -18,6 +18,15 @@ pub struct Guest<'a> {
 
 /// Boots a guest for `test`, or skips.
 pub fn with_guest(test: impl FnOnce(&Guest)) {
+    boot(false, test)
+}
+
+/// It also has a virtio RDMA device in the host's fabric, and the host's sandbox as /mnt.
+pub fn with_virtio_guest(test: impl FnOnce(&Guest)) {
+    boot(true, test)
+}
+
+fn boot(has_virtio: bool, test: impl FnOnce(&Guest)) {
     let files = cache_dir().with_file_name("soft-roce");
     if !files.join("initramfs").exists() {
         return skip("QEMU and its kernel are missing: run scripts/get-soft-roce");
@@ -28,7 +37,8 @@ pub fn with_guest(test: impl FnOnce(&Guest)) {
     host.configure(&format!("ip link set {INTERFACE} address {HOST_MAC}"));
     host.address_interface(0);
 
-    let guest = Guest { host: &host, qemu: qemu(&host, &files).spawn() };
+    let _back_end = has_virtio.then(|| host.back_end(&["--netdev", INTERFACE]));
+    let guest = Guest { host: &host, qemu: qemu(&host, &files, has_virtio).spawn() };
     let ready = || guest.qemu.stdout().contains("rxe0 is ready");
     holds_within(TIMEOUT, || ready() || !guest.qemu.is_running());
     assert!(ready(), "the guest did not boot");
@@ -37,6 +47,11 @@ pub fn with_guest(test: impl FnOnce(&Guest)) {
     guest
         .run_line(&format!("ip neighbour replace {} lladdr {HOST_MAC} dev eth0", IPV6[0]))
         .succeeds();
+    if has_virtio {
+        guest
+            .run_line("mount -t 9p -o ro,trans=virtio,cache=loose,msize=262144 box /mnt")
+            .succeeds();
+    }
     test(&guest);
 }
 
@@ -68,14 +83,18 @@ impl Guest<'_> {
     }
 }
 
-fn qemu<'a>(host: &'a Sandbox, files: &Path) -> Cmd<'a> {
+fn qemu<'a>(host: &'a Sandbox, files: &Path, has_virtio: bool) -> Cmd<'a> {
     let settings = format!("IPV4={} IPV6={} MTU={MTU}", IPV4[1], IPV6[1]);
     // With no offloads, so that the guest gets the packets that a wire would carry.
     let tap = format!("tap,id=wire,ifname={INTERFACE},script=no,downscript=no,vnet_hdr=off");
 
-    host.command(source_dir().join("tests/soft_roce/boot"))
+    let script = |name| host.command(source_dir().join("tests/soft_roce").join(name));
+    let share = ["-virtfs", "local,path=.,mount_tag=box,security_model=none,readonly=on"];
+
+    (if has_virtio { script("with-virtio").arg("rdma.sock") } else { script("boot") })
         .arg(files)
         .args([&settings, "-netdev", &tap])
+        .args(share.iter().filter(|_| has_virtio))
         .timeout(LIFETIME)
         // The checkout may be closed to other users.
         .keep_user()

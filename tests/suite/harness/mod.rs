@@ -25,7 +25,7 @@ pub use build::{cache_dir, product_dir};
 pub use cases::{LIBRARIES, MODES, flags_of, run_case};
 pub use checker::Checker;
 pub use command::Cmd;
-pub use guest::{Guest, with_guest};
+pub use guest::{Guest, with_guest, with_virtio_guest};
 pub use network::{Family, INTERFACE, IPV4, IPV6, LOSS_PERCENT, Network};
 pub use pair::{Port, both_succeed, run_pair, run_pair_at};
 pub use process::{Output, Process, is_alive};
