@@ -190,7 +190,7 @@ pub unsafe fn get<'a, T: VerbsObject>(public: *mut T::Public) -> Result<&'a T> {
     // SAFETY: the caller's promise.
     unsafe {
         peek(public).ok_or_else(|| {
-            let born = public.cast::<Object<T>>().as_ref().map(|object| object.born);
+            let born = (!public.is_null()).then(|| (*public.cast::<Object<T>>()).born);
             unusable(born.map(|born| born.wrapping_sub(tag::<T>())), public.addr(), T::ENDING.0)
         })
     }

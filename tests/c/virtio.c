@@ -78,6 +78,29 @@ TEST(a_large_region_carries_data)
 	buffer_destroy(&large);
 }
 
+/* Its flush uses up the device's arming, and is then dropped with the QP. */
+TEST(a_destroyed_qp_leaves_its_cq_armed)
+{
+	struct endpoint *ep = with_remote(OPTIONS(.channel = true));
+
+	for (int round = 0; round < 50; round++) {
+		struct endpoint other = *ep;
+		struct ibv_wc wc;
+
+		other.qp = create_qp(ep);
+		move_qp(&other, IBV_QPS_INIT);
+		post_recv(&other, 1, 0, KIB);
+		post_recv(ep, 2, 0, KIB);
+		CHECK_OK(ibv_req_notify_cq(ep->recv_cq, 0));
+		move_qp(&other, IBV_QPS_ERR);
+		CHECK_OK(ibv_destroy_qp(other.qp));
+		REMOTE_SENDS(ep, 8, round);
+		EXPECT_CQ_EVENT(ep->recv_cq);
+		wc = WAIT_WC(ep->recv_cq);
+		CHECK_EQ(wc.wr_id, 2);
+	}
+}
+
 TEST(the_port_follows_the_back_ends)
 {
 	struct endpoint *ep = endpoint_open(OPTIONS());
@@ -109,12 +132,19 @@ TEST(fails_with_its_back_end, elsewhere)
 
 	ep->remote = endpoint_address(ep);
 	bring_up(ep);
+	/* The last receive takes the place that the first has left. */
+	post_recv(ep, 0, 0, KIB);
 	post_recv(ep, 1, 0, KIB);
+	post_op(ep, IBV_WR_SEND, 0, KIB, 8);
+	EXPECT_SUCCESS(ep->recv_cq, 0);
+	EXPECT_SUCCESS(ep->send_cq, 0);
+	post_recv(ep, 3, 0, KIB);
 	CHECK_OK(ibv_req_notify_cq(ep->recv_cq, 0));
 	announce();
 	EXPECT_ASYNC_EVENT(ep->context, IBV_EVENT_DEVICE_FATAL);
 	EXPECT_CQ_EVENT(ep->recv_cq);
 	EXPECT_WC(ep->recv_cq, 1, IBV_WC_WR_FLUSH_ERR);
+	EXPECT_WC(ep->recv_cq, 3, IBV_WC_WR_FLUSH_ERR);
 	post_op(ep, IBV_WR_SEND, 2, 0, 8);
 	EXPECT_WC(ep->send_cq, 2, IBV_WC_WR_FLUSH_ERR);
 	CHECK_REFUSED(ibv_alloc_pd(ep->context), EIO);

@@ -37,7 +37,11 @@ fn text(sandbox: &Sandbox) -> String {
 }
 
 pub fn report(sandbox: &Sandbox) -> Value {
-    let output = sandbox.command("softhca").args(["status", "--json"]).succeeds();
+    report_with(sandbox, &[])
+}
+
+pub fn report_with(sandbox: &Sandbox, flags: &[&str]) -> Value {
+    let output = sandbox.command("softhca").args(["status", "--json"]).args(flags).succeeds();
     serde_json::from_str(&output.stdout).unwrap()
 }
 

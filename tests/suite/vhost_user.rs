@@ -1,10 +1,10 @@
 //! `softhca vhost-user`, with the provider as its front end and as a guest's driver.
 
 use crate::harness::{
-    FRONT_END, Guest, IPV4, LIBRARIES, Port, Process, Sandbox, check_reports, is_alive, run_pair,
-    run_pair_at, wait_until, with_virtio_guest,
+    FRONT_END, Guest, INTERFACE, IPV4, LIBRARIES, Port, Process, Sandbox, check_reports, is_alive,
+    run_pair, run_pair_at, wait_until, with_virtio_guest,
 };
-use crate::status::{report, signal};
+use crate::status::{report, report_with, signal};
 use std::fs;
 use std::time::Duration;
 
@@ -159,6 +159,8 @@ fn flags_in_the_wrong_place_are_refused() {
     for flag in ["--wire", "--addr=127.0.0.2", "--fault=drop=0.1", "--efa"] {
         refuses(&[FRONT_END[0], flag], "the back end carries the traffic");
     }
+    let late = sandbox.run_line("env SOFTHCA_VHOST_USER=rdma.sock ibv_devinfo").output();
+    late.stderr_has("it must be chosen before `softhca run`");
     refuses(&[FRONT_END[0], "--expect-traffic"], "the back end has the counters");
 }
 
@@ -168,6 +170,8 @@ fn a_guest_under_qemu_reaches_the_host_and_the_wire() {
     with_virtio_guest(|guest| {
         let prefix = "/mnt/bin/softhca run --pci 00:05.0 --";
         let inside = |line: &str| guest.run_line(&format!("{prefix} {line} -d softhca0"));
+        let status = || report_with(guest.host, &["--netdev", INTERFACE]);
+        let packets = || status()["counters"]["packets_sent"].as_u64().unwrap();
         let on_host = |line: &str| guest.host.run_line(line);
         for line in [PROGRAMS[6].0, PROGRAMS[4].0, "ib_atomic_bw -F -n 20"] {
             check_reports(run_pair_at(on_host(line), inside(line), IPV4[0]));
@@ -194,10 +198,10 @@ fn a_guest_under_qemu_reaches_the_host_and_the_wire() {
             let (theirs, ours) = shells(sum(0, "/tmp/buffer"), sum(1, "buffer"));
             assert_eq!(theirs, ours, "{program}");
         }
-        assert_eq!(counter(guest.host, "packets_sent"), 0);
+        assert_eq!(packets(), 0);
 
         // A process that is killed resets the device, and the next can have it.
-        let members = || report(guest.host)["processes"].to_string();
+        let members = || status()["processes"].to_string();
         let holder = format!("{prefix} ibv_rc_pingpong -d softhca0 >/dev/null 2>&1 & echo $!");
         let holder = guest.run("sh").args(["-c", &holder]).succeeds().stdout;
         wait_until("it has a region", || members().contains("a guest's memory"));
@@ -209,6 +213,6 @@ fn a_guest_under_qemu_reaches_the_host_and_the_wire() {
         let line = "ibv_rc_pingpong -c -e -n 10 -g";
         let soft_roce = guest.run_line(&format!("{line} {} -d rxe0", Guest::GIDS[0]));
         check_reports(guest.serve(soft_roce, inside(&format!("{line} 0"))));
-        assert!(counter(guest.host, "packets_sent") > 0);
+        assert!(packets() > 0);
     });
 }

@@ -2,7 +2,9 @@
 
 use crate::RunOptions;
 use anyhow::{Context, Result, bail, ensure};
-use softhca_control::fabric::{PCI_DEVICES, PCI_VARIABLE, VHOST_USER_VARIABLE, short_hash};
+use softhca_control::fabric::{
+    MIRROR_PREFIX, PCI_DEVICES, PCI_VARIABLE, VHOST_USER_VARIABLE, short_hash,
+};
 use std::ffi::OsString;
 use std::fs;
 use std::os::unix::fs::FileTypeExt;
@@ -102,7 +104,7 @@ impl Driver {
             "the back end carries the traffic, so give --netdev, --addr, --wire, --capture and \
              faults other than call= to `softhca vhost-user`; it has no --efa"
         );
-        options.fabric.fabric = format!("virtio-{:016x}", short_hash(&chosen.1));
+        options.fabric.fabric = format!("{MIRROR_PREFIX}{:016x}", short_hash(&chosen.1));
         Ok(vec![chosen])
     }
 }

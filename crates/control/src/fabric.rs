@@ -26,6 +26,8 @@ pub const EFA_VARIABLE: &str = "SOFTHCA_EFA";
 /// virtio driver.
 pub const VHOST_USER_VARIABLE: &str = "SOFTHCA_VHOST_USER";
 pub const PCI_VARIABLE: &str = "SOFTHCA_PCI";
+/// How the name begins of a fabric that stands for such a device.
+pub const MIRROR_PREFIX: &str = "virtio-";
 pub const PCI_DEVICES: &str = "/sys/bus/pci/devices";
 /// The tags of each `--expect-traffic` that a program runs under, with commas between them.
 pub const TAGS_VARIABLE: &str = "SOFTHCA_TRAFFIC_TAGS";

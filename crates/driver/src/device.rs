@@ -23,13 +23,11 @@ use softhca_virtio::work::Completion;
 use softhca_virtio::{CONTROL_QUEUE, MAX_CQ, MAX_QP, ModifyQp, PAGE, QUEUES, completion_queue};
 use std::io;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 use zerocopy::{FromZeros, IntoBytes};
 
-/// A device that takes longer over anything has failed.
-const PATIENCE: Duration = Duration::from_secs(30);
 /// Then a waiter sleeps. Yielding instead would cost a time slice on a busy core.
 const SPINNING: Duration = Duration::from_micros(20);
 
@@ -41,6 +39,8 @@ pub struct Device {
     /// Each is made at its first use, and outlives the objects that have it.
     rings: Vec<OnceLock<Mutex<SlotRing>>>,
     pub(crate) cqs: Vec<Mutex<Option<Arc<CompletionQueue>>>>,
+    /// A bit for each CQ that has had a completion, which may have used up the device's arming.
+    popped: AtomicU64,
     pub(crate) qps: Vec<Mutex<Option<Arc<Queues>>>>,
     pub(crate) lives: AtomicU32,
     /// An epoll descriptor, which the progress thread watches.
@@ -62,7 +62,7 @@ impl Device {
             let flags = if at == 0 { EventFlags::IN } else { EventFlags::RDHUP };
             epoll::add(&interrupts, fd, EventData::new_u64(0), flags)?;
         }
-        let (lives, port_has_changed, has_failed, is_flushed) = Default::default();
+        let (popped, lives, port_has_changed, has_failed, is_flushed) = Default::default();
         let mut device = Device {
             control: Mutex::new(Control::new(&*transport)?),
             transport,
@@ -71,6 +71,7 @@ impl Device {
             rings: (0..QUEUES).map(|_| OnceLock::new()).collect(),
             cqs: (0..MAX_CQ).map(|_| Mutex::default()).collect(),
             qps: (0..MAX_QP).map(|_| Mutex::default()).collect(),
+            popped,
             lives,
             interrupts,
             port_has_changed,
@@ -86,11 +87,18 @@ impl Device {
         device.config.max_mr_size = device.config.max_mr_size.min((most_pages as u64 - 1) * PAGE);
         // The next command publishes it.
         device.control.get_mut().listen();
-        device.mirror()?;
+        device.mirror().map_err(|errno| match errno {
+            Errno::PERM => {
+                io::Error::other("it must be chosen before `softhca run` or `softhca env`")
+            }
+            other => other.into(),
+        })?;
         let device = Arc::new(device);
         let weak = Arc::downgrade(&device);
         let on_interrupt = move || weak.upgrade().iter().for_each(|device| device.on_interrupt());
         device.hca.watch(device.interrupts.as_fd(), Box::new(on_interrupt))?;
+        // For what has happened meanwhile.
+        device.hca.wake();
         Ok(device)
     }
 
@@ -137,7 +145,7 @@ impl Device {
                 waited if waited < SPINNING => std::hint::spin_loop(),
                 _ if self.transport.is_gone() => return Err(self.fail("its back end has gone")),
                 // This process may have been the one that was stopped.
-                waited if waited > PATIENCE => {
+                waited if waited > self.transport.patience() => {
                     sleep(Duration::from_secs(1));
                     return if is_done() { Ok(()) } else { Err(self.fail("it does not answer")) };
                 }
@@ -226,10 +234,7 @@ impl Device {
     fn on_event(&self, Event { kind, handle }: Event) -> Option<()> {
         match kind {
             IBV_EVENT_DEVICE_FATAL => _ = self.fail("its back end says so, and has logged why"),
-            IBV_EVENT_CQ_ERR => {
-                let cq = self.cqs.get(handle as usize)?.lock();
-                cq.as_ref().filter(|cq| !cq.has_overrun())?.settings.async_events.raise(kind)
-            }
+            IBV_EVENT_CQ_ERR => self.cqs.get(handle as usize)?.lock().as_ref()?.overrun(),
             IBV_EVENT_QP_FATAL..=IBV_EVENT_SQ_DRAINED => {
                 let place = self.qps.get(handle as usize)?.lock();
                 let qp = place.as_ref()?;
@@ -255,14 +260,36 @@ impl Device {
             }
             self.take_answers(&mut self.control.lock());
         }
-        (0..MAX_CQ).for_each(|cqn| self.pump(cqn));
+        self.pump_all();
+        self.renew_armings();
         if self.port_has_changed.swap(false, SeqCst) {
             let _ = self.mirror();
         }
         if self.has_failed() && !self.is_flushed.swap(true, SeqCst) {
+            self.pump_all();
             self.qps.iter().for_each(|place| place.lock().iter().for_each(|qp| qp.flush()));
             self.hca.raise_fatal();
         }
+    }
+
+    /// A completion that has disarmed the device need not fire our CQ: its QP may have gone.
+    fn renew_armings(&self) {
+        let popped = self.popped.swap(0, SeqCst);
+        for cqn in (0..MAX_CQ).filter(|cqn| popped >> cqn & 1 != 0) {
+            let arming = self.cqs[cqn as usize].lock().as_ref().and_then(|cq| cq.arming());
+            arming.into_iter().for_each(|solicited_only| self.arm(cqn, solicited_only));
+        }
+    }
+
+    /// Our own CQ must be armed first, or an interrupt could find it disarmed.
+    pub(crate) fn arm(&self, cqn: u32, solicited_only: bool) {
+        let flags = if solicited_only { NOTIFY_SOLICITED } else { NOTIFY_ANY };
+        let _ = self.call(&ReqNotifyCq { cqn, flags });
+        self.pump(cqn);
+    }
+
+    pub(crate) fn pump_all(&self) {
+        (0..MAX_CQ).for_each(|cqn| self.pump(cqn));
     }
 
     /// Readies the ring of a new object's queue.
@@ -307,6 +334,9 @@ impl Device {
             }
         }
         if count > 0 {
+            if self.popped.load(SeqCst) >> cqn & 1 == 0 {
+                self.popped.fetch_or(1 << cqn, SeqCst);
+            }
             self.publish(&ring.ring);
         }
         drop(ring);

@@ -144,12 +144,9 @@ impl Cq {
 
     pub fn arm(&self, solicited_only: bool) {
         if self.local.settings.channel.is_some() {
-            // Ours first: an interrupt that found it disarmed would use up the device's arming.
             self.feed();
             self.local.arm(solicited_only);
-            let flags = if solicited_only { NOTIFY_SOLICITED } else { NOTIFY_ANY };
-            let _ = self.device.call(&ReqNotifyCq { cqn: self.handle, flags });
-            self.feed();
+            self.device.arm(self.handle, solicited_only);
         }
     }
 }

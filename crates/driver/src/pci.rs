@@ -10,7 +10,7 @@ use rustix::io::{Errno, pread, pwrite};
 use slab::Slab;
 use softhca_os::descriptor::Descriptor;
 use softhca_os::mapping::Mapping;
-use softhca_os::{page_size, wait_until};
+use softhca_os::{maps, page_size, wait_until};
 use softhca_types::{Result, because, demand, require};
 use softhca_virtio::{F_VERSION_1, PAGE, QUEUES};
 use std::fs::File;
@@ -147,12 +147,21 @@ impl Pins {
     }
 
     fn locate(&self, range: Range<usize>) -> Result<Vec<u64>> {
+        const PRESENT: u64 = 1 << 63;
         const FRAME: u64 = (1 << 55) - 1;
         let (page, small) = (page_size(), PAGE as usize);
         let first = range.start / page;
         let mut entries = vec![0u64; range.end.div_ceil(page) - first];
-        let read = pread(&self.pagemap, entries.as_mut_bytes(), 8 * first as u64)?;
-        require(read == size_of_val(&*entries), Errno::FAULT)?;
+        // The kernel may unmap a pinned page for a while, as it tries to move or reclaim it.
+        let are_present = wait_until(Duration::from_secs(1), || {
+            let read = pread(&self.pagemap, entries.as_mut_bytes(), 8 * first as u64);
+            let is_whole = read == Ok(size_of_val(&*entries));
+            is_whole && entries.iter().all(|entry| entry & PRESENT != 0) || {
+                let _ = maps::fault_in(range.clone(), true);
+                false
+            }
+        });
+        require(are_present, Errno::FAULT)?;
         let are_shown = entries.iter().all(|entry| entry & FRAME != 0);
         demand!(are_shown, Errno::PERM, "only root is told physical addresses")?;
         let locate =
@@ -224,7 +233,9 @@ impl Pci {
         common.write(DRIVER_FEATURE, (F_VERSION_1 >> 32) as u32);
         common.write(STATUS, FOUND | FEATURES_OK);
         let queues = usize::from(common.read::<u16>(NUM_QUEUES));
-        if queues != QUEUES || common.read::<u8>(STATUS) & FEATURES_OK == 0 {
+        if common.read::<u8>(STATUS) & FEATURES_OK == 0 {
+            return Err(Error::other("it does not accept virtio 1.0"));
+        } else if queues != QUEUES {
             return Err(Error::other(format!("it has {queues} queues, and needs {QUEUES}")));
         }
         for queue in 0..QUEUES {
@@ -290,6 +301,11 @@ impl Transport for Pci {
 
     fn is_gone(&self) -> bool {
         self.common.read::<u8>(STATUS) != FOUND | FEATURES_OK | DRIVER_OK
+    }
+
+    /// QEMU does not tell the guest that a back end has died.
+    fn patience(&self) -> Duration {
+        Duration::from_secs(30)
     }
 
     fn stop(&self) {

@@ -189,6 +189,7 @@ impl Qp {
     #[inline]
     fn flush_if_failed(&self) {
         if self.device().has_failed() {
+            self.device().pump_all();
             self.queues.flush();
         }
     }
@@ -232,8 +233,8 @@ impl Qp {
                     max_recv_sge,
                 ));
             }
+            let number = receives.insert((*received, wr_id)) as u32;
             *received = received.wrapping_add(1);
-            let number = receives.insert(wr_id) as u32;
             let wr_id = Cookie { life: *life, is_receive: true, number }.pack();
             let entry = ReceiveEntry { qpn: queues.handle, num_sge: list.len() as u32, wr_id };
             if has_room {

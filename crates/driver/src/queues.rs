@@ -42,8 +42,8 @@ pub struct Outstanding {
     pub sends: SqConsumer,
     /// The first that the device has not been given.
     pub next_send: u32,
-    /// Their `wr_id`s.
-    pub receives: Slab<u64>,
+    /// Each one's `wr_id`, after what `received` was when it was posted.
+    pub receives: Slab<(u32, u64)>,
     /// How many places of the receive queue have ever been taken.
     pub received: u32,
 }
@@ -80,8 +80,8 @@ impl Queues {
             self.state.store(QpState::Error as u8, Relaxed);
         }
         if is_receive {
-            let wr_id = outstanding.receives.try_remove(number as usize);
-            wr_id.into_iter().for_each(|wr_id| self.end_receive(wr_id, cqe));
+            let receive = outstanding.receives.try_remove(number as usize);
+            receive.into_iter().for_each(|(_, wr_id)| self.end_receive(wr_id, cqe));
         } else if outstanding.sends.get(number).is_some() {
             // Those before it were not signalled.
             while outstanding.sends.oldest() != number {
@@ -91,13 +91,17 @@ impl Queues {
         }
     }
 
-    /// For a device that has failed.
+    /// For a device that has failed, once its last completions have been taken.
     pub fn flush(&self) {
         self.state.store(QpState::Error as u8, Relaxed);
-        let Outstanding { sends, next_send, receives, .. } = &mut *self.outstanding.lock();
+        let Outstanding { life, sends, next_send, receives, received } =
+            &mut *self.outstanding.lock();
         sends.flush();
-        *next_send = sends.oldest();
+        // No completion has this life.
+        (*life, *next_send) = (u32::MAX, sends.oldest());
         let flushed = Cqe::of_failed_receive(IBV_WC_WR_FLUSH_ERR);
-        receives.drain().for_each(|wr_id| self.end_receive(wr_id, flushed));
+        let mut left: Vec<_> = receives.drain().collect();
+        left.sort_unstable_by_key(|receive| std::cmp::Reverse(received.wrapping_sub(receive.0)));
+        left.into_iter().for_each(|(_, wr_id)| self.end_receive(wr_id, flushed));
     }
 }

@@ -14,7 +14,7 @@ use rustix::io::Errno;
 use rustix::net::{Shutdown, shutdown};
 use softhca_os::descriptor::Descriptor;
 use softhca_os::mapping::Mapping;
-use softhca_types::{Result, because};
+use softhca_types::{Result, because, demand};
 use softhca_virtio::{CONTROL_QUEUE, F_VERSION_1, PAGE, QUEUES, send_queue};
 use std::collections::hash_map::Entry;
 use std::io;
@@ -34,7 +34,8 @@ const ARENA_LEN: usize = COMMANDS + (17 << 20);
 const ARENA: u64 = 1 << 58;
 /// It divides the size of any segment.
 const WINDOW: u64 = softhca_shm::MIN_SIZE;
-const PATIENCE: Duration = Duration::from_secs(30);
+/// The back end has room for 4,096 regions, of which the arena is one.
+const MAX_WINDOWS: usize = 4095;
 
 pub struct Socket {
     arena: Arc<Arena>,
@@ -65,7 +66,7 @@ fn region(file: BorrowedFd, addr: u64, offset: u64, len: u64) -> VhostUserMemory
 impl Socket {
     pub fn connect(path: &Path) -> io::Result<Socket> {
         let stream = UnixStream::connect(path)?;
-        stream.set_read_timeout(Some(PATIENCE))?;
+
         let file = memfd_create("softhca-virtqueues", MemfdFlags::CLOEXEC)?;
         ftruncate(&file, ARENA_LEN as u64)?;
         let new_event = || eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
@@ -139,10 +140,11 @@ impl Drop for Hold {
             if let Entry::Occupied(mut users) = windows.entry(start) {
                 *users.get_mut() -= 1;
                 if *users.get() == 0 {
-                    users.remove();
                     // The descriptor is not sent, but must look like one.
                     let window = region(self.0.socket.as_fd(), start, start, WINDOW);
-                    let _ = self.0.change_memory(|front| front.remove_mem_region(&window));
+                    if self.0.change_memory(|front| front.remove_mem_region(&window)).is_ok() {
+                        users.remove();
+                    }
                 }
             }
         }
@@ -172,6 +174,8 @@ impl Transport for Socket {
                 let (mut windows, window) =
                     (self.windows.lock(), region(file, start, start, WINDOW));
                 if !windows.contains_key(&start) {
+                    let has_room = windows.len() < MAX_WINDOWS;
+                    demand!(has_room, Errno::NOMEM, "the back end can map no more memory")?;
                     self.change_memory(|front| front.add_mem_region(&window).map(drop))?;
                 }
                 *windows.entry(start).or_default() += 1;
@@ -199,7 +203,11 @@ impl Transport for Socket {
         is_ready || [&self.socket, &self.kick, &self.call].iter().any(|fd| fd.is_lost())
     }
 
-    /// The back end may go on for a moment, but only in files that the program no longer uses.
+    /// A back end that is only stopped could still use the program's memory, so it is waited for.
+    fn patience(&self) -> Duration {
+        Duration::MAX
+    }
+
     fn stop(&self) {
         let _ = shutdown(&self.socket, Shutdown::Both);
     }

@@ -56,6 +56,9 @@ pub trait Transport: Send + Sync {
 
     fn is_gone(&self) -> bool;
 
+    /// After how long without an answer the device counts as gone.
+    fn patience(&self) -> std::time::Duration;
+
     /// The device lets go of all memory.
     fn stop(&self);
 }

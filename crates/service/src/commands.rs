@@ -189,6 +189,8 @@ impl Handle for LimitMtu {
 
 impl Handle for MirrorDevice {
     fn handle(self, call: &mut Call) -> Result<()> {
+        let name = call.fabric.dir.file_name().unwrap_or_default().to_string_lossy();
+        require(name.starts_with(softhca_control::fabric::MIRROR_PREFIX), Errno::PERM)?;
         call.one_or_all_devices(0)?.iter_mut().for_each(|device| device.mirror(&self));
         call.fabric.announce_devices();
         Ok(())

@@ -2,6 +2,7 @@
 
 use super::address_space::{AddressSpace, KeyUse};
 use super::keys::{KeyRecord, Salt};
+use softhca_shm::stats::AccessMode;
 use softhca_types::reason::counted;
 use softhca_types::{Access, Key, Sge};
 use std::fmt;
@@ -77,6 +78,11 @@ impl AddressSpace {
                 .spans(addr, len)
                 .find(|span| span.0.piece.addr == 0 && span.0.piece.start != 0)?;
             let at = lost.piece.start + skip;
+            let context = self.segment.keys.get(Salt::of(&self.segment).index(record.region))?;
+            if context.stats.facts().mode == AccessMode::GUEST {
+                let at = at.wrapping_sub(record.addr).wrapping_add(record.iova);
+                return Some(format!("the guest has no memory at {at:#x}, in {record}"));
+            }
             format!(
                 "the program has freed or unmapped {at:#x}, in {record}, and its pages could not be kept"
             )

@@ -240,6 +240,14 @@ impl CompletionQueue {
         }))
     }
 
+    /// It takes no more entries.
+    #[cold]
+    pub fn overrun(&self) {
+        if !self.overrun.swap(true, Relaxed) {
+            self.settings.async_events.raise(IBV_EVENT_CQ_ERR);
+        }
+    }
+
     pub fn has_overrun(&self) -> bool {
         self.overrun.load(Relaxed)
     }
@@ -311,8 +319,7 @@ impl CompletionQueue {
         self.log.error(format_args!(
             "{qpn}: its CQ of {depth} overran, which fails every QP that uses it"
         ));
-        self.overrun.store(true, Relaxed);
-        self.settings.async_events.raise(IBV_EVENT_CQ_ERR);
+        self.overrun();
         let objects = state.sources.iter().filter_map(|(_, source)| source.object);
         objects.for_each(|object| self.segment.header().interrupt(object));
         self.segment.wake();
@@ -444,6 +451,12 @@ impl CompletionQueue {
         let state = &mut *self.absorb();
         state.rings.arm(if solicited_only { Arming::Solicited } else { Arming::All });
         self.absorb_into(state);
+    }
+
+    /// If it is armed: whether for solicited completions only.
+    pub fn arming(&self) -> Option<bool> {
+        let arming = self.state.lock().rings.arming;
+        (arming != Arming::Off).then_some(arming == Arming::Solicited)
     }
 
     /// Says whether a sender asks for inlining.

@@ -348,7 +348,7 @@ pub struct CqeRings {
     /// With whether each has delivered since the last sweep.
     others: FxHashMap<u8, (Cursor, bool)>,
     empty_polls: u32,
-    arming: Arming,
+    pub arming: Arming,
     /// Set when an entry is passed over, as its sender is placing its payload.
     pub is_held_up: bool,
     _blocks: [Block; 2],
