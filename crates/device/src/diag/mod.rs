@@ -44,7 +44,13 @@ impl Diagnostics {
     /// Prints why a request of QP `qpn` has failed.
     pub(crate) fn explain(&self, qpn: Qpn, wqe: &Wqe, status: u32, why: impl FnOnce() -> String) {
         if self.log.is_on(Level::Error) {
-            let why = if wqe.fault == 0 { why() } else { "--fault asked for it".into() };
+            let why = match wqe.fault {
+                0 => why(),
+                fault if self.faults.requests.iter().any(|one| one.1 == fault) => {
+                    "--fault asked for it".into()
+                }
+                _ => "it stands for an entry that was refused".into(),
+            };
             self.log.error(format_args!("{qpn}: {wqe} failed with {}: {why}", status_name(status)));
         }
     }
