@@ -5,7 +5,7 @@ use crate::guest::{Guest, Host, Pipe};
 use crate::memory::GuestMemory;
 use crate::regions::Registrar;
 use crate::ring::{Broken, Chain, Ring, signal};
-use crate::work::Queues;
+use crate::work::{Queues, rounds_behind};
 use rustix::event::epoll;
 use rustix::fd::OwnedFd;
 use rustix::io::Errno;
@@ -27,6 +27,8 @@ pub struct Device {
     /// Has the rings' kicks.
     pub epoll: Arc<OwnedFd>,
     chain: Chain,
+    /// For how many more rounds the next command waits for the sends before it.
+    delay: u16,
     /// The NEXT_EVENT that is waiting.
     listener: Option<Chain>,
     /// Why it has failed, until it is reset.
@@ -49,6 +51,7 @@ impl Device {
             rings: (0..QUEUES).map(|_| Ring::new()).collect(),
             epoll: Arc::new(epoll::create(epoll::CreateFlags::CLOEXEC)?),
             chain: Chain::default(),
+            delay: 0,
             listener: None,
             failure: None,
         })
@@ -65,7 +68,12 @@ impl Device {
         let commands = self.on_control(|ring, device| ring.pending(&device.map)).unwrap_or(0);
         let (mut queues, guest) = self.queues();
         let has_worked = queues.work(guest).unwrap_or_else(|broken| self.fail(&broken.0));
-        if commands > 0 {
+        self.delay = match self.delay {
+            _ if commands == 0 => 0,
+            0 => rounds_behind(&self.guest),
+            delay => delay - 1,
+        };
+        if commands > 0 && self.delay == 0 {
             self.command();
         }
         self.send_event() || has_worked || commands > 0
@@ -147,7 +155,9 @@ impl Device {
             self.guest.events.push_back(FATAL);
             self.send_event();
         }
-        self.failure = None;
+        // Telling it may have failed the device.
+        self.guest.events.clear();
+        (self.failure, self.delay) = (None, 0);
     }
 
     /// Before sleeping, with `wanted`: after that, and one more `work` that finds nothing, whatever

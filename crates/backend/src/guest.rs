@@ -62,7 +62,7 @@ pub struct GuestQp {
     pub qp: Arc<Qp>,
     /// The index of its source GID in the guest's table.
     pub sgid_index: u8,
-    /// How many send entries this round takes.
+    /// How many send entries there were when this round began.
     pub due: u16,
 }
 

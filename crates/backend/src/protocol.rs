@@ -5,9 +5,11 @@ use crate::device::Device;
 use crate::memory::MAX_SLOTS;
 use crate::ring::Ring;
 use rustix::event::epoll::{self, EventData, EventFlags};
+use rustix::net::{RecvFlags, recv};
 use softhca_virtio::{CONTROL_QUEUE, F_INDIRECT_DESC, F_VERSION_1, QUEUES};
 use std::fs::File;
 use std::io;
+use std::os::unix::net::UnixStream;
 use std::sync::atomic::Ordering::Acquire;
 use vhost::VhostUserMemoryRegionBase;
 use vhost::vhost_user::message::*;
@@ -24,11 +26,31 @@ fn refusal(why: impl ToString) -> Error {
     Error::ReqHandlerError(io::Error::other(why.to_string()))
 }
 
+/// The queue that the next message places, if that needs no reply. The vhost crate refuses such a
+/// message unseen if the guest has put the ring out of line.
+pub fn next_placed(socket: &UnixStream) -> Option<u32> {
+    let mut words = [0u32; 4];
+    let (len, _) = recv(socket, words.as_mut_bytes(), RecvFlags::PEEK).ok()?;
+    let [request, flags, _, index] = words;
+    let is_it = len == size_of_val(&words) && request == u32::from(FrontendReq::SET_VRING_ADDR);
+    (is_it && flags & VhostUserHeaderFlag::NEED_REPLY.bits() == 0).then_some(index)
+}
+
 impl Device {
     fn ring(&mut self, index: impl Into<u32>) -> Result<&mut Ring> {
         let index = index.into();
         let missing = || refusal(format!("there is no queue {index}; the device has {QUEUES}"));
         self.rings.get_mut(index as usize).ok_or_else(missing)
+    }
+
+    /// Fails the device for a ring that cannot be where the guest has put it.
+    pub fn misplace(&mut self, index: u32) -> Result<()> {
+        // Nothing must be written where it was before.
+        let (queue, nowhere) = (&mut self.ring(index)?.queue, Some(u32::MAX << 4));
+        queue.set_used_ring_address(nowhere, nowhere);
+        queue.set_avail_ring_address(nowhere, nowhere);
+        self.fail(&format!("queue {index} is out of line, or outside the guest's memory"));
+        Ok(())
     }
 
     fn stop(&mut self, index: usize) {
@@ -155,14 +177,7 @@ impl VhostUserBackendReqHandlerMut for Device {
             queue.try_set_used_ring_address(used?).ok()?;
             queue.try_set_avail_ring_address(available?).ok()
         };
-        if place().is_none() {
-            // Nothing must be written where it was before.
-            let nowhere = Some(u32::MAX << 4);
-            queue.set_used_ring_address(nowhere, nowhere);
-            queue.set_avail_ring_address(nowhere, nowhere);
-            self.fail(&format!("queue {index} is out of line, or outside the guest's memory"));
-        }
-        Ok(())
+        place().map_or_else(|| self.misplace(index), Ok)
     }
 
     fn set_vring_base(&mut self, index: u32, base: u32) -> Result<()> {

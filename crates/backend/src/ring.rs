@@ -1,6 +1,6 @@
 //! One virtqueue, from the device's side.
 
-use softhca_virtio::AVAIL_NO_INTERRUPT;
+use softhca_virtio::{AVAIL_NO_INTERRUPT, PAGE};
 use std::fs::File;
 use std::io::Write;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
@@ -9,8 +9,9 @@ use virtio_queue::{Queue, QueueOwnedT, QueueT};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryError, GuestMemoryMmap};
 
 const MAX_SIZE: u16 = 32_768;
-/// Enough for the longest command, a page at a time.
-const MAX_DESCRIPTORS: usize = 8192;
+/// Any chain may have this many, and one more for each page that is read of it at most. A full ring
+/// of long chains would keep the front end waiting.
+const MAX_DESCRIPTORS: usize = 64;
 
 /// What is wrong with a ring. It fails the device.
 pub struct Broken(pub String);
@@ -95,7 +96,7 @@ impl Ring {
         output.clear();
         let mut has_ended = false;
         *head = descriptors.head_index();
-        for descriptor in descriptors.take(MAX_DESCRIPTORS) {
+        for descriptor in descriptors.take(MAX_DESCRIPTORS + most / PAGE as usize) {
             let (start, len) = (input.len(), descriptor.len() as usize);
             if descriptor.is_write_only() {
                 output.push((descriptor.addr(), len));

@@ -1,7 +1,7 @@
 //! The back end's loop: it polls the queues while that pays, and otherwise sleeps.
 
 use crate::device::Device;
-use crate::protocol::KICK;
+use crate::protocol::{KICK, next_placed};
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::fd::AsFd;
 use softhca_device::{Config, Service};
@@ -72,7 +72,7 @@ pub fn serve(socket: UnixStream, service: Service, config: Config) -> io::Result
         epoll::add(&*epoll, fd, EventData::new_u64(token), EventFlags::IN)?;
     }
     let shared = Arc::new(Mutex::new(device));
-    let mut messages = BackendReqHandler::from_stream(socket, shared.clone());
+    let mut messages = BackendReqHandler::from_stream(socket.try_clone()?, shared.clone());
     let (mut window, mut is_called) = (Window { len: LONGEST_POLL, sleeps: 0 }, false);
     loop {
         let mut device = lock(&shared);
@@ -95,7 +95,11 @@ pub fn serve(socket: UnixStream, service: Service, config: Config) -> io::Result
             }
         }
         drop(device);
-        match is_called.then(|| messages.handle_request()) {
+        let handle = || match (next_placed(&socket), messages.handle_request()) {
+            (Some(queue), Err(Error::InvalidMessage)) => lock(&shared).misplace(queue),
+            (_, outcome) => outcome,
+        };
+        match is_called.then(handle) {
             None | Some(Ok(())) => {}
             Some(Err(Error::Disconnected | Error::SocketBroken(_))) => return Ok(()),
             Some(Err(Error::ReqHandlerError(error))) => return Err(error),

@@ -9,7 +9,11 @@ use softhca_abi::*;
 use softhca_device::{Ah, Qp};
 use softhca_os::lock::AtHome;
 use softhca_os::log::Log;
-use softhca_types::{Addressing, Opcode, Result, Sge, WorkRequest, Wqe, because, reason};
+use softhca_types::QpState::{Init, Reset};
+use softhca_types::limits::PORT;
+use softhca_types::{
+    Addressing, Opcode, Result, Sge, WorkRequest, Wqe, because, move_attributes, reason,
+};
 use softhca_virtio::work::{Completion, MAX_ENTRY, ReceiveEntry, SendEntry};
 use softhca_virtio::{completion_queue, receive_queue, send_queue};
 use std::sync::Arc;
@@ -18,6 +22,8 @@ use zerocopy::{FromBytes, IntoBytes};
 
 /// How many completions one poll takes.
 const BATCH: usize = 32;
+/// How many sends one round takes from a queue. Each may copy a megabyte, while all else waits.
+const SENDS: u16 = 64;
 
 pub struct Queues<'a> {
     pub rings: &'a mut [Ring],
@@ -80,10 +86,24 @@ fn refuse(log: &Log, qp: &Arc<Qp>, send: Option<u64>, errno: Errno) {
         qp.post_send(|producer| producer.stage(WorkRequest { wqe, data: &[], address }))
     };
     if send.map(post) != Some(Ok(())) && is_alive {
-        let _ =
-            qp.modify(&ibv_qp_attr { qp_state: IBV_QPS_ERR, ..Default::default() }, IBV_QP_STATE);
-        qp.events.raise(IBV_EVENT_QP_FATAL);
+        fail(qp);
     }
+}
+
+fn fail(qp: &Arc<Qp>) {
+    let to = |qp_state| ibv_qp_attr { qp_state, port_num: PORT, ..Default::default() };
+    if qp.modify(&to(IBV_QPS_ERR), IBV_QP_STATE).is_err() {
+        // From RESET, the way leads through INIT.
+        let needed = move_attributes(qp.init.kind, Reset, Init).unwrap_or_default().0;
+        let _ = (qp.modify(&to(IBV_QPS_INIT), IBV_QP_STATE | needed))
+            .and_then(|()| qp.modify(&to(IBV_QPS_ERR), IBV_QP_STATE));
+    }
+    qp.events.raise(IBV_EVENT_QP_FATAL);
+}
+
+/// How many more rounds will take the sends that the last one has left.
+pub fn rounds_behind(guest: &Guest) -> u16 {
+    guest.qps.iter().map(|qp| qp.due.saturating_sub(1) / SENDS).max().unwrap_or(0)
 }
 
 impl Queues<'_> {
@@ -100,7 +120,8 @@ impl Queues<'_> {
         Ok(count > 0)
     }
 
-    /// Takes all that has been posted, and delivers what has completed. Says whether there was any.
+    /// One round: takes what has been posted, and delivers what has completed. Says whether there
+    /// was any.
     pub fn work(&mut self, guest: &mut Guest) -> Result<bool, Broken> {
         // A send may tell a peer of a receive, so no send is taken that is newer than a receive left.
         for GuestQp { handle, due, .. } in &mut guest.qps {
@@ -123,7 +144,7 @@ impl Queues<'_> {
                     .unwrap_or_else(|errno| refuse(log, qp, Some(entry.wr_id), errno)),
                 Err(_) => refuse(log, qp, None, too_short()),
             };
-            has_worked |= self.drain(send_queue(*handle), *due, post)?;
+            has_worked |= self.drain(send_queue(*handle), SENDS.min(*due), post)?;
         }
         has_worked |= self.deliver(guest)?;
         for GuestQp { handle, .. } in guest.qps.iter().filter(|qp| qp.due > 0) {
