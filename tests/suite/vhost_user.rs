@@ -206,7 +206,7 @@ fn a_guest_under_qemu_reaches_the_host_and_the_wire() {
         let holder = guest.run("sh").args(["-c", &holder]).succeeds().stdout;
         wait_until("it has a region", || members().contains("a guest's memory"));
         inside("ibv_devinfo").output().stdout_has("another process is using it");
-        guest.run("sh").args(["-c", &format!("kill -9 {holder}")]).succeeds();
+        guest.run("sh").args(["-c", &format!("kill -9 {}", holder.trim())]).succeeds();
         wait_until("its region has gone", || !members().contains("a guest's memory"));
 
         // Through the back end and the host's interface, to the guest's own Soft-RoCE.

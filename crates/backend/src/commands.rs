@@ -237,7 +237,7 @@ impl Handle for CreateCq {
         let attributes = CqAttributes { depth: self.cqe, channel, ..Default::default() };
         let cq = Cq::new(guest.host.context.clone(), attributes)?;
         cq.queue.settings.async_events.name(without_provenance_mut::<()>(handle as usize));
-        guest.cqs.push(GuestCq { handle, cq, armed: None, is_starved: false });
+        guest.cqs.push(GuestCq { handle, cq, armed: None, is_starved: false, most_buffers: 0 });
         Ok(handle)
     }
 }

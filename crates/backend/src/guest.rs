@@ -55,6 +55,8 @@ pub struct GuestCq {
     pub armed: Option<bool>,
     /// Whether the guest had posted no buffers at the last look.
     pub is_starved: bool,
+    /// The most that it has ever had posted.
+    pub most_buffers: usize,
 }
 
 pub struct GuestQp {

@@ -181,7 +181,10 @@ impl Queues<'_> {
         }
         // Without buffers, the completion that the driver is waiting for could never reach it.
         cq.is_starved = room == 0;
-        if fires || cq.is_starved && buffers > 0 {
+        cq.most_buffers = cq.most_buffers.max(buffers);
+        // The ring hides an overrun from us, so the driver must look for it.
+        let is_overfull = cq.most_buffers - room > cq.cq.queue.settings.depth as usize;
+        if fires || room < buffers && (cq.is_starved || is_overfull) {
             ring.interrupt(self.memory)?;
         }
         Ok(room < buffers)
