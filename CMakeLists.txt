@@ -27,6 +27,7 @@ file(RELATIVE_PATH libdir_from_command "${CMAKE_INSTALL_FULL_BINDIR}/.." "${CMAK
 add_custom_target(cargo-build ALL
   COMMAND "${CMAKE_COMMAND}" -E env "SOFTHCA_LIBDIR=${libdir_from_command}"
           "${CARGO}" build --release --locked --target-dir "${SOFTHCA_CARGO_TARGET_DIR}"
+  COMMAND cmake/completions "${SOFTHCA_CARGO_TARGET_DIR}/release/softhca" "${PROJECT_BINARY_DIR}/completions"
   WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}"
   USES_TERMINAL VERBATIM)
 

@@ -13,6 +13,12 @@ install(FILES "${built}/libsofthca_preload.so" TYPE LIB)
 install(DIRECTORY include/infiniband TYPE INCLUDE)
 install(FILES LICENSE-APACHE LICENSE-MIT TYPE DOC)
 install(DIRECTORY docs/ TYPE DOC)
+install(DIRECTORY "${PROJECT_BINARY_DIR}/completions/" TYPE DATA PATTERN zsh EXCLUDE)
+# Debian's zsh looks in vendor-completions under /usr, and in site-functions only under /usr/local.
+foreach(folder site-functions vendor-completions)
+  install(FILES "${PROJECT_BINARY_DIR}/completions/zsh/site-functions/_softhca"
+    DESTINATION "${CMAKE_INSTALL_DATADIR}/zsh/${folder}")
+endforeach()
 
 file(MAKE_DIRECTORY "${staged}")
 function(install_library_link name target)

@@ -107,6 +107,10 @@ fn check_tree(site: &Site, prefix: &str, etc: &str) {
         for page in "$SOURCE"/man/*; do
             cmp "$page" "{prefix}/share/man/man${{page##*.}}/${{page##*/}}"
         done
+        for file in bash-completion/completions/softhca zsh/site-functions/_softhca \
+            zsh/vendor-completions/_softhca fish/vendor_completions.d/softhca.fish; do
+            grep -q expect-traffic "{prefix}/share/$file"
+        done
         printf %s "$libdir""#,
         version = env!("CARGO_PKG_VERSION"),
     ));

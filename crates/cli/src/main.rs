@@ -3,6 +3,7 @@
 #![deny(unsafe_code)]
 
 mod cluster;
+mod completions;
 #[expect(unsafe_code, reason = "it forks, and sheds what it inherits")]
 mod daemon;
 mod debugging;
@@ -25,7 +26,7 @@ mod status;
 mod traffic;
 mod typed;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use debugging::Debugging;
 use options::Options;
 use std::collections::BTreeMap;
@@ -80,6 +81,13 @@ enum Action {
     /// Take a running fabric's ports down or up, or change their MTU
     #[command(subcommand)]
     Port(port::Change),
+    /// Print the script that completes this command in a shell
+    #[command(hide = true)]
+    Completions {
+        /// bash, zsh, fish, elvish or powershell
+        #[arg(value_parser = completions::shell)]
+        shell: clap_complete::Shell,
+    },
     #[command(hide = true)]
     Probe { probe: doctor::probe::Probe, provider: PathBuf },
     #[command(hide = true)]
@@ -148,6 +156,9 @@ fn act() -> anyhow::Result<ExitCode> {
         Action::Serve(options) => serve::run(&options).map(|()| ExitCode::SUCCESS),
         Action::Env(options) => print_environment(&options),
         Action::Doctor(options) => Ok(doctor::run(&options)),
+        Action::Completions { shell } => {
+            Ok(completions::print(shell, &Arguments::command()).map(|()| ExitCode::SUCCESS)?)
+        }
         Action::Probe { probe, provider } => Ok(probe.run(&provider)),
         Action::Service { dir } => daemon::start(&dir).map(|()| ExitCode::SUCCESS),
     }
