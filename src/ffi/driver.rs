@@ -10,7 +10,7 @@ use rustix::io::DupFlags;
 use rustix::io::Errno;
 use softhca_abi::{ibv_context, ibv_device};
 use softhca_control::debug::process_log;
-use softhca_control::fabric::{DEVICE_PREFIX, DIR_VARIABLE};
+use softhca_control::fabric::{DEVICE_PREFIX, DIR_VARIABLE, TRY_NEWER_VARIABLE, tries_newer};
 use softhca_control::setting;
 use softhca_device::{Context, completion_vectors};
 use softhca_os::event_pipe::EventPipe;
@@ -163,12 +163,22 @@ fn examine(file: LoadedFile) {
 }
 
 fn register_with(library: Option<Library>, file: Option<PathBuf>) {
-    let Some(library) = library else {
-        return process_log().print(format_args!(
-            "{} has a provider layout that softhca does not know; it supports rdma-core {OLDEST_RELEASE} to {NEWEST_RELEASE}",
-            file.unwrap_or_default().display()
-        ));
-    };
+    let file = file.unwrap_or_default();
+    let say = |rest: &str| process_log().print(format_args!("{} {rest}", file.display()));
+    let unknown = format!(
+        "has a provider layout that softhca does not know; it supports rdma-core {OLDEST_RELEASE} to {NEWEST_RELEASE}"
+    );
+    let Some(library) = library else { return say(&unknown) };
+    if library.is_guess {
+        match tries_newer() {
+            Ok(true) => say(&format!(
+                "is taken for rdma-core {}, as {TRY_NEWER_VARIABLE} asks; suspect that first if the program crashes",
+                library.release
+            )),
+            Ok(false) => return say(&format!("{unknown}. {TRY_NEWER_VARIABLE}=1 tries it anyway")),
+            Err(problem) => return say(&format!("{unknown}. {problem}")),
+        }
+    }
     let driver = Box::into_raw(Box::new(Driver { ops: OPS, library }));
     // SAFETY: the table is never freed, and has the layout that `identify` vouched for.
     unsafe { (library.register_driver)(driver.cast()) };
@@ -297,7 +307,9 @@ unsafe fn open(device: *mut ibv_device, uverbs: OwnedFd) -> Result<*mut u8> {
         }
         (*tail).public.async_fd = events.into_raw_fd();
         (*tail).public.num_comp_vectors = completion_vectors() as c_int;
-        let ops = ops::table(library.release, context.hca.model());
+        let mut ops = ops::table(library.release, context.hca.model());
+        // A newer release may read more slots.
+        ops.resize(2 * ops.len(), null());
         (*tail).device = Box::into_raw(ContextHandle::new(context, tail.cast())).into();
         (library.set_ops)(block, ops.as_ptr());
         Ok(block)

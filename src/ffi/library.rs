@@ -4,7 +4,7 @@
 //! another name, so nothing is imported at link time.
 
 use softhca_abi::{ibv_comp_channel, ibv_context, ibv_cq, ibv_device, ibv_qp, ibv_qp_ex};
-use softhca_types::limits::RELEASES;
+use softhca_types::limits::{ABI_NUMBERS, RELEASES};
 use std::ffi::{CStr, CString, OsStr, c_int, c_void};
 use std::mem::offset_of;
 use std::os::unix::ffi::OsStrExt;
@@ -28,6 +28,8 @@ const LAYOUTS: [(u32, u32, Option<&CStr>, usize); 6] = [
 pub struct Library {
     /// The first release with this layout.
     pub release: u32,
+    /// A wrong guess would corrupt the program's memory, so only the user may risk one.
+    pub is_guess: bool,
     pub context_offset: usize,
     /// Where `verbs_qp` continues after an `ibv_qp_ex`, which has grown within one ABI number.
     pub qp_ex_size: usize,
@@ -147,25 +149,29 @@ impl Drop for Loaded {
 }
 
 impl Library {
-    /// `None` for a layout that we do not know. A guess would corrupt the program's memory.
+    /// `None` for a layout that we do not know. A release that is too new is taken for the newest
+    /// that we do, and marked as a guess.
     #[expect(clippy::missing_transmute_annotations, reason = "the fields give the types")]
     pub fn identify(loaded: &Loaded) -> Option<Library> {
         use std::mem::transmute;
         let symbol = |name: &CStr| loaded.symbol(name);
-        let (release, register, context_offset) =
-            LAYOUTS.into_iter().find_map(|(release, abi, sign, offset)| {
+        let (newest, newest_abi, _, newest_offset) = LAYOUTS[0];
+        let later =
+            (newest_abi + 1..=*ABI_NUMBERS.end()).map(|abi| (newest, abi, None, newest_offset));
+        let (release, abi, register, context_offset) =
+            LAYOUTS.into_iter().chain(later).find_map(|(release, abi, sign, offset)| {
                 let register = symbol(&CString::new(format!("verbs_register_driver_{abi}")).ok()?)?;
                 sign.is_none_or(|sign| symbol(sign).is_some())
-                    .then_some((release, register, offset))
+                    .then_some((release, abi, register, offset))
             })?;
         // Layouts have changed without a new ABI number before.
-        if release_in_name(register).is_some_and(|named| named > NEWEST_RELEASE) {
-            return None;
-        }
+        let is_guess = abi > newest_abi
+            || release_in_name(register).is_some_and(|named| named > NEWEST_RELEASE);
         // SAFETY: these functions have had the same signatures in every known release.
         unsafe {
             Some(Library {
                 release,
+                is_guess,
                 context_offset,
                 qp_ex_size: probe_qp_ex_size(transmute(symbol(c"ibv_qp_to_qp_ex")?))?,
                 register_driver: transmute(register),

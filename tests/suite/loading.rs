@@ -151,8 +151,10 @@ fn a_program_linked_to_another_copy_has_one_device() {
     command.arg("has_one_working_device").succeeds();
 }
 
+const TRY_NEWER: &str = "SOFTHCA_TRY_NEWER_RDMA_CORE";
+
 /// Lists the devices through a mock libibverbs with this ABI number and this release in its name.
-fn list_through_mock(abi: u32, release: u32) -> crate::harness::Output {
+fn list_through_mock(abi: u32, release: u32, try_newer: &str) -> crate::harness::Output {
     let sandbox = Sandbox::new();
     let (abi_flag, release_flag) = (format!("-DABI={abi}"), format!("-DRELEASE={release}"));
     let flags = ["-shared", "-fPIC", "-Wl,-soname,libibverbs.so.1", &abi_flag, &release_flag];
@@ -160,7 +162,7 @@ fn list_through_mock(abi: u32, release: u32) -> crate::harness::Output {
     let mock =
         sandbox.stage(&sandbox.compile("loading/mock_libibverbs", &flags), &format!("mock/{name}"));
     symlink(name, mock.with_file_name("libibverbs.so.1")).unwrap();
-    let command = sandbox.run(sandbox.compile("loading/dlopened", &[]));
+    let command = sandbox.run(sandbox.compile("loading/dlopened", &[])).env(TRY_NEWER, try_newer);
     command.env("LD_LIBRARY_PATH", mock.parent().unwrap()).arg("count").succeeds()
 }
 
@@ -168,7 +170,7 @@ fn list_through_mock(abi: u32, release: u32) -> crate::harness::Output {
 fn an_unknown_layout_gets_one_line_and_no_device() {
     // A new ABI number, a release too new and one too old for their numbers to be trusted.
     for (abi, release) in [(70, 70), (70, 65), (65, 66), (34, 35), (25, 28)] {
-        let output = list_through_mock(abi, release).stdout_has("0 devices");
+        let output = list_through_mock(abi, release, "").stdout_has("0 devices");
         assert_eq!(output.stderr.lines().count(), 1, "{output}");
         assert!(output.stderr.starts_with("softhca: "), "{output}");
         output.stderr_has("36").stderr_has("65");
@@ -176,9 +178,31 @@ fn an_unknown_layout_gets_one_line_and_no_device() {
 }
 
 #[test]
+fn the_override_tries_only_newer_layouts() {
+    list_through_mock(70, 70, " Yes ").stdout_has("1 devices").stderr_has("taken for rdma-core 65");
+    list_through_mock(65, 66, "1").stdout_has("1 devices");
+    list_through_mock(65, 66, "off").stdout_has("0 devices").stderr_has(TRY_NEWER);
+    list_through_mock(65, 66, "66").stdout_has("0 devices").stderr_has("neither on nor off");
+    list_through_mock(34, 35, "1").stdout_has("0 devices");
+}
+
+#[test]
+fn the_override_moves_data_where_the_layout_has_not_changed() {
+    let Some(prefix) = prefix_of(65) else { return };
+    let sandbox = Sandbox::new();
+    let copy = sandbox.stage(&prefix.join("lib/libibverbs.so.1"), "new/libibverbs.so.1.20.66.0");
+    symlink(&copy, copy.with_file_name("libibverbs.so.1")).unwrap();
+    let doctor = sandbox.command("softhca").arg("doctor");
+    let doctor = doctor.env("LD_LIBRARY_PATH", copy.parent().unwrap());
+    doctor.clone().output().exits_with(1).stdout_has(&format!("{TRY_NEWER}=1"));
+    let output = doctor.env(TRY_NEWER, "1").succeeds();
+    output.stdout_has("rdma-core 66").stdout_has("taken for 65").stdout_has("wrote 256 KiB");
+}
+
+#[test]
 fn the_same_mock_is_accepted_as_a_known_release() {
     for (abi, release) in [(34, 36), (34, 44), (57, 58)] {
-        let output = list_through_mock(abi, release).stdout_has("1 devices");
+        let output = list_through_mock(abi, release, "").stdout_has("1 devices");
         assert!(output.stderr.is_empty(), "{output}");
     }
 }

@@ -11,6 +11,7 @@ use softhca_control::fabric::{
 };
 use softhca_control::host::{self, Choices};
 use softhca_control::setting;
+use softhca_types::limits::ABI_NUMBERS;
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
@@ -24,11 +25,8 @@ const DRIVER: &str = "libsofthca";
 const LIBFABRIC_SHM: &str = "FI_EFA_ENABLE_SHM_TRANSFER";
 const IBV_SYSFS_PATH_MAX: usize = 256;
 
-/// libibverbs adds its ABI number to a driver's name. Numbers that we do not know get a link too,
-/// so that the provider can say why it declines.
-const ABI_NUMBERS: std::ops::RangeInclusive<u32> = 16..=99;
-
-/// Makes a folder of links to the libraries, under the names that libibverbs asks for.
+/// Makes a folder of links to the libraries, under the names that libibverbs asks for. Those end
+/// in its ABI number. Unknown numbers get a link too, so that the provider can say why it declines.
 fn link_libraries(runtime: &Path, libraries: &Libraries) -> Result<PathBuf> {
     let name = format!("links-{:016x}@{}", short_hash(&libraries.provider), host::name());
     let dir = runtime.join(name);

@@ -22,6 +22,8 @@ pub const ADDR_VARIABLE: &str = "SOFTHCA_ADDR";
 pub const ADOPT_VARIABLE: &str = "SOFTHCA_ADOPT";
 pub const WIRE_VARIABLE: &str = "SOFTHCA_WIRE";
 pub const EFA_VARIABLE: &str = "SOFTHCA_EFA";
+/// Has the provider take an rdma-core that is newer than it knows for the newest that it does.
+pub const TRY_NEWER_VARIABLE: &str = "SOFTHCA_TRY_NEWER_RDMA_CORE";
 /// The tags of each `--expect-traffic` that a program runs under, with commas between them.
 pub const TAGS_VARIABLE: &str = "SOFTHCA_TRAFFIC_TAGS";
 /// The sysfs tree, inside the fabric's view. The fabric's folder has a link to it.
@@ -42,6 +44,13 @@ pub fn wants_wire(word: &str) -> bool {
             .print(format_args!("{WIRE_VARIABLE}: {word:?} is taken for on; use on or off"));
         true
     })
+}
+
+/// Whether `TRY_NEWER_VARIABLE` is on. A word that means neither on nor off is an error.
+pub fn tries_newer() -> Result<bool, String> {
+    let word = variable(TRY_NEWER_VARIABLE).unwrap_or_default();
+    switch(&word.to_string_lossy())
+        .ok_or_else(|| format!("{TRY_NEWER_VARIABLE}: {word:?} is neither on nor off"))
 }
 
 fn uid() -> u32 {

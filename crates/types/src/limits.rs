@@ -41,6 +41,8 @@ pub const ACK_DELAY: u8 = 15;
 
 /// The releases of rdma-core whose private layouts the provider knows.
 pub const RELEASES: std::ops::RangeInclusive<u32> = 36..=65;
+/// The private ABI numbers under which libibverbs can find the provider.
+pub const ABI_NUMBERS: std::ops::RangeInclusive<u32> = 16..=99;
 
 /// The length of a `QpRecord`, which the service writes without knowing what is in it.
 pub const RECORD_WORDS: usize = 14;
