@@ -79,7 +79,8 @@ impl Biased {
         if self.privileged.load(Relaxed) == me {
             return true;
         }
-        self.inside.store(false, Relaxed);
+        // Release: a visitor that reads this store must see what our last turn wrote.
+        self.inside.store(false, Release);
         false
     }
 

@@ -220,6 +220,8 @@ impl Batch {
         if self.local.is_empty() {
             return Ok(());
         }
+        // As in `copy_here`. A system call is not a barrier by itself.
+        fence(Ordering::Release);
         let call = if self.writing { libc::process_vm_writev } else { libc::process_vm_readv };
         let (local, remote) = (&self.local, &self.remote);
         // SAFETY: local ranges are valid for the transfer, and the kernel checks the remote ones.
@@ -254,7 +256,6 @@ impl Batch {
             remote.iov_len -= len;
             let there = (remote.iov_base.addr() + remote.iov_len) as u64;
             self.flush()?;
-            fence(Ordering::SeqCst);
             self.add(self.writing, end as usize, (self.pid, there), len)?;
         }
         self.flush()
