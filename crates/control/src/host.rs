@@ -23,7 +23,7 @@ fn boot() -> Option<u64> {
 
 /// Names this network namespace of this running kernel.
 pub fn name() -> String {
-    let namespace = rustix::fs::stat(c"/proc/self/ns/net").map_or(0, |found| found.st_ino as u32);
+    let namespace = softhca_os::namespace(c"/proc/self/ns/net").unwrap_or(0) as u32;
     format!("{:0DIGITS$x}", boot().unwrap_or(0) << 8 ^ u64::from(namespace))
 }
 

@@ -45,6 +45,13 @@ fn read_clock(clock: ClockId) -> Duration {
     clock_gettime(clock).try_into().unwrap_or_default()
 }
 
+/// The number of the namespace at a path in /proc. gVisor makes one up for each process that asks,
+/// unless the namespace is on nsfs.
+pub fn namespace(path: &CStr) -> Option<u64> {
+    (rustix::fs::statfs(path).ok()?.f_type == libc::NSFS_MAGIC).then_some(())?;
+    rustix::fs::stat(path).ok().map(|found| found.st_ino)
+}
+
 /// A signal may cut it short.
 pub fn sleep(time: Duration) {
     let _ = time.try_into().map(|time| rustix::thread::nanosleep(&time));

@@ -89,8 +89,10 @@ impl Object {
         let entries = (0..).map(|index| unsafe { *self.dynamic.add(index) });
         let [_, address] =
             entries.take_while(|entry| entry[0] != 0).find(|entry| entry[0] == tag)?;
-        // The loader relocates the section only where that is writable.
-        Some(if address < self.base { self.base + address } else { address } as *const T)
+        // The loader relocates the section only where that is writable. Neither value tells which
+        // by its size, as gVisor's vDSO is linked for the top of memory.
+        let readings = [address, self.base.wrapping_add(address)].into_iter();
+        readings.min_by_key(|at| at.abs_diff(self.dynamic.addr())).map(|at| at as *const T)
     }
 
     /// The first symbol in the hash chain of `name` that `accept` takes.
@@ -151,7 +153,8 @@ unsafe extern "C" fn visit(info: *mut dl_phdr_info, _: usize, search: *mut c_voi
         ((*info).dlpi_addr as usize, headers, &mut *search.cast::<Search>())
     };
     if let Some(header) = headers.iter().find(|header| header.p_type == libc::PT_DYNAMIC) {
-        let object = Object { base, dynamic: (base + header.p_vaddr as usize) as *const _ };
+        let object =
+            Object { base, dynamic: base.wrapping_add(header.p_vaddr as usize) as *const _ };
         if search.past_us {
             search.found = object.definition(search.name).map(|symbol| (base, symbol));
         }
@@ -170,7 +173,7 @@ pub fn find(name: &CStr) -> usize {
         Some((_, symbol)) if symbol.st_info & 0xf == STT_GNU_IFUNC => unsafe {
             libc::dlsym(libc::RTLD_NEXT, name.as_ptr())
         },
-        Some((base, symbol)) => (base + symbol.st_value as usize) as *mut c_void,
+        Some((base, symbol)) => base.wrapping_add(symbol.st_value as usize) as *mut c_void,
         None => null_mut(),
     };
     address as usize

@@ -1,5 +1,5 @@
 //! The service: one process per fabric that answers control commands and notices deaths. No data
-//! passes through it.
+//! passes through it, except under gVisor.
 //!
 //! Each module uses only those below it:
 //!
@@ -11,7 +11,7 @@
 //! | `fabric` | all that the service knows, which is in the modules below |
 //! | `cm`, `sysfs` | the connection manager's descriptors, and the tree |
 //! | `usage` | what the processes have done on each device |
-//! | `device`, `port`, `interfaces` | the devices |
+//! | `device`, `port`, `relay`, `interfaces` | the devices |
 //! | `tags` | which commands have moved data |
 //! | `processes`, `xrc`, `multicast`, `pipes` | the processes, and what they hold |
 
@@ -28,6 +28,7 @@ mod nldev;
 mod pipes;
 mod port;
 mod processes;
+mod relay;
 mod server;
 mod sysfs;
 mod tags;

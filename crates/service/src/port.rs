@@ -2,8 +2,10 @@
 //!
 //! Each process gets its own socket in one SO_REUSEPORT group, and a filter steers each packet by
 //! the top byte of its QP number. The service's own socket takes QP 1 and whatever is for nobody.
+//! Where there is no such group, it takes everything, and a `Relay` does the steering.
 
 use crate::processes::Counters;
+use crate::relay::Relay;
 use anyhow::bail;
 use libc::{
     BPF_ABS, BPF_ALU, BPF_AND, BPF_B, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W, sock_filter,
@@ -56,6 +58,7 @@ pub struct Port {
     /// XRC receive QPs that their creators have let go of, with the processes that answer for them.
     diverted: Vec<(Qpn, u8)>,
     checker: icrc::Checker,
+    relay: Option<Relay>,
 }
 
 impl Port {
@@ -75,13 +78,20 @@ impl Port {
                 Err(errno) => bail!("cannot listen on UDP port {ROCE_PORT} of {name}: {errno}"),
             }
         };
-        sockopt::set_socket_reuseport(&first, true)?;
+        let has_group = sockopt::set_socket_reuseport(&first, true).is_ok()
+            && !matches!(socket::bind(place, true), Err(Errno::ADDRINUSE));
+        let relay = (!has_group).then(Relay::new).transpose()?;
         socket::read_whole_headers(&first);
         let (diverted, checker) = Default::default();
-        Ok(Port { place, sockets: vec![(Rc::new(first), None)], diverted, checker })
+        Ok(Port { place, sockets: vec![(Rc::new(first), None)], diverted, checker, relay })
     }
 
-    pub fn own_socket(&self) -> &OwnedFd {
+    /// When one is readable, `receive_mads` has work.
+    pub fn fds(&self) -> impl Iterator<Item = &OwnedFd> {
+        self.relay.iter().map(|relay| &relay.epoll).chain([self.own_socket()])
+    }
+
+    fn own_socket(&self) -> &OwnedFd {
         &self.sockets[0].0
     }
 
@@ -117,6 +127,9 @@ impl Port {
     }
 
     pub fn socket_for(&mut self, process: u8) -> Result<Rc<OwnedFd>> {
+        if let Some(relay) = &mut self.relay {
+            return relay.add(process).map(Rc::new);
+        }
         let held_by = |holder| {
             self.sockets.iter().skip(1).position(|socket| socket.1 == holder).map(|at| at + 1)
         };
@@ -129,6 +142,9 @@ impl Port {
     }
 
     pub fn release(&mut self, process: u8) {
+        // Its last acknowledgements must still go.
+        self.send_relayed();
+        self.relay.iter_mut().for_each(|relay| relay.remove(process));
         if let Some(index) = self.sockets.iter().position(|socket| socket.1 == Some(process)) {
             self.sockets[index].1 = None;
             let _ = self.steer();
@@ -139,7 +155,26 @@ impl Port {
         }
     }
 
+    fn send_relayed(&self) {
+        let Some(relay) = &self.relay else { return };
+        relay.collect(&mut vec![0; 1 << 16], |route, packet| {
+            let _ = udp::send(self.own_socket().as_fd(), &self.place, route, packet, packet.len());
+        });
+    }
+
+    /// Does the work of the filter in `steer`. Says whether a process has got the packet.
+    fn relay_to_owner(&self, route: &Route, packet: &[u8]) -> bool {
+        let (Some(relay), Some(&[high, middle, low])) = (&self.relay, packet.get(5..8)) else {
+            return false;
+        };
+        let qpn = Qpn(u32::from_be_bytes([0, high, middle, low]));
+        let diverted = self.diverted.iter().find(|one| one.0 == qpn);
+        relay.deliver(diverted.map_or(qpn.process(), |one| one.1), route, packet)
+    }
+
     pub fn send_mad(&self, Mad { route, packet }: &Mad) {
+        // A disconnection must not overtake an acknowledgement.
+        self.send_relayed();
         // Its sender repeats one that is lost.
         let _ = udp::send(self.own_socket().as_fd(), &self.place, route, packet, packet.len());
     }
@@ -165,6 +200,7 @@ impl Port {
         find: Option<impl Fn(&Envelope) -> Option<Qpn>>,
     ) -> Vec<Mad> {
         let (mut buffer, mut mads) = (vec![0; 1 << 16], Vec::new());
+        self.send_relayed();
         // A flood must not keep the service from its other work.
         for _ in 0..64 {
             let Ok((route, len, segment)) =
@@ -175,6 +211,9 @@ impl Port {
             for (index, packet) in
                 buffer[..len].chunks(segment).chain((len == 0).then_some(&[][..])).enumerate()
             {
+                if self.relay_to_owner(&route, packet) {
+                    continue;
+                }
                 counters[Counter::PacketsReceived as usize] += 1;
                 let matches =
                     |fields: std::ops::Range<usize>| packet[fields.clone()] == MAD_HEADERS[fields];

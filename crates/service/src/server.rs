@@ -224,7 +224,11 @@ fn serve(listener: &OwnedFd, fabric: Fabric, stop: Option<BorrowedFd>) -> Result
     server.watch(&server.fabric.netlink.epoll, NETLINK)?;
     server.fabric.watcher.iter().try_for_each(|watcher| server.watch(watcher, INTERFACES))?;
     for (token, device) in ports.clone().zip(&server.fabric.devices) {
-        device.port.iter().try_for_each(|port| server.watch(port.own_socket(), token))?;
+        device
+            .port
+            .iter()
+            .flat_map(|port| port.fds())
+            .try_for_each(|fd| server.watch(fd, token))?;
     }
     let [mut busy_at, mut retried_at] = [Instant::now(); 2];
     let mut events = Vec::with_capacity(256);

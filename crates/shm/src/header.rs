@@ -9,7 +9,7 @@ use crate::shared::Shared;
 use rustix::fd::AsFd;
 use rustix::io::Errno;
 use softhca_os::atomic::{AtomicU32, AtomicU64};
-use softhca_os::liveness;
+use softhca_os::{liveness, namespace};
 use softhca_types::{COUNTER_NAMES, Counter, Result};
 use std::ops::Range;
 use std::sync::atomic::AtomicU8;
@@ -45,10 +45,10 @@ pub fn key_area(segment_size: u64) -> Range<u64> {
 /// How many devices can have their ports taken down singly.
 pub const SWITCHABLE_DEVICES: u32 = u32::BITS;
 
-/// Equal in processes that have the same PID and user namespaces.
+/// Equal in processes that have the same PID and user namespaces. 0 if the first is unknown.
 pub fn namespaces() -> u64 {
-    let inode = |path| rustix::fs::stat(path).map_or(0, |found| found.st_ino);
-    inode(c"/proc/self/ns/pid") << 32 ^ inode(c"/proc/self/ns/user")
+    let user = namespace(c"/proc/self/ns/user").unwrap_or(0);
+    namespace(c"/proc/self/ns/pid").map_or(0, |pid| pid << 32 ^ user)
 }
 
 /// The positions of the set bits of `word`.

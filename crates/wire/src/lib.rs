@@ -1,6 +1,7 @@
 //! RoCEv2 datagrams over ordinary UDP sockets, for the provider and the service.
 
 pub mod capture;
+pub mod frame;
 pub mod interface;
 pub mod socket;
 pub mod udp;

@@ -3,6 +3,7 @@
 use super::finding::{self, Failure, Finding, REPORT_IT};
 use super::verbs::{Address, DEVICE, Device, Library};
 use clap::ValueEnum;
+use softhca_control::fabric::{TRY_NEWER_VARIABLE, tries_newer};
 use softhca_types::Result;
 use softhca_types::limits::RELEASES;
 use std::ffi::c_void;
@@ -73,7 +74,8 @@ impl Probe {
         // SAFETY: the buffer is never freed.
         let endpoint = unsafe { device.endpoint(buffer, 2 * MESSAGE) }?;
         let (peer_pid, peer) = (swap(pid)?, swap(endpoint.address)?);
-        if self == Self::Copied {
+        let may_copy = softhca_shm::namespaces() != 0;
+        if self == Self::Copied && may_copy {
             check_may_copy(peer_pid, &peer)?;
         }
         endpoint.connect(&peer)?;
@@ -88,6 +90,7 @@ impl Probe {
         }
         let how = match self {
             Self::Mapped => "to memory from softhcadv_alloc",
+            _ if !may_copy => "as packets, since this kernel does not tell PID namespaces apart",
             Self::Copied => "by process_vm_writev",
             _ if is_shared(received.as_ptr() as u64) => "to adopted pages",
             _ => {
@@ -110,7 +113,15 @@ fn check_release(path: &Path) -> Finding {
         return Ok(found);
     }
     let (oldest, newest) = RELEASES.into_inner();
-    let cure = format!("use a release from {oldest} to {newest}; LD_LIBRARY_PATH can select one");
+    let mut cure =
+        format!("use a release from {oldest} to {newest}; LD_LIBRARY_PATH can select one");
+    if release > newest {
+        let advice = format!("set {TRY_NEWER_VARIABLE}=1 to try it as if it were {newest}");
+        if tries_newer().map_err(|problem| Failure::new(problem, &advice))? {
+            return Ok(format!("{found}, taken for {newest} as {TRY_NEWER_VARIABLE} asks"));
+        }
+        cure += &format!(",\nor {advice}");
+    }
     Err(Failure::new(format!("{found}, is not supported"), &cure))
 }
 

@@ -4,7 +4,7 @@ use rustix::fd::OwnedFd;
 use rustix::fs::{Mode, OFlags};
 use softhca_os::mapping::Mapping;
 use softhca_os::maps::{Area, FileId};
-use softhca_os::{maps, random, signals};
+use softhca_os::{maps, page_size, random, signals};
 use softhca_shm::stats::AccessMode;
 use softhca_shm::{Block, Checksum, Heaps, Segment, SeqLock, Shared};
 use softhca_types::{Quota, Result, Share, plain};
@@ -63,8 +63,8 @@ impl BackingRecord {
             rustix::fs::statfs(path).ok()?.f_type,
             libc::TMPFS_MAGIC | libc::HUGETLBFS_MAGIC
         );
-        let long_enough =
-            self.offset.checked_add(self.len)? <= (found.st_size as u64).next_multiple_of(4096);
+        let long_enough = self.offset.checked_add(self.len)?
+            <= (found.st_size as u64).next_multiple_of(page_size() as u64);
         if found.st_mode & libc::S_IFMT != libc::S_IFREG || !in_memory || !long_enough {
             return None;
         }
@@ -113,7 +113,7 @@ impl BackingRecord {
 }
 
 fn ipc_namespace() -> Option<u64> {
-    rustix::fs::stat(c"/proc/thread-self/ns/ipc").ok().map(|found| found.st_ino)
+    softhca_os::namespace(c"/proc/thread-self/ns/ipc")
 }
 
 /// Shared memory that our regions may rest on.

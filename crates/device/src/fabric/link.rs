@@ -6,36 +6,29 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use rustix::fd::{AsFd, BorrowedFd, OwnedFd};
 use rustix::io::Errno;
-use rustix::io::{IoSlice, IoSliceMut};
-use rustix::net::{RecvFlags, SendFlags, sockopt};
+use rustix::net::{AddressFamily, getsockname, sockopt};
 use softhca_os::descriptor::Descriptor;
 use softhca_os::lock::Lock;
 use softhca_roce::{Flow, icrc};
 use softhca_shm::Segment;
-use softhca_types::{Gid, Qpn, Result, Route, plain};
+use softhca_types::{Gid, Qpn, Result, Route};
 use softhca_wire::socket::{self, Place};
-use softhca_wire::{MAX_BATCH_BYTES, udp};
+use softhca_wire::{MAX_BATCH_BYTES, frame, udp};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
-use zerocopy::{FromZeros, IntoBytes};
 
 /// Unreliable traffic may fill a receiver's socket in no less than this.
 const FILL_TIME: Duration = Duration::from_millis(8);
 /// How long a CNP holds back datagrams.
 const CNP_PAUSE: Duration = Duration::from_micros(100);
 
-plain! {
-    /// Stands for the IP and UDP headers on a Unix socket.
-    struct Frame { route: Route, segment: u32 }
-}
-
 enum Carrier {
     Udp {
         socket: Descriptor,
         place: Place,
     },
-    /// Our own process's end, which only receives.
+    /// Our own process's end, which only receives; or a port that the service relays.
     Inbox(Descriptor),
     /// The way into a process's inbox. It pushes back instead of dropping.
     ToProcess(Arc<Segment>),
@@ -96,6 +89,9 @@ impl Link {
         interface: u32,
         tap: Option<Arc<Tap>>,
     ) -> Result<Arc<Link>> {
+        if getsockname(&socket)?.address_family() == AddressFamily::UNIX {
+            return Ok(Link::new(Carrier::Inbox(Descriptor::new(socket)?), Some(device), tap));
+        }
         let place = Place::of(&socket, interface)?;
         let socket = Descriptor::new(socket)?;
         Ok(Link::new(Carrier::Udp { socket, place }, Some(device), tap))
@@ -114,7 +110,7 @@ impl Link {
         let (&Carrier::Udp { place: Place { interface, .. }, .. }, Some(device)) =
             (&self.carrier, self.device)
         else {
-            return Err(Errno::INVAL);
+            return Err(Errno::OPNOTSUPP);
         };
         Link::udp(
             socket::join(softhca_wire::group_on_the_wire(group), interface)?,
@@ -222,15 +218,7 @@ impl Link {
         if let Carrier::Udp { socket, place } = &self.carrier {
             return udp::send(socket.for_packets(), place, route, packets, segment);
         }
-        let frame = Frame { route: *route, segment: segment as u32 };
-        let parts = [IoSlice::new(frame.as_bytes()), IoSlice::new(packets)];
-        rustix::net::sendmsg(
-            self.socket(),
-            &parts,
-            &mut Default::default(),
-            SendFlags::DONTWAIT | SendFlags::NOSIGNAL,
-        )
-        .map(drop)
+        frame::send(self.socket(), route, packets, segment)
     }
 
     /// Receives one batch. Returns its route, its length and the length of its packets.
@@ -238,19 +226,7 @@ impl Link {
         if let Carrier::Udp { socket, place } = &self.carrier {
             return udp::receive(socket.for_packets(), place, buffer);
         }
-        let mut frame = Frame::new_zeroed();
-        let mut parts = [IoSliceMut::new(frame.as_mut_bytes()), IoSliceMut::new(buffer)];
-        let got = rustix::net::recvmsg(
-            self.socket(),
-            &mut parts,
-            &mut Default::default(),
-            RecvFlags::DONTWAIT,
-        )?;
-        Ok((
-            frame.route,
-            got.bytes.saturating_sub(size_of::<Frame>()),
-            frame.segment.max(1) as usize,
-        ))
+        frame::receive(self.socket(), buffer)
     }
 }
 
@@ -273,7 +249,8 @@ impl Drop for Link {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
+    use rustix::net::{SocketFlags, SocketType, socketpair};
+    use zerocopy::FromZeros;
 
     #[test]
     fn a_full_socket_splits_a_batch_and_repeats_nothing() {

@@ -25,8 +25,11 @@ pub fn describe_self(segment: &Segment, wire: bool) {
         rustix::process::dumpable_behavior().is_ok_and(|found| found == DumpableBehavior::Dumpable);
     let (process, pid) = (&segment.header().process, std::process::id());
     process.wire.store(wire.into(), Relaxed);
-    process.denies_copies.store((!dumpable || !may_copy(pid as i32)).into(), Relaxed);
-    process.namespaces.store(namespaces(), Relaxed);
+    // Where namespaces cannot be told apart, a peer's id might name someone else.
+    let namespaces = namespaces();
+    let can_copy = dumpable && namespaces != 0 && may_copy(pid as i32);
+    process.denies_copies.store((!can_copy).into(), Relaxed);
+    process.namespaces.store(namespaces, Relaxed);
     let name = std::fs::read("/proc/self/comm").unwrap_or_default();
     for (shared, &byte) in process.name.iter().zip(name.strip_suffix(b"\n").unwrap_or_default()) {
         shared.store(byte, Relaxed);

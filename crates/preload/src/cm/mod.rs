@@ -7,7 +7,7 @@ pub mod link;
 use crate::{errno, fail, next};
 use libc::{c_int, c_void};
 use link::Link;
-use rustix::fd::{AsFd, BorrowedFd, IntoRawFd, OwnedFd};
+use rustix::fd::{AsFd, AsRawFd, BorrowedFd, IntoRawFd, OwnedFd};
 use rustix::fs::{Mode, OFlags};
 use rustix::io::{Errno, FdFlags, Result};
 use rustix::pipe::{PipeFlags, pipe_with};
@@ -23,9 +23,15 @@ pub const DEVICE: &[u8] = b"/dev/infiniband/rdma_cm";
 
 /// Marks a pipe as a channel. The mark follows it through `dup` and `fork`.
 const CHANNEL_MODE: u32 = libc::S_IFIFO | libc::S_ISVTX | 0o402;
+/// The mark where a pipe's mode cannot change, as under gVisor: the signal for O_ASYNC.
+const CHANNEL_SIGNAL: c_int = libc::SIGWINCH;
+// From <fcntl.h>.
+const F_SETSIG: c_int = 10;
+const F_GETSIG: c_int = 11;
 
 /// Relaxed: a thread that has been given a channel has synchronized with its opener.
 static USED: AtomicBool = AtomicBool::new(false);
+static MARKS_BY_SIGNAL: AtomicBool = AtomicBool::new(false);
 
 pub fn say(line: std::fmt::Arguments) {
     use std::io::Write;
@@ -33,10 +39,19 @@ pub fn say(line: std::fmt::Arguments) {
     let _ = std::io::stderr().write_all(format!("softhca: {line}\n").as_bytes());
 }
 
+fn mark(pipe: &OwnedFd) -> Result<()> {
+    rustix::fs::fchmod(pipe, Mode::from_raw_mode(CHANNEL_MODE)).or_else(|refusal| {
+        MARKS_BY_SIGNAL.store(true, Relaxed);
+        // SAFETY: the call takes a plain number.
+        let failed = unsafe { libc::fcntl(pipe.as_raw_fd(), F_SETSIG, CHANNEL_SIGNAL) };
+        if failed == 0 { Ok(()) } else { Err(refusal) }
+    })
+}
+
 fn open_channel(flags: c_int) -> Result<OwnedFd> {
     heap::check_malloc()?;
     let (reader, writer) = pipe_with(PipeFlags::CLOEXEC)?;
-    rustix::fs::fchmod(&reader, Mode::from_raw_mode(CHANNEL_MODE))?;
+    mark(&reader)?;
     if flags & libc::O_NONBLOCK != 0 {
         rustix::fs::fcntl_setfl(&reader, OFlags::NONBLOCK)?;
     }
@@ -62,8 +77,13 @@ pub fn open(flags: c_int) -> c_int {
     open_channel(flags).map_or_else(|error| fail(error.raw_os_error(), -1), OwnedFd::into_raw_fd)
 }
 
-pub fn is_channel_mode(mode: u32) -> bool {
-    mode == CHANNEL_MODE && USED.load(Relaxed)
+/// Whether a file with this mode is a channel. `fd` is its descriptor, or negative.
+pub fn is_channel(fd: c_int, mode: u32) -> bool {
+    let may_have_signal =
+        fd >= 0 && mode & libc::S_IFMT == libc::S_IFIFO && MARKS_BY_SIGNAL.load(Relaxed);
+    // SAFETY: the call only reads a number.
+    let has_signal = || unsafe { libc::fcntl(fd, F_GETSIG) } == CHANNEL_SIGNAL;
+    USED.load(Relaxed) && (mode == CHANNEL_MODE || may_have_signal && has_signal())
 }
 
 /// The channel that `fd` is, if it is one.
@@ -73,7 +93,7 @@ pub fn channel(fd: c_int) -> Option<u64> {
     }
     // SAFETY: fstat fails harmlessly on a closed descriptor.
     let found = rustix::fs::fstat(unsafe { BorrowedFd::borrow_raw(fd) }).ok()?;
-    (found.st_mode == CHANNEL_MODE).then_some(found.st_ino)
+    is_channel(fd, found.st_mode).then_some(found.st_ino)
 }
 
 /// Waits until the pipe has a byte. As on the real device, this obeys O_NONBLOCK and SA_RESTART and
