@@ -10,9 +10,9 @@ import contextlib
 import os
 import secrets
 import select
-import shutil
 import signal
 import socket
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -85,7 +85,8 @@ class Fabric:
             if self._is_ours:
                 with contextlib.suppress(OSError, ValueError):
                     self._end_service()
-                shutil.rmtree(self._folder, ignore_errors=True)
+                # Not in this process, where a look at the counters would start the service again.
+                subprocess.run(["rm", "-rf", "--", self._folder], env={}, check=False)
         if not self.users_log:
             os.environ.pop(LOG_FILE, None)
             self.log.unlink(missing_ok=True)

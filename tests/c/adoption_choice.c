@@ -266,7 +266,8 @@ TEST(file_size_limit_is_respected)
 TEST(untouched_pages_cost_nothing)
 {
 	struct endpoint *ep = endpoint_open(OPTIONS());
-	size_t size = 256 * MIB, few = size / PAGE / 16;
+	/* The one touch may bring a huge page, which is a table's worth of pages. */
+	size_t size = 256 * MIB, few = size / PAGE / 16 + PAGE / 8;
 	uint8_t *memory = map_pages(NULL, size), *touched = memory + size / 2;
 	struct ibv_mr *mr;
 

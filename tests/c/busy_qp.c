@@ -51,6 +51,7 @@ static bool takes_the_fast_path(struct endpoint *ep)
 	nothing = cost_of_posting(ep, 0);
 	list = cost_of_posting(ep, 2) - nothing;
 	lone = cost_of_posting(ep, 1) - nothing;
+	note("%d instructions for one request, and %d for two", lone, list);
 	/* Only the target knows. */
 	return peer_swap(ep->peer, lone < list / 2) || lone < list / 2;
 }
