@@ -17,6 +17,7 @@ mod debugging;
 mod device_flags;
 mod discovery;
 mod doctor;
+mod efa;
 mod expect_traffic;
 mod fallback;
 mod gvisor;
