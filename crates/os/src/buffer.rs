@@ -59,7 +59,7 @@ impl Buffer {
             return start.cast::<u64>().is_aligned().then_some(buffer).ok_or(Errno::INVAL);
         }
         if size >= 128 << 10 {
-            let _mapping = Mapping::anonymous(size).or(Err(Errno::NOMEM))?;
+            let _mapping = Mapping::anonymous(size).or(Err(Errno::NOMEM))?.in_small_pages();
             return Ok(Buffer { start: _mapping.start(), origin: Origin::Pages { _mapping } });
         }
         let mut _lines = vec![Line([0; _]); size.div_ceil(ALIGNMENT)];

@@ -40,6 +40,8 @@ unsafe impl dlmalloc::Allocator for Pages {
     fn alloc(&self, size: usize) -> (*mut u8, usize, u32) {
         let (size, (start, left)) = (size.next_multiple_of(STEP), self.reserve.get());
         if let Ok(mapping) = Mapping::anonymous(size) {
+            // So large a block is a table, and mostly stays empty.
+            let mapping = if size >= 2 << 20 { mapping.in_small_pages() } else { mapping };
             return (ManuallyDrop::new(mapping).start(), size, 0);
         }
         SHORT.store(true, Relaxed);

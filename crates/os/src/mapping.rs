@@ -68,6 +68,13 @@ impl Mapping {
         Mapping { start, len }
     }
 
+    /// For a sparse table, where one write could bring a huge page: 32 MiB with pages of 16 KiB.
+    pub fn in_small_pages(self) -> Mapping {
+        // SAFETY: the range is ours, and this advice changes no data.
+        let _ = unsafe { mm::madvise(self.start.cast(), self.len, Advice::LinuxNoHugepage) };
+        self
+    }
+
     /// Leaves the mapping out of forked children and core dumps.
     pub fn hidden(self) -> Result<Mapping> {
         for advice in [Advice::LinuxDontFork, Advice::LinuxDontDump] {

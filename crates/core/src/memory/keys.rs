@@ -95,7 +95,9 @@ impl Keys {
     pub fn new(segment: Arc<Segment>) -> Result<Keys> {
         segment.header().process.key_salt.store(random(), Relaxed);
         let private = Shared::whole(
-            Mapping::anonymous(segment.keys.len() * size_of::<KeyEntry>())?.hidden()?,
+            Mapping::anonymous(segment.keys.len() * size_of::<KeyEntry>())?
+                .hidden()?
+                .in_small_pages(),
         )?;
         Ok(Keys {
             salt: Salt::of(&segment),
