@@ -125,10 +125,10 @@ impl Work for GiveBack<'_> {
                 self.journal.write(Some(SwapOut::new(part, *flags)));
                 // SAFETY: all else is held still, and `rescue` goes on if we are killed.
                 let outcome = unsafe { SwapOut::finish(&self.journal, self.file) };
-                rank = 0;
                 if outcome.is_err() {
                     return true;
                 }
+                rank = 0;
                 self.budget.set(self.budget.get() - part.len());
                 area.within(&(part.end..area.end)).map(|rest| *area = rest).is_some()
             });

@@ -4,7 +4,7 @@ use super::advice::Flags;
 use super::overlap;
 use rangemap::{RangeMap, RangeSet};
 use rustix::fd::{AsRawFd, BorrowedFd, RawFd};
-use rustix::fs::{FallocateFlags, SeekFrom};
+use rustix::fs::FallocateFlags;
 use rustix::io::Errno;
 use rustix::mm::{self, Advice, MapFlags};
 use softhca_core::Backing;
@@ -85,14 +85,11 @@ impl PageFile {
         mut visit: impl FnMut(usize, usize) -> Result<()>,
     ) -> Result<()> {
         let Range { start: mut next, end } = area.offsets();
-        while next < end {
-            let start = match rustix::fs::seek(self.fd(), SeekFrom::Data(next)) {
-                Ok(start) if start < end => start,
-                Ok(_) | Err(Errno::NXIO) => break,
-                Err(errno) => return Err(errno),
-            };
-            next = rustix::fs::seek(self.fd(), SeekFrom::Hole(start))?.min(end);
-            visit((start - area.offset) as usize, (next - start) as usize)?;
+        while next < end
+            && let Some(run) = softhca_os::first_data(self.fd(), next..end)?
+        {
+            next = run.end;
+            visit((run.start - area.offset) as usize, (next - run.start) as usize)?;
         }
         Ok(())
     }

@@ -23,7 +23,7 @@ fn rping(flags: [&str; 2], addresses: [&str; 2]) {
         r#"softhca run {server_flags} -- rping -s -V -C 3 -a {server} &
         softhca run {server_flags} -- sh -c \
             'until test -e "$SOFTHCA_DIR"/cm/listeners/*:7174; do sleep 0.1; done'
-        softhca run {client_flags} -- rping -c -V -v -C 3 -a {server} -I {client}
+        softhca run --expect-traffic {client_flags} -- rping -c -V -v -C 3 -a {server} -I {client}
         wait $!"#
     );
     under_gvisor(&script).map(|output| output.stdout_has("rdma-ping-2"));
@@ -33,6 +33,17 @@ fn rping(flags: [&str; 2], addresses: [&str; 2]) {
 fn the_doctor_passes() {
     under_gvisor("softhca doctor")
         .map(|output| output.stdout_has("to memory from softhcadv_alloc"));
+}
+
+#[test]
+fn adopted_pages_are_given_back() {
+    let script = "softhca run --adopt=always -- ibv_rc_pingpong -g 0 -c -n 5 &
+        tries=0
+        until softhca run --adopt=always -- ibv_rc_pingpong -g 0 -c -n 5 127.0.0.1; do
+            test $((tries += 1)) -lt 100; sleep 0.1
+        done
+        wait $!";
+    under_gvisor(script).map(|output| output.stdout_has("5 iters in"));
 }
 
 #[test]

@@ -18,9 +18,11 @@ pub mod pause;
 pub mod signals;
 
 use rustix::fd::{AsRawFd, BorrowedFd};
+use rustix::fs::{SeekFrom, seek};
 use rustix::io::Errno;
 use rustix::time::{ClockId, clock_gettime};
 use std::ffi::{CStr, c_void};
+use std::ops::Range;
 use std::time::Duration;
 
 pub use rustix::param::page_size;
@@ -50,6 +52,18 @@ fn read_clock(clock: ClockId) -> Duration {
 pub fn namespace(path: &CStr) -> Option<u64> {
     (rustix::fs::statfs(path).ok()?.f_type == libc::NSFS_MAGIC).then_some(())?;
     rustix::fs::stat(path).ok().map(|found| found.st_ino)
+}
+
+/// The first run of data in `range` of a sparse file. gVisor cannot find holes, so there it is all.
+pub fn first_data(file: BorrowedFd, range: Range<u64>) -> Result<Option<Range<u64>>, Errno> {
+    match seek(file, SeekFrom::Data(range.start)) {
+        Ok(start) if start < range.end => {
+            Ok(Some(start..seek(file, SeekFrom::Hole(start))?.min(range.end)))
+        }
+        Ok(_) | Err(Errno::NXIO) => Ok(None),
+        Err(Errno::INVAL) => Ok((!range.is_empty()).then_some(range)),
+        Err(errno) => Err(errno),
+    }
 }
 
 /// A signal may cut it short.

@@ -5,7 +5,7 @@ use crate::key_context::KeyContext;
 use crate::qp_context::QpContext;
 use crate::stats::RegionFacts;
 use rustix::fd::BorrowedFd;
-use rustix::fs::{SeekFrom, seek};
+use softhca_os::first_data;
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 use zerocopy::FromBytes;
@@ -16,8 +16,8 @@ fn written<T: FromBytes>(file: BorrowedFd, table: Range<u64>) -> impl Iterator<I
     const MOST: u64 = 1 << 20;
     let (size, mut next) = (size_of::<T>() as u64, table.start);
     let run = move || {
-        let start = seek(file, SeekFrom::Data(next)).ok().filter(|&start| start < table.end)?;
-        next = seek(file, SeekFrom::Hole(start)).ok()?.min(table.end).min(start + MOST);
+        let Range { start, end } = first_data(file, next..table.end).ok()??;
+        next = end.min(start + MOST);
         let mut bytes = vec![0; (next - start) as usize];
         rustix::io::pread(file, &mut bytes, start).ok()?;
         let entries =
