@@ -339,6 +339,7 @@ static void heat(struct endpoint *ep, struct ibv_mr *mr, uint8_t *address)
 
 TEST(what_is_used_is_adopted_under_threads, once)
 {
+	NEED_PAUSES();
 	struct endpoint *ep = with_remote(OPTIONS());
 	uint8_t *memory = MUST(malloc(SIZE));
 	struct ibv_mr *mr;
@@ -355,6 +356,7 @@ TEST(what_is_used_is_adopted_under_threads, once)
 
 TEST(only_the_hot_parts_of_a_huge_region_are_adopted, once)
 {
+	NEED_PAUSES();
 	struct endpoint *ep = with_remote(OPTIONS());
 	size_t size = 4096 * MIB;
 	uint8_t *memory = map_pages(NULL, size);
@@ -371,6 +373,7 @@ TEST(only_the_hot_parts_of_a_huge_region_are_adopted, once)
 
 TEST(a_window_follows_its_regions_adoption, once)
 {
+	NEED_PAUSES();
 	struct endpoint *ep = with_remote(OPTIONS());
 	uint8_t *memory = map_pattern(2 * SIZE, 1);
 	struct ibv_mr *mr = MUST(ibv_reg_mr(ep->pd, memory, 2 * SIZE,

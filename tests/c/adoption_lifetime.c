@@ -190,6 +190,7 @@ TEST(a_partly_adopted_mapping_can_grow)
 
 TEST(neighbours_leave_one_mapping_in_any_order)
 {
+	NEED_PAUSES();
 	static const int orders[][3] = { { 0, 1, 2 }, { 1, 0, 2 }, { 1, 2, 0 }, { 2, 1, 0 }, { 0, 2, 1 } };
 	struct endpoint *ep = endpoint_open(OPTIONS());
 
@@ -223,6 +224,7 @@ TEST(what_grows_back_is_zero)
 
 TEST(churn_leaves_nothing_behind_with_fork_init)
 {
+	NEED_PAUSES();
 	struct endpoint *ep;
 	struct ibv_mr *regions[50];
 	size_t size = 4 * PAGE * ARRAY_SIZE(regions);

@@ -8,6 +8,13 @@
 
 #define DEPTH 16
 
+/* The fast path needs adopted pages, which without pauses only registration gives. */
+__attribute__((constructor)) static void adopt_somehow(void)
+{
+	if (!CAN_PAUSE)
+		CHECK_OK(setenv("SOFTHCA_ADOPT", "always", 1));
+}
+
 /* For the initiator. It writes only blanks. */
 static void *write_many(void *endpoint)
 {

@@ -34,6 +34,7 @@ static void unexpected(int signal)
 
 TEST(threads_lose_no_write_and_sleep_on)
 {
+	NEED_PAUSES();
 	struct endpoint *ep = endpoint_open(OPTIONS());
 	uint8_t *memory = start_writers();
 	long descriptors;
@@ -74,6 +75,7 @@ static void *keep_timing_out(void *unused)
 
 TEST(time_outs_end_however_often_it_pauses)
 {
+	NEED_PAUSES();
 	struct endpoint *ep = endpoint_open(OPTIONS());
 	uint8_t *memory = map_pattern(SIZE, 1);
 
@@ -136,6 +138,7 @@ static void start_transfers(void)
 
 TEST(blocking_transfers_are_whole)
 {
+	NEED_PAUSES();
 	struct endpoint *ep = endpoint_open(OPTIONS());
 	uint8_t *memory = map_pattern(SIZE, 1);
 
@@ -193,6 +196,7 @@ static void start_signals(void)
 
 TEST(signals_arrive_and_still_interrupt)
 {
+	NEED_PAUSES();
 	struct endpoint *ep = endpoint_open(OPTIONS());
 	uint8_t *memory = map_pattern(SIZE, 1);
 
@@ -213,6 +217,7 @@ static void *be_born(void *memory)
 
 TEST(threads_that_are_born_meanwhile_lose_no_write)
 {
+	NEED_PAUSES();
 	struct endpoint *ep = endpoint_open(OPTIONS());
 	uint8_t *memory = map_pages(NULL, SIZE);
 
@@ -270,6 +275,7 @@ static void __attribute__((noreturn)) keep_killing(pid_t program, pid_t thread, 
 
 TEST(a_tracer_that_is_killed_does_no_harm)
 {
+	NEED_PAUSES();
 	atomic_int *kills = mmap(NULL, PAGE, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
 	pid_t program = getpid(), thread = start_named_thread(), killer = fork_bound();
 	struct endpoint *ep;
@@ -320,6 +326,7 @@ static void deny_ptrace(uint32_t action)
 /* As before Linux 5.14, which has no MADV_POPULATE_WRITE. */
 TEST(pages_that_cannot_be_copied_back_stay_in_their_file)
 {
+	NEED_PAUSES();
 	struct endpoint *ep = endpoint_open(OPTIONS());
 	uint8_t *memory = map_pattern(SIZE, 1);
 	struct ibv_mr *regions[] = { ADOPT(ep, memory, SIZE), ADOPT(ep, map_pattern(SIZE, 2), SIZE) };
@@ -334,11 +341,13 @@ TEST(pages_that_cannot_be_copied_back_stay_in_their_file)
 
 TEST(without_ptrace_memory_is_copied)
 {
+	NEED_PAUSES();
 	deny_ptrace(SECCOMP_RET_ERRNO | EPERM);
 }
 
 TEST(a_filter_that_kills_for_ptrace_spares_the_program)
 {
+	NEED_PAUSES();
 	deny_ptrace(SECCOMP_RET_KILL_PROCESS);
 }
 
@@ -350,6 +359,7 @@ static uint64_t attach(struct endpoint *ep, const struct request *thread)
 
 TEST(under_a_debugger_memory_is_copied)
 {
+	NEED_PAUSES();
 	struct endpoint *ep = with_remote(OPTIONS());
 
 	start_sleepers(true);
@@ -407,6 +417,7 @@ static void release_writer(pthread_t writer)
 
 TEST(a_blocked_write_puts_the_pause_off, once)
 {
+	NEED_PAUSES();
 	struct endpoint *ep = with_remote(OPTIONS());
 	struct ibv_mr *mr = register_memory(ep, map_pattern(SIZE, 1), SIZE);
 	pthread_t writer = block_a_writer();
@@ -418,6 +429,7 @@ TEST(a_blocked_write_puts_the_pause_off, once)
 
 TEST(pages_that_wait_to_be_given_back_can_be_registered_and_protected)
 {
+	NEED_PAUSES();
 	struct endpoint *ep = with_remote(OPTIONS());
 	uint8_t *memory = map_pattern(SIZE, 1);
 	struct ibv_mr *mr = ADOPT(ep, memory, SIZE);
@@ -452,6 +464,7 @@ static void *receive_two_bytes(void *is_bare)
 /* A fortified call is finished like a plain one. A bare one that sleeps puts the pause off. */
 TEST(half_a_receive_is_never_returned, once)
 {
+	NEED_PAUSES();
 	struct endpoint *ep = with_remote(OPTIONS());
 
 	CHECK_OK(socketpair(AF_UNIX, SOCK_STREAM, 0, stream));
@@ -473,6 +486,7 @@ TEST(half_a_receive_is_never_returned, once)
 /* Nobody reads the descriptor, so a fault or an event would hang the case. */
 TEST(userfaultfd_keeps_its_watch_and_sees_no_fault)
 {
+	NEED_PAUSES();
 	struct endpoint *ep = with_remote(OPTIONS());
 	int watch = syscall(SYS_userfaultfd, UFFD_USER_MODE_ONLY);
 	size_t size = 80 * MIB;

@@ -233,6 +233,7 @@ TEST_EACH_API(a_waiting_send_carries_the_old_pages)
 
 TEST(protected_pages_serve_on, once, mapped, packets, udp)
 {
+	NEED_PAUSES();
 	static const int protections[] = { PROT_READ, PROT_NONE };
 	struct endpoint *ep = with_remote(OPTIONS());
 

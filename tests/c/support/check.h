@@ -37,6 +37,14 @@ void note(const char *format, ...) __attribute__((format(printf, 1, 2)));
 /* Ends a case that cannot run on this machine. Call it before peer_fork(). */
 void skip(const char *reason) __attribute__((noreturn));
 
+/* Whether the device can hold a program's threads still, as it must to adopt pages under them. */
+#ifdef __x86_64__
+#define CAN_PAUSE true
+#else
+#define CAN_PAUSE false
+#endif
+#define NEED_PAUSES() (CAN_PAUSE ? (void)0 : skip("threads can be paused only on x86-64"))
+
 #define FAIL(...) fail_at(HERE, __VA_ARGS__)
 
 #define CHECK(condition)                                                    \
