@@ -213,7 +213,7 @@ TEST_EACH_API(immediate_into_receive_without_sge)
 
 TEST_EACH_API(region_with_iova)
 {
-	const uint64_t iovas[] = { 24, 0x123456789000 + 24 };
+	const uint64_t iovas[] = { 24, 0x123456780000 + 24 };
 	struct endpoint *ep = connect_pair(OPTIONS(.misalign = 24));
 	struct buffer *buffer = &ep->buffer;
 
