@@ -8,6 +8,13 @@
 
 #define DEPTH 16
 
+/* The fast path needs adopted pages, which without pauses only registration gives. */
+__attribute__((constructor)) static void adopt_somehow(void)
+{
+	if (!CAN_PAUSE)
+		CHECK_OK(setenv("SOFTHCA_ADOPT", "always", 1));
+}
+
 /* For the initiator. It writes only blanks. */
 static void *write_many(void *endpoint)
 {
@@ -51,6 +58,7 @@ static bool takes_the_fast_path(struct endpoint *ep)
 	nothing = cost_of_posting(ep, 0);
 	list = cost_of_posting(ep, 2) - nothing;
 	lone = cost_of_posting(ep, 1) - nothing;
+	note("%d instructions for one request, and %d for two", lone, list);
 	/* Only the target knows. */
 	return peer_swap(ep->peer, lone < list / 2) || lone < list / 2;
 }

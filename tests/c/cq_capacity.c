@@ -106,7 +106,7 @@ static void write_signaled(struct endpoint *ep, int count)
 		post_op(ep, IBV_WR_RDMA_WRITE, id, 0, 8);
 }
 
-TEST(sends_overrun_the_cq, once)
+TEST(sends_overrun_the_cq, once, virtio)
 {
 	struct endpoint *ep = with_small_cq();
 
@@ -116,7 +116,7 @@ TEST(sends_overrun_the_cq, once)
 	expect_overrun(ep);
 }
 
-TEST(receives_overrun_the_cq)
+TEST(receives_overrun_the_cq, each_mode, virtio)
 {
 	struct endpoint *ep = with_small_cq();
 
