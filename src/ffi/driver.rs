@@ -296,12 +296,16 @@ unsafe fn open(device: *mut ibv_device, uverbs: OwnedFd) -> Result<*mut u8> {
     // `ibv_context` and has its own size just before that. libibverbs takes over both descriptors.
     unsafe {
         let library = library(device);
-        let size = library.context_offset + size_of::<ContextTail>();
+        // A newer release fills in its own struct before we can see that it has grown.
+        let slack = if library.is_guess { 4096 } else { 0 };
+        let size = library.context_offset + size_of::<ContextTail>() + slack;
         let block = (library.alloc_context)(device, commands.into_raw_fd(), size, 0, 0);
         require(!block.is_null(), last_errno()).inspect_err(|_| membership::close(&context))?;
         let tail = block.add(library.context_offset).cast::<ContextTail>();
         if tail.cast::<usize>().sub(1).read() != library.context_offset + size_of::<ibv_context>() {
             process_log().print("this libibverbs has a context layout that softhca does not know");
+            (library.uninit_context)(block);
+            libc::free(block.cast());
             membership::close(&context);
             return Err(Errno::NOSYS);
         }

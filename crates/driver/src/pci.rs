@@ -69,8 +69,13 @@ impl Registers {
             .ok_or_else(|| Error::other("it is not a virtio 1.0 device"))?;
         let word = |at: usize| u32::from_le_bytes(found.as_chunks().0[at / 4]) as usize;
         let file = open(&function.join(format!("resource{}", found[4])))?;
-        let bar = Mapping::shared(&file, 0, file.metadata()?.len() as usize)?;
-        Ok(Registers { bar, offset: word(8), multiplier: word(16) })
+        // A BAR that is smaller than a page is mapped with what lies before it in that page.
+        let table = std::fs::read_to_string(function.join("resource"))?;
+        let start = table.lines().nth(found[4].into()).and_then(|line| line.get(2..18));
+        let start = usize::from_str_radix(start.unwrap_or_default(), 16).map_err(Error::other)?;
+        let skip = start % page_size();
+        let bar = Mapping::shared(&file, 0, skip + file.metadata()?.len() as usize)?;
+        Ok(Registers { bar, offset: skip + word(8), multiplier: word(16) })
     }
 
     fn view(&self) -> VolatileSlice<'_> {

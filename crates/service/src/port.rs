@@ -23,6 +23,8 @@ use std::time::{Duration, Instant};
 
 /// Long enough for another fabric's idle service to exit and free the port.
 const BIND_WAIT: Duration = Duration::from_secs(3);
+/// More than a process can have waiting in the relay.
+const ALL_BATCHES: usize = 1 << 16;
 /// The BTH and DETH of a UD SEND from QP 1 to QP 1, with the well-known Q_Key.
 const MAD_HEADERS: [u8; 20] =
     [0x64, 0x40, 0xff, 0xff, 0, 0, 0, 1, 0, 0, 0, 0, 0x80, 0x01, 0, 0, 0, 0, 0, 1];
@@ -143,7 +145,7 @@ impl Port {
 
     pub fn release(&mut self, process: u8) {
         // Its last acknowledgements must still go.
-        self.send_relayed();
+        self.send_relayed(ALL_BATCHES);
         self.relay.iter_mut().for_each(|relay| relay.remove(process));
         if let Some(index) = self.sockets.iter().position(|socket| socket.1 == Some(process)) {
             self.sockets[index].1 = None;
@@ -155,9 +157,9 @@ impl Port {
         }
     }
 
-    fn send_relayed(&self) {
+    fn send_relayed(&self, most: usize) {
         let Some(relay) = &self.relay else { return };
-        relay.collect(&mut vec![0; 1 << 16], |route, packet| {
+        relay.collect(most, &mut vec![0; 1 << 16], |route, packet| {
             let _ = udp::send(self.own_socket().as_fd(), &self.place, route, packet, packet.len());
         });
     }
@@ -174,7 +176,7 @@ impl Port {
 
     pub fn send_mad(&self, Mad { route, packet }: &Mad) {
         // A disconnection must not overtake an acknowledgement.
-        self.send_relayed();
+        self.send_relayed(ALL_BATCHES);
         // Its sender repeats one that is lost.
         let _ = udp::send(self.own_socket().as_fd(), &self.place, route, packet, packet.len());
     }
@@ -200,7 +202,7 @@ impl Port {
         find: Option<impl Fn(&Envelope) -> Option<Qpn>>,
     ) -> Vec<Mad> {
         let (mut buffer, mut mads) = (vec![0; 1 << 16], Vec::new());
-        self.send_relayed();
+        self.send_relayed(16);
         // A flood must not keep the service from its other work.
         for _ in 0..64 {
             let Ok((route, len, segment)) =

@@ -44,10 +44,10 @@ impl Relay {
         end.map(|end| frame::send(end.as_fd(), route, packet, packet.len())).is_some()
     }
 
-    /// Calls `send` with the packets that wait, but with only so many of each process's.
-    pub fn collect(&self, buffer: &mut [u8], send: impl Fn(&Route, &[u8])) {
+    /// Calls `send` with the packets that wait, but with only `most` batches of each process's.
+    pub fn collect(&self, most: usize, buffer: &mut [u8], send: impl Fn(&Route, &[u8])) {
         for end in self.ends.values() {
-            for _ in 0..16 {
+            for _ in 0..most {
                 let Ok((route, len @ 1.., segment)) = frame::receive(end.as_fd(), buffer) else {
                     break;
                 };
