@@ -31,6 +31,8 @@ use zerocopy::{FromZeros, IntoBytes};
 /// Then a waiter sleeps. Yielding instead would cost a time slice on a busy core.
 const SPINNING: Duration = Duration::from_micros(20);
 
+const FEW_BUFFERS: u16 = 4;
+
 pub struct Device {
     pub(crate) transport: Arc<dyn Transport>,
     hca: Arc<Hca>,
@@ -156,7 +158,7 @@ impl Device {
     }
 
     #[inline]
-    pub(crate) fn publish(&self, ring: &Ring) {
+    pub(crate) fn publish(&self, ring: &mut Ring) {
         if ring.publish() && !self.has_failed() {
             self.transport.kick(ring.queue);
         }
@@ -171,7 +173,7 @@ impl Device {
                 Answer::Event(event) => {
                     self.on_event(event);
                     control.listen();
-                    self.publish(&control.ring);
+                    self.publish(&mut control.ring);
                 }
             }
         }
@@ -188,7 +190,7 @@ impl Device {
         demand!(!self.has_failed(), Errno::IO, "the device has failed")?;
         control.ring.want_interrupts(false);
         control.ask(request, rest);
-        self.publish(&control.ring);
+        self.publish(&mut control.ring);
         self.wait(|| self.take_answers(control))?;
         control.ring.want_interrupts(true);
         self.take_answers(control);
@@ -301,7 +303,7 @@ impl Device {
             let mut ring = SlotRing::new(ring, slot_len, self.transport.expose(slots)?);
             if queue < completion_queue(MAX_CQ) {
                 ring.offer_all();
-                self.publish(&ring.ring);
+                self.publish(&mut ring.ring);
             } else {
                 ring.ring.want_interrupts(false);
             }
@@ -333,11 +335,12 @@ impl Device {
                 overruns |= overran() != before;
             }
         }
-        if count > 0 {
-            if self.popped.load(SeqCst) >> cqn & 1 == 0 {
-                self.popped.fetch_or(1 << cqn, SeqCst);
-            }
-            self.publish(&ring.ring);
+        if count > 0 && self.popped.load(SeqCst) >> cqn & 1 == 0 {
+            self.popped.fetch_or(1 << cqn, SeqCst);
+        }
+        // A poller gets its completion sooner if a few buffers wait for its next call.
+        if ring.ring.unpublished() > if count == 0 { 0 } else { FEW_BUFFERS } {
+            self.publish(&mut ring.ring);
         }
         drop(ring);
         if overruns {

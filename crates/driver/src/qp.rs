@@ -178,7 +178,7 @@ impl Qp {
     #[inline]
     fn make_room(&self, ring: &mut SlotRing, most: u16) -> Result<()> {
         if ring.exceeds(most) {
-            self.device().publish(&ring.ring);
+            self.device().publish(&mut ring.ring);
             self.device().wait(|| !ring.exceeds(most))?;
         }
         Ok(())
@@ -209,7 +209,7 @@ impl Qp {
                 break;
             }
         }
-        self.device().publish(&ring.ring);
+        self.device().publish(&mut ring.ring);
         self.flush_if_failed();
     }
 

@@ -25,15 +25,16 @@ pub struct Ring {
     descriptors: usize,
     available: usize,
     used: usize,
-    /// How many chains have been offered, and how many have been seen to come back.
+    /// How many chains have been offered, published, and seen to come back.
     offered: u16,
+    published: u16,
     returned: u16,
 }
 
 impl Ring {
     pub fn new(arena: Arc<Arena>, queue: usize) -> Ring {
         let [descriptors, available, used] = parts_of(queue);
-        Ring { arena, queue, descriptors, available, used, offered: 0, returned: 0 }
+        Ring { arena, queue, descriptors, available, used, offered: 0, published: 0, returned: 0 }
     }
 
     #[inline]
@@ -53,10 +54,16 @@ impl Ring {
         self.offered = self.offered.wrapping_add(1);
     }
 
+    #[inline]
+    pub fn unpublished(&self) -> u16 {
+        self.offered.wrapping_sub(self.published)
+    }
+
     /// Says whether the device needs a kick.
     #[inline]
     #[must_use]
-    pub fn publish(&self) -> bool {
+    pub fn publish(&mut self) -> bool {
+        self.published = self.offered;
         self.arena.store(self.available + 2, self.offered, Release);
         // The device clears its flag, and then looks at the ring once more.
         fence(SeqCst);

@@ -12,7 +12,7 @@ pub use owner::{ReceiveQueue, refuse_receive};
 use arrayvec::ArrayVec;
 use rustix::io::Errno;
 use softhca_os::atomic::AtomicU64;
-use softhca_os::prefetch;
+use softhca_os::{prefetch, prefetch_for_write};
 use softhca_shm::stats::POSTED;
 use softhca_shm::{RingInfo, Segment, Shared};
 use softhca_types::limits::MAX_SGE;
@@ -233,7 +233,9 @@ impl ReceiveRing {
     pub fn annotate(&self, ticket: Ticket, note: Note) {
         let words: [u64; 2] = zerocopy::transmute!(note);
         let shared = self.note_words(ticket).into_iter().flatten();
-        shared.zip(words).for_each(|(shared, word)| shared.store(word, Relaxed));
+        // It is often the same as the last, and the owner then keeps its copy of the line.
+        let changed = shared.zip(words).filter(|(shared, word)| shared.load(Relaxed) != *word);
+        changed.for_each(|(shared, word)| shared.store(word, Relaxed));
     }
 
     /// Call it before the ticket is redeemed.
@@ -258,7 +260,10 @@ impl ReceiveRing {
         if self.info.shared == 0 {
             // Relaxed: only this sender reads it.
             self.words[HEAD].store(next.into(), Relaxed);
+            prefetch(self.entry(next).as_ptr());
+        } else {
+            // Claiming it is a write.
+            prefetch_for_write(self.entry(next).as_ptr());
         }
-        prefetch(self.entry(next).as_ptr());
     }
 }
