@@ -95,7 +95,6 @@ enum Action {
     #[command(subcommand)]
     Port(port::Change),
     /// Print the script that completes this command in a shell
-    #[command(hide = true)]
     Completions {
         /// bash, zsh, fish, elvish or powershell
         #[arg(value_parser = completions::shell)]
