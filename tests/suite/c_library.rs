@@ -184,7 +184,9 @@ fn the_commands_page_has_every_command_and_flag() {
     assert!(commands.contains(&"run"), "{overview}");
     for command in commands.into_iter().filter(|command| *command != "help") {
         assert!(page.contains(&format!("softhca {command}")), "no {command} in softhca(1)");
-        for flag in help(&[command]).split([' ', '\n', '[']).filter(|word| word.starts_with("--")) {
+        for flag in
+            help(&[command]).split([' ', '\n', '[', '`']).filter(|word| word.starts_with("--"))
+        {
             assert!(page.contains(flag), "no {flag} in softhca(1)");
         }
     }

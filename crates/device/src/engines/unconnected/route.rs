@@ -10,6 +10,7 @@ use softhca_roce::unconnected::{Channel, UNRESOLVED};
 use softhca_types::{
     Address, Envelope, Gid, JobId, Nak, QpType, Qpn, Result, WorkRequest, because, demand, efa,
 };
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 /// What an unconnected QP was made with.
@@ -32,13 +33,14 @@ pub struct Target {
     pub envelope: Envelope,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct PeerKey(Gid, Qpn, JobId);
+/// A peer's GID and name, and the job.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct PeerKey(Gid, u32, u32);
 
 impl Target {
     #[inline(always)]
     pub fn key(&self) -> PeerKey {
-        PeerKey(self.address.dgid, self.envelope.to, self.envelope.job)
+        PeerKey(self.address.dgid, self.envelope.to.0, self.envelope.job.0)
     }
 
     pub fn is_remote(&self) -> bool {
@@ -55,14 +57,15 @@ pub struct Known {
 pub struct Router {
     pub identity: Arc<Identity>,
     fabric: Arc<Fabric>,
-    known: FxHashMap<PeerKey, Known>,
+    /// A hash table would cost over twice as much, with the smaller ones that it has outgrown.
+    known: BTreeMap<PeerKey, Known>,
     /// Kept for what they have learnt of their paths.
     flows: FxHashMap<(Gid, u8), Arc<Flow>>,
 }
 
 impl Router {
     pub fn new(identity: Arc<Identity>, fabric: Arc<Fabric>) -> Router {
-        Router { identity, fabric, known: FxHashMap::default(), flows: FxHashMap::default() }
+        Router { identity, fabric, known: BTreeMap::new(), flows: FxHashMap::default() }
     }
 
     /// Makes the checks that need no other process.
