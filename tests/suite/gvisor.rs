@@ -55,3 +55,14 @@ fn processes_share_a_fabric() {
 fn the_service_relays_between_addresses() {
     rping(["--addr=127.0.0.2", "--addr=127.0.0.3"], ["127.0.0.2", "127.0.0.3"]);
 }
+
+#[test]
+fn a_killed_listener_frees_its_port() {
+    let script = r#"softhca run -- sh -ec '
+        listens() { test -e "$SOFTHCA_DIR"/cm/listeners/*:7174; }
+        rping -s -a 127.0.0.1 &
+        until listens; do sleep 0.1; done
+        kill -KILL $!
+        for try in $(seq 100); do listens || exec echo freed; sleep 0.1; done'"#;
+    under_gvisor(script).map(|output| output.stdout_has("freed"));
+}

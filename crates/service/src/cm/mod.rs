@@ -4,8 +4,8 @@
 mod captures;
 
 use crate::device::Device;
-use crate::interfaces;
 use crate::port::Mad;
+use crate::{interfaces, pipes};
 use rustix::buffer::spare_capacity;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
@@ -113,8 +113,7 @@ impl ConnectionManager {
             return Err(Errno::INVAL);
         }
         rustix::fs::fcntl_setfl(&pipe, OFlags::NONBLOCK)?;
-        // The only news from a writing end is the error when the last reader has closed.
-        epoll::add(&self.epoll, &pipe, EventData::new_u64(CHANNEL | channel), EventFlags::empty())?;
+        pipes::watch(&self.epoll, &pipe, CHANNEL | channel)?;
         self.pipes.insert(channel, pipe);
         self.openers.insert(channel, pid);
         self.manager.open_channel(channel);
@@ -215,7 +214,9 @@ impl ConnectionManager {
         for event in events.drain(..) {
             let (token, fd) = (event.data.u64(), event.data.u64() as RawFd);
             if token & CHANNEL != 0 {
-                self.close_channel(token & !CHANNEL);
+                if pipes::is_unread(&event) {
+                    self.close_channel(token & !CHANNEL);
+                }
             } else if fd == self.timer.as_raw_fd() {
                 let _ = rustix::io::read(&self.timer, &mut [0; 8]);
                 self.alarm = None;
