@@ -166,15 +166,18 @@ impl Segment {
         self.windows.lock().retain(|_, window| Arc::strong_count(window) > 1);
     }
 
-    /// Makes a range read as zeros, and frees its whole pages.
+    /// Makes a range read as zeros, and frees its whole pages where it can: gVisor punches no holes.
     pub fn zero(&self, offset: u64, len: u64) {
-        if len <= 4096
-            && let Ok(words) = self.view::<AtomicU64>(offset, len as usize / 8)
-        {
-            return words.iter().for_each(|word| word.store(0, Relaxed));
-        }
+        let store = || {
+            let words = self.view::<AtomicU64>(offset, len as usize / 8);
+            words.map(|words| words.iter().for_each(|word| word.store(0, Relaxed))).is_ok()
+        };
         let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-        let _ = rustix::io::retry_on_intr(|| rustix::fs::fallocate(&self.file, flags, offset, len));
+        let punch = || {
+            rustix::io::retry_on_intr(|| rustix::fs::fallocate(&self.file, flags, offset, len))
+                .is_ok()
+        };
+        let _ = if len <= 4096 { store() || punch() } else { punch() || store() };
     }
 
     pub fn wake(&self) {
