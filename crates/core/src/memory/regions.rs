@@ -89,7 +89,8 @@ impl<const N: usize> RegionCache<N> {
     /// One part of a range that is known to be allowed and wholly mapped.
     #[inline(always)]
     fn mapped(&self, key_use: KeyUse, part: Part) -> Option<Places<'static>> {
-        let region = self.known(key_use.key).filter(|region| region.allows(key_use))?;
+        let region = self.known(key_use.key)?;
+        region.allows(key_use).then_some(())?;
         let start = region
             .direct
             .locate(key_use.iova, key_use.len)
