@@ -302,7 +302,7 @@ impl Handle for MapMrSg {
         demand!(region.max_pages > 0, Errno::INVAL, "the region is not from ALLOC_MR")?;
         in_range("npages", self.npages, 1..=region.max_pages)?;
         let mut list = vec![0; 8 * self.npages as usize];
-        (memory.map.read_slice(&mut list, GuestAddress(self.pages)))
+        (memory.map().read_slice(&mut list, GuestAddress(self.pages)))
             .map_err(|_| because!(Errno::FAULT, "the page list lies outside the guest's memory"))?;
         let layout = Layout::of_pages(memory, self.start, self.length, &list)?;
         let (runs, others) = (layout.runs(), guest.runs - region.runs);

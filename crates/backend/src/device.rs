@@ -5,7 +5,7 @@ use crate::guest::{Guest, Host, Pipe};
 use crate::memory::GuestMemory;
 use crate::regions::Registrar;
 use crate::ring::{Broken, Chain, Ring, signal};
-use crate::work::{Queues, rounds_behind};
+use crate::work::{BATCH, Queues, rounds_behind};
 use rustix::event::epoll;
 use rustix::fd::OwnedFd;
 use rustix::io::Errno;
@@ -26,7 +26,7 @@ pub struct Device {
     pub rings: Vec<Ring>,
     /// Has the rings' kicks.
     pub epoll: Arc<OwnedFd>,
-    chain: Chain,
+    chains: [Chain; BATCH],
     /// For how many more rounds the next command waits for the sends before it.
     delay: u16,
     /// The NEXT_EVENT that is waiting.
@@ -50,7 +50,7 @@ impl Device {
             memory: memory.ok_or(Errno::IO)?,
             rings: (0..QUEUES).map(|_| Ring::new()).collect(),
             epoll: Arc::new(epoll::create(epoll::CreateFlags::CLOEXEC)?),
-            chain: Chain::default(),
+            chains: Default::default(),
             delay: 0,
             listener: None,
             failure: None,
@@ -58,14 +58,14 @@ impl Device {
     }
 
     fn queues(&mut self) -> (Queues<'_>, &mut Guest) {
-        let Device { rings, memory, chain, guest, .. } = self;
-        (Queues { rings, memory: &memory.map, chain }, guest)
+        let Device { rings, memory, chains, guest, .. } = self;
+        (Queues { rings, memory: memory.map(), chains }, guest)
     }
 
     /// Does what the guest has asked for, and says whether there was anything.
     pub fn work(&mut self) -> bool {
         // Whatever was posted before a command takes effect before it.
-        let commands = self.on_control(|ring, device| ring.pending(&device.map)).unwrap_or(0);
+        let commands = self.on_control(|ring, device| ring.pending(&device.map())).unwrap_or(0);
         let (mut queues, guest) = self.queues();
         let has_worked = queues.work(guest).unwrap_or_else(|broken| self.fail(&broken.0));
         self.delay = match self.delay {
@@ -96,7 +96,7 @@ impl Device {
     fn command(&mut self) -> Option<()> {
         let mut chain = Chain::default();
         let room = self.on_control(|ring, memory| {
-            ring.take(&memory.map, &mut chain, MAX_REQUEST)?;
+            ring.take(&memory.map(), std::slice::from_mut(&mut chain), MAX_REQUEST)?;
             chain.room().checked_sub(1).ok_or(Broken("a command has no room for a status".into()))
         })?;
         let (guest, number) = (&mut self.guest, chain.input.first().copied().unwrap_or(u8::MAX));
@@ -122,7 +122,7 @@ impl Device {
 
     fn answer(&mut self, chain: &Chain, reply: &[u8]) -> Option<()> {
         self.on_control(|ring, memory| {
-            ring.finish(&memory.map, chain, reply).and_then(|()| ring.interrupt(&memory.map))
+            ring.finish(&memory.map(), chain, reply).and_then(|()| ring.interrupt(&memory.map()))
         })
     }
 
@@ -163,7 +163,7 @@ impl Device {
     /// Before sleeping, with `wanted`: after that, and one more `work` that finds nothing, whatever
     /// needs us makes a descriptor readable.
     pub fn want_wake_ups(&mut self, wanted: bool) {
-        self.on_control(|ring, memory| ring.want_kicks(&memory.map, wanted));
+        self.on_control(|ring, memory| ring.want_kicks(&memory.map(), wanted));
         let (mut queues, guest) = self.queues();
         if let Err(broken) = queues.want_kicks(guest, wanted) {
             self.fail(&broken.0);

@@ -15,12 +15,14 @@
 //! | `commands`, `work` | the control queue, and the others |
 //! | `guest`, `regions` | the objects that the guest has made |
 //! | `ring`, `memory` | one virtqueue, and the guest's memory |
+//! | `map` | quick access to that memory |
 
 #![deny(unsafe_code)]
 
 mod commands;
 mod device;
 mod guest;
+mod map;
 mod memory;
 mod protocol;
 #[expect(unsafe_code, reason = "it tells the device where a region's bytes are")]

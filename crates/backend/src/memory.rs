@@ -1,5 +1,6 @@
 //! The guest's memory, as the front end has given it.
 
+use crate::map::Map;
 use rustix::fd::AsRawFd;
 use softhca_core::{Backing, BackingRecord};
 use softhca_os::maps;
@@ -38,12 +39,16 @@ impl Slot {
 pub struct GuestMemory {
     heaps: Heaps,
     slots: BTreeMap<u64, Arc<Slot>>,
-    pub map: GuestMemoryMmap,
+    map: GuestMemoryMmap,
 }
 
 impl GuestMemory {
     pub fn new(heaps: Heaps) -> GuestMemory {
         GuestMemory { heaps, slots: BTreeMap::new(), map: GuestMemoryMmap::new() }
+    }
+
+    pub fn map(&self) -> Map<'_> {
+        Map::new(&self.map)
     }
 
     pub fn clear(&mut self) {

@@ -204,7 +204,7 @@ impl VhostUserBackendReqHandlerMut for Device {
         epoll::add(&*self.epoll, &kick, EventData::new_u64(KICK), EventFlags::IN | EventFlags::ET)
             .map_err(refusal)?;
         let ring = &mut self.rings[usize::from(index)];
-        if !was_running && let Ok(used) = ring.queue.used_idx(&self.memory.map, Acquire) {
+        if !was_running && let Ok(used) = ring.queue.used_idx(&self.memory.map(), Acquire) {
             ring.queue.set_next_used(used.0);
         }
         ring.kick = Some(kick);

@@ -1,12 +1,13 @@
 //! One virtqueue, from the device's side.
 
+use crate::map::Map;
 use softhca_virtio::{AVAIL_NO_INTERRUPT, PAGE};
 use std::fs::File;
 use std::io::Write;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::sync::atomic::fence;
-use virtio_queue::{Queue, QueueOwnedT, QueueT};
-use vm_memory::{Bytes, GuestAddress, GuestMemoryError, GuestMemoryMmap};
+use virtio_queue::{DescriptorChain, Queue, QueueOwnedT, QueueT};
+use vm_memory::{Bytes, GuestAddress, GuestMemoryError};
 
 const MAX_SIZE: u16 = 32_768;
 /// Any chain may have this many, and one more for each page that is read of it at most. A full ring
@@ -42,6 +43,33 @@ pub struct Chain {
 }
 
 impl Chain {
+    fn read(
+        &mut self,
+        memory: &Map,
+        descriptors: DescriptorChain<&Map>,
+        most: usize,
+    ) -> Result<(), Broken> {
+        let Chain { head, input, output } = self;
+        input.clear();
+        output.clear();
+        let mut has_ended = false;
+        *head = descriptors.head_index();
+        for descriptor in descriptors.take(MAX_DESCRIPTORS + most / PAGE as usize) {
+            let (start, len) = (input.len(), descriptor.len() as usize);
+            if descriptor.is_write_only() {
+                output.push((descriptor.addr(), len));
+            } else {
+                require(output.is_empty(), "a readable descriptor follows a writable one")?;
+                input.resize(most.min(start + len), 0);
+                if input.len() > start {
+                    memory.read_slice(&mut input[start..], descriptor.addr())?;
+                }
+            }
+            has_ended = !descriptor.has_next();
+        }
+        require(has_ended, "a chain loops, leaves its table or is too long")
+    }
+
     /// How many bytes are writable.
     pub fn room(&self) -> usize {
         self.output.iter().map(|part| part.1).sum()
@@ -74,7 +102,7 @@ impl Ring {
 
     /// How many chains are available.
     #[inline]
-    pub fn pending(&self, memory: &GuestMemoryMmap) -> Result<u16, Broken> {
+    pub fn pending(&self, memory: &Map) -> Result<u16, Broken> {
         if !self.is_live() {
             return Ok(0);
         }
@@ -83,42 +111,17 @@ impl Ring {
         Ok(count)
     }
 
-    /// Takes a chain that `pending` has counted, with the first `most` of its readable bytes.
-    pub fn take(
-        &mut self,
-        memory: &GuestMemoryMmap,
-        Chain { head, input, output }: &mut Chain,
-        most: usize,
-    ) -> Result<(), Broken> {
-        let descriptors = self.queue.iter(memory)?.next();
-        let descriptors = descriptors.ok_or_else(|| Broken("a chain was taken back".into()))?;
-        input.clear();
-        output.clear();
-        let mut has_ended = false;
-        *head = descriptors.head_index();
-        for descriptor in descriptors.take(MAX_DESCRIPTORS + most / PAGE as usize) {
-            let (start, len) = (input.len(), descriptor.len() as usize);
-            if descriptor.is_write_only() {
-                output.push((descriptor.addr(), len));
-            } else {
-                require(output.is_empty(), "a readable descriptor follows a writable one")?;
-                input.resize(most.min(start + len), 0);
-                if input.len() > start {
-                    memory.read_slice(&mut input[start..], descriptor.addr())?;
-                }
-            }
-            has_ended = !descriptor.has_next();
-        }
-        require(has_ended, "a chain loops, leaves its table or is too long")
+    /// Takes chains that `pending` has counted, each with the first `most` of its readable bytes.
+    pub fn take(&mut self, memory: &Map, chains: &mut [Chain], most: usize) -> Result<(), Broken> {
+        let mut available = self.queue.iter(memory)?;
+        chains.iter_mut().try_for_each(|chain| {
+            let next = available.next().ok_or_else(|| Broken("a chain was taken back".into()))?;
+            chain.read(memory, next, most)
+        })
     }
 
     /// Writes as much of `bytes` as there is room for, and gives the chain back.
-    pub fn finish(
-        &mut self,
-        memory: &GuestMemoryMmap,
-        chain: &Chain,
-        bytes: &[u8],
-    ) -> Result<(), Broken> {
+    pub fn finish(&mut self, memory: &Map, chain: &Chain, bytes: &[u8]) -> Result<(), Broken> {
         let mut rest = bytes;
         for &(address, room) in &chain.output {
             let (part, after) = rest.split_at(room.min(rest.len()));
@@ -131,7 +134,7 @@ impl Ring {
     }
 
     /// Tells the driver of finished chains, unless it has said that it polls.
-    pub fn interrupt(&self, memory: &GuestMemoryMmap) -> Result<(), Broken> {
+    pub fn interrupt(&self, memory: &Map) -> Result<(), Broken> {
         // The driver clears the flag, and then looks at the ring once more.
         fence(SeqCst);
         let flags: u16 = memory.load(GuestAddress(self.queue.avail_ring()), Relaxed)?;
@@ -142,7 +145,7 @@ impl Ring {
     }
 
     /// Look at the ring once more after asking for them.
-    pub fn want_kicks(&mut self, memory: &GuestMemoryMmap, wanted: bool) -> Result<(), Broken> {
+    pub fn want_kicks(&mut self, memory: &Map, wanted: bool) -> Result<(), Broken> {
         match wanted {
             _ if !self.is_live() => {}
             true => _ = self.queue.enable_notification(memory)?,

@@ -1,6 +1,7 @@
 //! The send, receive and completion queues.
 
 use crate::guest::{Guest, GuestCq, GuestQp, missing};
+use crate::map::Map;
 use crate::ring::{Broken, Chain, Ring};
 use arrayvec::ArrayVec;
 use rustix::io::Errno;
@@ -17,18 +18,17 @@ use softhca_types::{
 use softhca_virtio::work::{Completion, MAX_ENTRY, ReceiveEntry, SendEntry};
 use softhca_virtio::{completion_queue, receive_queue, send_queue};
 use std::sync::Arc;
-use vm_memory::GuestMemoryMmap;
 use zerocopy::{FromBytes, IntoBytes};
 
-/// How many completions one poll takes.
-const BATCH: usize = 32;
+/// How many entries or completions are moved together, so that their cache misses overlap.
+pub const BATCH: usize = 32;
 /// How many sends one round takes from a queue. Each may copy a megabyte, while all else waits.
 const SENDS: u16 = 64;
 
 pub struct Queues<'a> {
     pub rings: &'a mut [Ring],
-    pub memory: &'a GuestMemoryMmap,
-    pub chain: &'a mut Chain,
+    pub memory: Map<'a>,
+    pub chains: &'a mut [Chain; BATCH],
 }
 
 #[cold]
@@ -112,10 +112,11 @@ impl Queues<'_> {
     #[inline]
     fn drain(&mut self, queue: usize, count: u16, post: impl Fn(&[u8])) -> Result<bool, Broken> {
         let ring = &mut self.rings[queue];
-        for _ in 0..count {
-            ring.take(self.memory, self.chain, MAX_ENTRY)?;
-            post(&self.chain.input);
-            ring.finish(self.memory, self.chain, &[])?;
+        for left in (1..=usize::from(count)).rev().step_by(BATCH) {
+            let chains = &mut self.chains[..left.min(BATCH)];
+            ring.take(&self.memory, chains, MAX_ENTRY)?;
+            chains.iter().for_each(|chain| post(&chain.input));
+            chains.iter().try_for_each(|chain| ring.finish(&self.memory, chain, &[]))?;
         }
         Ok(count > 0)
     }
@@ -125,7 +126,7 @@ impl Queues<'_> {
     pub fn work(&mut self, guest: &mut Guest) -> Result<bool, Broken> {
         // A send may tell a peer of a receive, so no send is taken that is newer than a receive left.
         for GuestQp { handle, due, .. } in &mut guest.qps {
-            *due = self.rings[send_queue(*handle)].pending(self.memory)?;
+            *due = self.rings[send_queue(*handle)].pending(&self.memory)?;
         }
         let (log, mut has_worked) = (guest.host.log(), false);
         for GuestQp { handle, qp, .. } in &guest.qps {
@@ -133,9 +134,9 @@ impl Queues<'_> {
             let post = |bytes: &[u8]| {
                 post_receive(qp, bytes).unwrap_or_else(|errno| refuse(log, qp, None, errno))
             };
-            if self.drain(queue, self.rings[queue].pending(self.memory)?, post)? {
+            if self.drain(queue, self.rings[queue].pending(&self.memory)?, post)? {
                 has_worked = true;
-                self.rings[queue].interrupt(self.memory)?;
+                self.rings[queue].interrupt(&self.memory)?;
             }
         }
         for GuestQp { handle, qp, due, .. } in &guest.qps {
@@ -148,7 +149,7 @@ impl Queues<'_> {
         }
         has_worked |= self.deliver(guest)?;
         for GuestQp { handle, .. } in guest.qps.iter().filter(|qp| qp.due > 0) {
-            self.rings[send_queue(*handle)].interrupt(self.memory)?;
+            self.rings[send_queue(*handle)].interrupt(&self.memory)?;
         }
         Ok(has_worked)
     }
@@ -160,18 +161,21 @@ impl Queues<'_> {
 
     fn deliver_from(&mut self, cq: &mut GuestCq, qps: &[GuestQp]) -> Result<bool, Broken> {
         let ring = &mut self.rings[completion_queue(cq.handle)];
-        let buffers = usize::from(ring.pending(self.memory)?);
+        let buffers = usize::from(ring.pending(&self.memory)?);
         let (mut room, mut fires) = (buffers, false);
         while room > 0 {
             let mut batch = ArrayVec::<_, BATCH>::new();
             cq.cq.poll(room.min(BATCH), |_, cqe, _| batch.push(*cqe));
-            for cqe in &batch {
+            if batch.is_empty() {
+                break;
+            }
+            ring.take(&self.memory, &mut self.chains[..batch.len()], 0)?;
+            for (cqe, chain) in batch.iter().zip(&*self.chains) {
                 let handle = qps.iter().find(|qp| qp.qp.name == cqe.qpn).map_or(0, |qp| qp.handle);
-                ring.take(self.memory, self.chain, 0)?;
-                if self.chain.room() < size_of::<Completion>() {
+                if chain.room() < size_of::<Completion>() {
                     return Err(Broken("a buffer has no room for a completion".into()));
                 }
-                ring.finish(self.memory, self.chain, Completion::new(cqe, handle).as_bytes())?;
+                ring.finish(&self.memory, chain, Completion::new(cqe, handle).as_bytes())?;
                 fires |= cq.armed.take_if(|solicited| !*solicited || cqe.is_solicited()).is_some();
             }
             room -= batch.len();
@@ -185,7 +189,7 @@ impl Queues<'_> {
         // The ring hides an overrun from us, so the driver must look for it.
         let is_overfull = cq.most_buffers - room > cq.cq.queue.settings.depth as usize;
         if fires || room < buffers && (cq.is_starved || is_overfull) {
-            ring.interrupt(self.memory)?;
+            ring.interrupt(&self.memory)?;
         }
         Ok(room < buffers)
     }
@@ -195,10 +199,11 @@ impl Queues<'_> {
         for queue in
             guest.qps.iter().flat_map(|qp| [send_queue(qp.handle), receive_queue(qp.handle)])
         {
-            self.rings[queue].want_kicks(self.memory, wanted)?;
+            self.rings[queue].want_kicks(&self.memory, wanted)?;
         }
         guest.cqs.iter().try_for_each(|cq| {
-            self.rings[completion_queue(cq.handle)].want_kicks(self.memory, wanted && cq.is_starved)
+            self.rings[completion_queue(cq.handle)]
+                .want_kicks(&self.memory, wanted && cq.is_starved)
         })
     }
 }
