@@ -177,7 +177,7 @@ impl Segment {
             rustix::io::retry_on_intr(|| rustix::fs::fallocate(&self.file, flags, offset, len))
                 .is_ok()
         };
-        let _ = if len <= 4096 { store() || punch() } else { punch() || store() };
+        let _ = len <= 4096 && store() || punch() || store();
     }
 
     pub fn wake(&self) {
