@@ -42,7 +42,8 @@ def version(stack: str) -> str:
     if stack == "nixl":
         record = next((STACKS / stack).glob("lib/*/site-packages/nixl_cu12-*.dist-info")).stem
     else:
-        record = next((STACKS / stack).glob(f"conda-meta/{stack}-[0-9]*.json")).stem
+        package = stack.partition("-")[0]
+        record = next((STACKS / stack).glob(f"conda-meta/{package}-[0-9]*.json")).stem
     return " ".join(record.split("-")[:2])
 
 
@@ -135,14 +136,16 @@ def openmpi(first: Node, last: Node, flags: str = "") -> int:
     return mpi(first, last, launcher, tools / "mpi_exchange")
 
 
-def libfabric(first: Node, last: Node, provider: str, endpoint: str, size: int) -> int:
+def libfabric(
+    first: Node, last: Node, provider: str, endpoint: str, size: int, stack: str = "libfabric"
+) -> int:
     iterations = (16 << 20) // max(size, 16 << 10)
     # conda-forge has the library alone, so the system's program runs on it. -c checks the data.
-    command: Command = ["env", f"LD_LIBRARY_PATH={STACKS}/libfabric/lib"]
+    command: Command = ["env", f"LD_LIBRARY_PATH={STACKS}/{stack}/lib"]
     # Against rxm's own race at shutdown: see docs/programs.md.
     command.append("FI_OFI_RXM_CM_PROGRESS_INTERVAL=1000000")
     linked = first.start(*command, "ldd", "/usr/bin/fi_pingpong").finish()
-    find(re.escape(f"{STACKS}/libfabric/lib/libfabric.so"), linked)
+    find(re.escape(f"{STACKS}/{stack}/lib/libfabric.so"), linked)
     command += f"fi_pingpong -c -p {provider} -e {endpoint} -S {size} -I {iterations}".split()
     server = serve(first, [*command, "-B", str(PORT)])
     last.start(*command, "-P", str(PORT), first.address).finish(server)
@@ -212,13 +215,20 @@ RUNS = {
     ]
     + [
         run
-        for endpoint, size in [("rdm", 64), ("rdm -m tagged", 1 << 20), ("dgram", 8192)]
+        for endpoint, size in [("rdm", 64), ("rdm", 8192), ("dgram", 8192)]
         for run in on_efa(
             f"`fi_pingpong -c -p efa -e {endpoint} -S {size}`",
             partial(libfabric, provider="efa", endpoint=endpoint, size=size),
             rnr=endpoint != "dgram",
         )
     ],
+    # Later releases have a bug that fails this: see docs/unconnected.md.
+    "libfabric-2.4": on_efa(
+        "`fi_pingpong -c -p efa -e rdm -m tagged -S 1048576`",
+        partial(
+            libfabric, provider="efa", endpoint="rdm -m tagged", size=1 << 20, stack="libfabric-2.4"
+        ),
+    ),
     "perftest": [
         Run(
             "`ib_write_bw`, data not checked", partial(perftest, line="ib_write_bw", checked=False)
