@@ -237,6 +237,8 @@ TEST(memlock_limit_does_not_matter)
 	ep->qp = create_qp(ep);
 	buffer = &ep->buffer;
 	buffer->data = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+	/* One huge page is 32 MiB where a page is 16 KiB. A kernel without them refuses this. */
+	madvise(buffer->data, size, MADV_NOHUGEPAGE);
 	buffer->mr = MUST(ibv_reg_mr(ep->pd, buffer->data, size, ACCESS_ALL));
 	endpoint_connect(ep, ep->peer);
 

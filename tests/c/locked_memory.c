@@ -9,7 +9,8 @@
 
 MODES(leave_to_lock);
 
-#define FEW_MIB_IN_KIB (6 * 1024)
+/* Larger pages round every mapping up. Both bounds are under the usual limit of 8 MiB. */
+#define FEW_MIB_IN_KIB (PAGE > 4 * KIB ? 7 * 1024 : 6 * 1024)
 
 static long resident_kib(void)
 {
