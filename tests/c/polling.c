@@ -62,7 +62,8 @@ TEST(no_phantom_entry, each_mode, virtio)
 	ep = with_completions(1);
 	cq = (struct ibv_cq_ex *)ep->recv_cq;
 	if (!ep->initiator) {
-		CHECK_OK(ibv_start_poll(cq, &no_options));
+		/* Through a virtqueue, the sender may see its completion first. */
+		WAIT_UNTIL(ibv_start_poll(cq, &no_options) == 0);
 		CHECK_EQ(ibv_next_poll(cq), ENOENT);
 		ibv_end_poll(cq);
 	}
